@@ -10,7 +10,7 @@ import tifffile
 import zarr
 
 from benchmarks import distant_server, harness
-from tests.support.web import WebServer
+from tests.support.servers.web import WebServer
 
 LAYOUT = "blosc-lz4 64^3"
 REMOTE_SHAPE = (4096, 1024, 1024)

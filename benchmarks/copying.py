@@ -9,7 +9,7 @@ import psutil
 
 import fsmount
 from benchmarks import harness
-from tests.support.cluster import running_cluster
+from tests.support.servers.cluster import running_cluster
 
 ROUNDS = 3
 

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from benchmarks import harness
-from store.kv.disk_cache import DEFAULT_SIZE, DiskCache
-from tests.support import s3
+from fsmount.store.kv.disk_cache import DEFAULT_SIZE, DiskCache
+from tests.support.servers import s3
 
 _ROUNDS = 3
 _ENTRIES = 20_000

@@ -19,7 +19,7 @@ import tensorstore
 import tifffile
 from isal.isal_zlib import crc32
 
-from store.jobs import REQUESTS_IN_FLIGHT
+from fsmount.store.runtime.workers import REQUESTS_IN_FLIGHT
 from tests.support.mounts import Mount
 
 ROUNDS = 5

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import harness
-from tests.support.imagej import ImageJ
 from tests.support.mounts import fsmount
+from tests.support.programs.imagej import ImageJ
+from tests.support.servers.web import WebServer
 from tests.support.unmounted import create_array, noise
-from tests.support.web import WebServer
 
 ROUNDS = 3
 VOLUME = (12_000, 2048, 2048)

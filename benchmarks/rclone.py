@@ -11,8 +11,8 @@ import numpy as np
 import obstore
 
 from benchmarks import harness
-from tests.support import s3
 from tests.support.saving import eventually
+from tests.support.servers import s3
 
 # rclone's advice for fast stores, beside its default of one stream.
 SETTINGS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import distant_server, harness
-from tests.support.sandbox import Sandbox
+from tests.support.programs.sandbox import Sandbox
 
 
 def measure(path: Path, url: str, layout: str, volume: np.ndarray, rounds: int) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.saving import time_save
 from tests.support.mounts import peak_memory
-from tests.support.web import WebServer
+from tests.support.servers.web import WebServer
 
 OPTION, BUDGET = "memory=256M", 256 * harness.MIB
 MOST_MB_OVER = 250

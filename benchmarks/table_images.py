@@ -25,7 +25,7 @@ from PIL import Image
 
 import fsmount
 from benchmarks import harness
-from store.jobs import CORES
+from fsmount.store.runtime.workers import CORES
 
 IMAGES, PARTS, ROWS_PER_GROUP = 4000, 4, 250
 PETASTORM_DEFAULT_WORKERS = 10

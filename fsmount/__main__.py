@@ -1,3 +1,3 @@
-from fsmount.cli import main
+from fsmount.cli.main import main
 
 main()

@@ -1,6 +1,6 @@
 """Why the mount says no. `kernel.py` turns each of these into an errno."""
 
-from store.errors import EngineError
+from fsmount.store.errors import EngineError
 
 
 class UsageError(EngineError):

@@ -1,10 +1,9 @@
 """Finding mounts and asking them questions, from outside the daemon."""
 
+import concurrent.futures
 import json
 import os
-import queue
 import re
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import Any
 from urllib.parse import quote
 
 from fsmount.errors import UsageError
-from store.kv.base import public_url
+from fsmount.store.location import public_url
+from fsmount.store.runtime.workers import start_thread
 
 FILESYSTEM_TYPE = "fuse.fsmount"
 CONTROL_FOLDER = ".fsmount"
@@ -25,13 +25,14 @@ class MountEntry:
     device: str
     """`major:minor`, which names the mount under /sys."""
     source: str
+    id: str
 
 
 def mounts(process: str = "self") -> Iterator[MountEntry]:
     for line in Path("/proc", process, "mountinfo").read_bytes().splitlines():
         fields = [_unescape(field) for field in line.split(b" ")]
         kind, source = fields[fields.index("-", 6) + 1 :][:2]
-        yield MountEntry(Path(fields[4]), kind, fields[2], source)
+        yield MountEntry(Path(fields[4]), kind, fields[2], source, fields[0])
 
 
 def userspace_points() -> set[Path]:
@@ -52,9 +53,9 @@ def mount_at(point: Path) -> MountEntry | None:
     return {entry.point: entry for entry in mounts()}.get(point)
 
 
-def source_name(location: str) -> str:
+def source_name(source: str) -> str:
     """What the mount table shows for a source: no secrets, and ASCII, as pyfuse3 demands."""
-    return quote(os.fsencode(public_url(location)), safe=bytes(range(32, 127)))
+    return quote(os.fsencode(public_url(source)), safe=bytes(range(32, 127)))
 
 
 def is_ours(point: Path) -> bool:
@@ -81,20 +82,7 @@ def containing_mount(path: Path) -> Path:
 
 def ask(folder: Path, question: str, *, timeout: float | None = None) -> dict[str, Any]:
     """Read a control file. Raises `OSError`, or `TimeoutError` if the daemon is frozen."""
-    answers: queue.SimpleQueue[bytes | OSError] = queue.SimpleQueue()
-
-    def read() -> None:
-        try:
-            answers.put((folder / CONTROL_FOLDER / question).read_bytes())
-        except OSError as error:
-            answers.put(error)
-
-    threading.Thread(target=read, daemon=True).start()
-    try:
-        answer = answers.get(timeout=timeout)
-    except queue.Empty:
-        raise TimeoutError(0, "the daemon does not answer", str(folder)) from None
-    if isinstance(answer, OSError):
-        raise answer
-    report: dict[str, Any] = json.loads(answer)
-    return report
+    answer = start_thread("asking", (folder / CONTROL_FOLDER / question).read_bytes)
+    if not concurrent.futures.wait([answer], timeout).done:
+        raise TimeoutError(0, "the daemon does not answer", str(folder))
+    return json.loads(answer.result())

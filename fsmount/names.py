@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from urllib.parse import quote, unquote
 
-from store.errors import ViewError
+from fsmount.store.errors import ViewError
 
 NUMBER = r"-?[0-9]+(?:\.[0-9]+)?"
 _INDEX_RANGE = re.compile(r"([0-9]+)(?:-([0-9]*)|to([0-9]+))(?:_step([0-9]+))?")
@@ -50,10 +50,10 @@ def split_name(text: str, known: Iterable[str]) -> tuple[str, str] | None:
     return None
 
 
-def split_suffix(name: str, suffixes: Iterable[str]) -> tuple[str, str] | None:
-    """`X.csv` as (`X`, `csv`). The longest suffix wins."""
+def split_suffix(name: str, suffixes: Iterable[str]) -> tuple[str, str]:
+    """`X.csv` as (`X`, `csv`), and any other name with no suffix. The longest suffix wins."""
     suffix = max((s for s in suffixes if name[1:].endswith(f".{s}")), key=len, default=None)
-    return (name.removesuffix(f".{suffix}"), suffix) if suffix else None
+    return (name.removesuffix(f".{suffix}"), suffix) if suffix else (name, "")
 
 
 def parse_count(text: str) -> int:
@@ -79,3 +79,12 @@ def parse_index_range(text: str, size: int, what: str) -> range | None:
     if start >= stop or step == 0:
         raise ViewError(f"{text} selects nothing of {what}")
     return range(start, stop, step)
+
+
+def pad(number: int, count: int) -> str:
+    """`number` as it is listed among `count` others: all equally wide, so that they sort."""
+    return str(number).zfill(max(4, len(str(count - 1))))
+
+
+def split_view(view: str) -> tuple[str, ...]:
+    return tuple(step for step in view.strip().split("/") if step not in ("", "."))

@@ -1,42 +1,32 @@
-"""What is at each path of a store. Answers are cached, and checked again after `ttl`."""
+"""What is at each path of a store."""
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from store import drivers
-from store.engine import MIB, Engine
-from store.errors import AccessDeniedError, MetadataError
-from store.kv.base import KeyValueStore, Listing, join
-from store.stored import StoredArray
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.errors import AccessDeniedError, MetadataError
+from fsmount.store.group import Group
+from fsmount.store.kv.base import KeyValueStore, Listing
+from fsmount.store.location import join
+from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.runtime.expiry import Expiries
+
+if TYPE_CHECKING:  # only a source with tables should pay for importing pyarrow
+    from fsmount.store.tables.table import Table
 
 T = TypeVar("T")
+Dataset: TypeAlias = "Array | Table | Group"
+Probe = Callable[["Catalog", str], "Dataset | None"]
 
 MAX_METADATA_BYTES = 64 * MIB
 _DATASET_BYTES = 8192
 _LISTED_NAME_BYTES = 300
 _PARSED_JSON_GROWTH = 4
 _FURTHEST_ANCESTOR = 3
-
-
-@dataclass(frozen=True)
-class Group:
-    """A folder that a format has marked as holding datasets."""
-
-    format: str
-    attributes: Mapping[str, Any]
-    modified_ns: int
-    children: tuple[str, ...] = ()
-    """Names that the metadata gives, where a listing would not show them."""
-    own_files: frozenset[str] = field(default_factory=frozenset)
-    """The format's metadata files, which are not data."""
-    notes: tuple[str, ...] = ()
-
-    @property
-    def is_zarr(self) -> bool:
-        return self.format.startswith("zarr")
 
 
 @dataclass(frozen=True)
@@ -50,22 +40,31 @@ class Document:
 
 
 class Catalog:
-    def __init__(self, store: KeyValueStore, engine: Engine) -> None:
+    """Every lookup asks what is at a path, and finding out takes several requests.
+
+    So answers are cached, and checked again after `ttl`. `open_catalog` makes one.
+    """
+
+    def __init__(
+        self, store: KeyValueStore, engine: Engine, probes: Sequence[Probe], interpret: Probe
+    ) -> None:
         self.store = store
         self.engine = engine
-        self._changed_at: dict[str, float] = {"": 0.0}
+        self._probes = probes
+        self._interpret = interpret
+        self._expiries = Expiries()
 
-    def open(self, path: str) -> object | None:
+    def open(self, path: str) -> "Dataset | None":
         """The array, group or other dataset at `path`. None for plain folders and files."""
         return self.remember(
-            ("dataset", path), lambda: drivers.interpret(self, path), lambda _: _DATASET_BYTES
+            ("dataset", path), lambda: self._interpret(self, path), lambda _: _DATASET_BYTES
         )
 
-    def node(self, path: str) -> object | None:
+    def node(self, path: str) -> "Dataset | None":
         """What is stored at `path`, before conventions such as OME's and CF's are applied."""
         return self.remember(("node", path), lambda: self._probe(path), lambda _: _DATASET_BYTES)
 
-    def neighbour(self, path: str) -> object | None:
+    def neighbour(self, path: str) -> "Dataset | None":
         """The same, for a node that only adds to another: if unreadable, it is left out."""
         try:
             return self.node(path)
@@ -117,20 +116,19 @@ class Catalog:
 
         `what` is a kind and a path.
         """
-        not_before = time.monotonic() - self.engine.ttl
-        for folder, moment in list(self._changed_at.items()):
-            if not folder or f"{what[1]}/".startswith(f"{folder}/"):
-                not_before = max(not_before, moment)
+        steps = what[1].split("/")
+        folders = ("/".join(steps[:depth]) for depth in range(len(steps) + 1))
+        not_before = max(time.monotonic() - self.engine.ttl, self._expiries.not_before(folders))
         return self.engine.metadata.get((self, *what), compute, not_before=not_before, size=size)
 
     def refresh(self, folder: str = "") -> None:
         """We changed the store's structure ourselves: check all of `folder` before its next use."""
-        self._changed_at[folder] = time.monotonic()
+        self._expiries.expire([folder], time.monotonic())
 
-    def _probe(self, path: str) -> object | None:
+    def _probe(self, path: str) -> "Dataset | None":
         # Where listing is denied S3 answers 403 for absent keys, so one refusal settles nothing.
         refusal = None
-        for probe in drivers.probes():
+        for probe in self._probes:
             try:
                 if (dataset := probe(self, path)) is not None:
                     return dataset

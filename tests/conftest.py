@@ -6,12 +6,13 @@ from collections import Counter
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from store.engine import MIB, Engine
-from tests.support import corpus, s3
-from tests.support.imagej import ImageJ, is_installed
+from fsmount.store.runtime.engine import MIB, Engine
+from tests.support import corpus
 from tests.support.mounts import Mount
 from tests.support.needs import require
-from tests.support.web import WebServer
+from tests.support.programs.imagej import ImageJ, is_installed
+from tests.support.servers import s3
+from tests.support.servers.web import WebServer
 
 # Without credentials, cloud clients would go looking for a metadata service.
 for name in [name for name in os.environ if name.startswith("AWS_")]:

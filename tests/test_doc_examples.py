@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fsmount.demo import samples
-from fsmount.mount_file import plan_mount
+from fsmount.cli.demo import samples
+from fsmount.config.mount_file import plan_mount
 
 ROOT = Path(__file__).parents[1]
 FRAMEWORKS = ("pyspark", "tensorflow", "torch")

@@ -14,14 +14,14 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from fsmount.config.mount_file import plan_mount
+from fsmount.config.options import SPECS, Options, parse_options
 from fsmount.errors import NoSuchPathError, UsageError
-from fsmount.mount_file import plan_mount
-from fsmount.options import SPECS, Options, parse_options
-from fsmount.tree.collection import follow
+from fsmount.paths.base import follow
+from fsmount.store.conventions import petastorm
+from fsmount.store.errors import CorruptDataError, MetadataError, ViewError
+from fsmount.store.runtime.engine import MIB
 from fsmount.tree.nodes import Folder
-from store.engine import MIB
-from store.errors import CorruptDataError, MetadataError, ViewError
-from store.tables import petastorm
 from tests.support import journals, tables, volumes
 from tests.support.needs import IS_LONG
 from tests.support.saving import create, noise

@@ -5,27 +5,31 @@ import contextlib
 import functools
 import itertools
 import os
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fsmount.api import session
-from fsmount.api.array import Array
-from fsmount.api.creating import ChunkSizes, choices_of
+from fsmount.api.addresses import Address, open_destination
+from fsmount.api.arrays.array import Array
+from fsmount.api.arrays.creating import ChunkSizes, choices_of
 from fsmount.api.errors import StoreError, UsageError, public_errors
-from fsmount.api.handle import Handle
-from fsmount.api.sources import Address, open_destination
-from store.array import Origin, derive_key
-from store.creating import formats
-from store.creating.array_copy import ArrayCopy
-from store.creating.blueprint import Choices
-from store.creating.site import Claim, Site, claim_site
-from store.engine import Engine
-from store.jobs import CORES
-from store.kv import address_of
-from store.transactions.recovery import overlaps
+from fsmount.api.per_process import PerProcess
+from fsmount.store.arrays.array import Origin
+from fsmount.store.drivers.blueprint import Choices
+from fsmount.store.drivers.registry import driver_named_by, driver_to_create
+from fsmount.store.errors import AccessDeniedError
+from fsmount.store.keys import derive_key
+from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.kv.opening import url_of
+from fsmount.store.location import Location, urls_overlap
+from fsmount.store.runtime.engine import Engine
+from fsmount.store.runtime.workers import CORES
+from fsmount.store.writing.bulk.array_copy import ArrayCopy
+from fsmount.store.writing.bulk.site import Claim, Site, claim_site
 
 if TYPE_CHECKING:
-    from fsmount.api.table import Table
+    from fsmount.api.tables.table import Table
 
 _PIECES_FOR_EACH_THREAD = 2
 _REMOTE_PIECES_AT_ONCE = 8
@@ -39,7 +43,7 @@ class _Work(Protocol):
     @property
     def fingerprint(self) -> str: ...
     @property
-    def addresses(self) -> list[str]: ...
+    def locations(self) -> list[Location]: ...
     def divide(self) -> list[Any]: ...
     def pieces(self, division: Any, stage: int) -> Iterator[int]: ...
     def begin(self, site: Site) -> None: ...
@@ -107,28 +111,48 @@ def copy_to(
                 left -= stages[stage][number]
                 report(total - left, total)
     address.run(lambda: site.finish(work.publish))
-    session.expire(work.addresses)
+    session.expire(work.locations)
 
 
-def refuse_overlap(sources: Iterable[str], destination: Address) -> None:
-    target = address_of(destination.location)
-    for source in sorted(map(address_of, sources)):
-        if overlaps(source, target):
+def refuse_overlap(sources: Iterable[Location], destination: Address) -> None:
+    url = url_of(destination.source)
+
+    def refuse(source: Location) -> None:
+        if "://" not in url or _are_on_one_server(source, open_destination(destination)):
             raise UsageError(f"{destination} overlaps its source, {source}")
+
+    for source in sorted(sources):
+        if urls_overlap(url_of(source.url), url):
+            destination.run(functools.partial(refuse, source))
+
+
+def _are_on_one_server(source: Location, destination: KeyValueStore) -> bool:
+    """Two endpoints can be names of one server. So write at one, and look at the other."""
+    if source.server == destination.location().server:
+        return True
+    url = f"{max(source.url, destination.url, key=len)}/.fsmount-probe-{uuid.uuid4().hex}"
+    stores = session.stores_holding(source._replace(url=url))
+    destination.write(key := url.removeprefix(f"{destination.url}/"), b"")
+    try:
+        return any(store.stat(url.removeprefix(f"{store.url}/")) for store in stores)
+    except AccessDeniedError:  # S3's answer for an absent key, where listing is denied
+        return False
+    finally:
+        destination.delete(key)
 
 
 def _claim(work: _Work, origin: Origin, address: Address, overwrite: bool) -> Site:
     # Of changes to the source's values, those that can be seen without reading them.
     changed = origin.modified_ns, session.committer_of(work.engine).last_commit_ns(origin.sources)
     store, fingerprint = open_destination(address), derive_key(work.fingerprint, changed)
-    site = claim_site(store, work.engine, fingerprint, work.divide(), overwrite=overwrite)
+    site = claim_site(store, origin, fingerprint, work.divide(), overwrite=overwrite)
     work.begin(site)
     return site
 
 
 def copy_piece(
-    handle: Handle[_Work],
-    sources: frozenset[str],
+    handle: PerProcess[_Work],
+    sources: frozenset[Location],
     address: Address,
     claim: Claim,
     stage: int,
@@ -150,24 +174,24 @@ def copy_piece(
 
 def _plan(
     source: "Array | Table", address: Address, format: str | None, choices: Choices
-) -> tuple[Origin, Handle[_Work]]:
+) -> tuple[Origin, PerProcess[_Work]]:
     """Raises for what cannot be done, before the destination is touched."""
-    store = Handle(open_destination, address)
+    store = PerProcess(open_destination, address)
     if isinstance(source, Array):
-        chosen = formats.FORMATS[formats.choose(format, address.location)]
-        arranged = source._then(chosen.arrange)
-        blueprint = chosen.design(arranged._array, choices)
-        return source._array.origin, Handle(ArrayCopy, arranged._handle, store, blueprint)
-    from fsmount.api.table import Table
-    from store.creating.table_copy import TableCopy, TableLayout
+        driver = driver_to_create(format, address.source)
+        arranged = source._then(driver.arrange)
+        blueprint = driver.create(arranged._array, choices)
+        return source._array.origin, PerProcess(ArrayCopy, arranged._handle, store, blueprint)
+    from fsmount.api.tables.table import Table
+    from fsmount.store.writing.bulk.table_copy import TableCopy, TableLayout
 
     if not isinstance(source, Table):
         raise UsageError(f"only an array or a table can be copied, not {source!r:.200}")
-    if format not in (None, "parquet") or (not format and formats.named_by(address.location)):
+    if format not in (None, "parquet") or (not format and driver_named_by(address.source)):
         raise UsageError(
             f"{address}: a table is written as parquet; one of its columns is an array"
         )
-    handle = Handle(TableCopy, source._handle, store, TableLayout.of(choices))
+    handle = PerProcess(TableCopy, source._handle, store, TableLayout.of(choices))
     return source._run(lambda table: table.origin), handle
 
 
@@ -179,7 +203,7 @@ class _Threads:
     def __init__(
         self, origin: Origin, address: Address, piece_bytes: int, stack: contextlib.ExitStack
     ) -> None:
-        waits = origin.is_remote or "://" in address.location
+        waits = origin.is_remote or "://" in address.source
         threads = max(CORES + 1, _REMOTE_PIECES_AT_ONCE if waits else 0)
         threads = max(1, min(threads, origin.engine.memory // 2 // max(1, piece_bytes)))
         self.executor: concurrent.futures.Executor = stack.enter_context(

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from fsmount import errors as mount
-from store import errors as engine
-from store.kv.base import public_url, redact
+from fsmount.store import errors as engine
+from fsmount.store.location import public_url, redact
 
 
 class Error(Exception):

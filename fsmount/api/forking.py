@@ -15,9 +15,10 @@ from types import ModuleType
 from typing import Any
 
 _USERS = {
-    "obstore": ("store.kv.cloud", "store.kv.s3", "store.kv.gcs", "store.kv.azure"),
-    "icechunk": ("store.kv.icechunk", "store.kv.icechunk_session"),
+    "obstore": "fsmount.store.kv.cloud.",
+    "icechunk": "fsmount.store.kv.icechunk.",
 }
+"""Each library, and how the names of our modules over it begin."""
 _retired: list[ModuleType] = []
 
 
@@ -50,7 +51,7 @@ def retire_clients(packages: list[str]) -> None:
         sys.meta_path.insert(0, _finder)
     for package in packages:
         for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] == package or name in _USERS[package]:
+            if name.partition(".")[0] == package or name.startswith(_USERS[package]):
                 _retired.append(sys.modules.pop(name))
                 loader = getattr(module, "__loader__", None)
                 if isinstance(loader, importlib.machinery.ExtensionFileLoader):

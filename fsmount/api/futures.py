@@ -3,9 +3,10 @@
 import concurrent.futures
 import functools
 import os
-import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
+
+from fsmount.store.runtime.workers import fulfil
 
 T = TypeVar("T")
 
@@ -25,14 +26,7 @@ def start(function: Callable[[], T]) -> Future[T]:
     """Functions begin in the order given, so one may wait for an earlier one."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    _pool(os.getpid()).submit(work)
+    _pool(os.getpid()).submit(fulfil, future, function)
     return future
 
 
@@ -44,12 +38,5 @@ def finished() -> Future[None]:
 
 @functools.cache
 def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
-    pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "fsmount")
-
-    def drain() -> None:
-        if os.getpid() == process:
-            pool.shutdown()
-
-    # By the time of `atexit`, the engine's pools refuse the work that a last write needs.
-    threading._register_atexit(drain)  # type: ignore[attr-defined]
-    return pool
+    """Python waits for it at exit."""
+    return concurrent.futures.ThreadPoolExecutor(_THREADS, "fsmount")

@@ -6,16 +6,15 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from fsmount.api import session
-from fsmount.api.array import Array, array_at
+from fsmount.api.addresses import Address
+from fsmount.api.arrays.array import Array, array_at
 from fsmount.api.errors import DataError, NotFoundError, UsageError
-from fsmount.api.sources import Address
-from fsmount.tree.arrays import ArrayFolder
-from fsmount.tree.groups import GroupFolder, UnreadableFolder
-from fsmount.tree.nodes import Folder
-from fsmount.tree.variables import DatasetFolder
+from fsmount.paths.base import ArrayPath, UnreadablePath
+from fsmount.paths.stored import GroupPath
+from fsmount.paths.variables import VariablesPath
 
 if TYPE_CHECKING:
-    from fsmount.api.table import Table
+    from fsmount.api.tables.table import Table
 
 
 class _NoSuchMemberError(NotFoundError, KeyError):
@@ -27,15 +26,13 @@ class Group(Mapping[str, "Array | Table | Group"]):
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._folder = address.folder()
+        self._path = address.path()
 
     @property
     def attributes(self) -> dict[str, Any]:
         """A copy: changing it changes nothing stored."""
-        folder = session.opened(self._folder, str(self._address))
-        if isinstance(folder, DatasetFolder):
-            return deepcopy(dict(folder.dataset.attributes))
-        group = folder.group if isinstance(folder, GroupFolder) else None
+        path = session.opened(self._path, str(self._address))
+        group = path.group if isinstance(path, GroupPath | VariablesPath) else None
         return deepcopy(dict(group.attributes)) if group else {}
 
     def __getitem__(self, path: str) -> "Array | Table | Group":
@@ -53,8 +50,8 @@ class Group(Mapping[str, "Array | Table | Group"]):
             return True
 
     def __iter__(self) -> Iterator[str]:
-        entries = self._address.run(lambda: list(self._folder.get().entries()))
-        return (name for name, node in entries if isinstance(node, Folder))
+        members = self._address.run(lambda: self._path.get().members())
+        return (name for name, plain_object in members.items() if not plain_object)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -73,14 +70,14 @@ def open(source: str | os.PathLike[str], view: str = "", **options: Any) -> "Arr
 
 
 def open_at(address: Address) -> "Array | Table | Group":
-    handle = address.folder()
-    folder = address.run(handle.get)
-    if isinstance(folder, ArrayFolder):
+    handle = address.path()
+    path = address.run(handle.get)
+    if isinstance(path, ArrayPath):
         return array_at(address, handle)
-    if isinstance(folder, UnreadableFolder):
-        raise DataError(folder.explain()["reason"])
-    if hasattr(folder, "table"):  # not by its class, which would import Arrow for every group
-        from fsmount.api.table import table_at
+    if isinstance(path, UnreadablePath):
+        raise DataError(path.reason)
+    if not path.is_table:
+        return Group(address)
+    from fsmount.api.tables.table import table_at  # loads pyarrow
 
-        return table_at(address, handle)
-    return Group(address)
+    return table_at(address, handle)

@@ -5,18 +5,21 @@ import importlib
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from fsmount.api import forking
 from fsmount.api.errors import public_errors
-from fsmount.api.handle import Handle
+from fsmount.api.per_process import PerProcess
+from fsmount.config.options import SPECS, Options, is_flag, parse_option
 from fsmount.errors import UsageError
-from fsmount.options import SPECS, Options, is_flag, parse_option
-from store.engine import Engine
-from store.jobs import Job
-from store.transactions.committer import Committer
-from store.transactions.transaction import Transaction
+from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.location import Location
+from fsmount.store.runtime.engine import Engine
+from fsmount.store.runtime.jobs import Job
+from fsmount.store.writing.transactions.committer import Committer
+from fsmount.store.writing.transactions.transaction import Transaction
 
 T = TypeVar("T")
 
@@ -42,7 +45,7 @@ def run(function: Callable[[], T], *, timeout: float, source: str = "") -> T:
         return Job(timeout).run(function)
 
 
-def opened(handle: Handle[T], source: str) -> T:
+def opened(handle: PerProcess[T], source: str) -> T:
     """Outside any request, as in a process that has just received the handle."""
     return handle.get() if handle.is_made else run(handle.get, timeout=math.inf, source=source)
 
@@ -51,6 +54,7 @@ class _Process:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.committers: dict[tuple[Any, ...], Committer] = {}
+        self.stores: weakref.WeakSet[KeyValueStore] = weakref.WeakSet()
         self.inherited_clients: list[str] = []
         self.parent: _Process | None = None
         """Kept, because finalizing its engines would delete the parent's spill files."""
@@ -66,9 +70,17 @@ def engine_for(options: Options) -> Engine:
         forking.retire_clients(_process.inherited_clients)
         _process.inherited_clients = []
         if key not in _process.committers:
-            committer = _process.committers[key] = Committer(options.new_engine())
-            committer.on_commit = lambda addresses, _: expire(addresses)
+            _process.committers[key] = Committer(options.new_engine(), lambda e: expire(e.changed))
         return _process.committers[key].engine
+
+
+def note_store(store: KeyValueStore) -> None:
+    _process.stores.add(store)
+
+
+def stores_holding(location: Location) -> list[KeyValueStore]:
+    """Among those that this process has opened as sources."""
+    return [store for store in list(_process.stores) if store.location().overlaps(location)]
 
 
 def committer_of(engine: Engine) -> Committer:
@@ -77,17 +89,17 @@ def committer_of(engine: Engine) -> Committer:
 
 def commit(engine: Engine, transaction: Transaction, name: str) -> None:
     # Its arrays may belong to other engines, whose cached chunks a pyramid must not be made from.
-    if transaction.derived:
-        expire([min(staged.array.origin.sources) for staged in transaction.arrays.values()])
+    if transaction.pyramids:
+        expire([staged.array.location for staged in transaction.arrays.values()])
     about = {"path": name, "program": "python", "pid": os.getpid(), "uid": os.getuid()}
     committer = committer_of(engine)
     run(lambda: committer.commit(transaction, about), timeout=engine.timeout, source=name)
 
 
-def expire(addresses: Collection[str], *, after_ttl: bool = False) -> None:
+def expire(locations: Collection[Location], *, after_ttl: bool = False) -> None:
     """Have every engine check what it has cached of these datasets."""
     for committer in list(_process.committers.values()):
-        committer.engine.expire(addresses, older_than=committer.engine.ttl if after_ttl else 0)
+        committer.engine.expire(locations, older_than=committer.engine.ttl if after_ttl else 0)
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from store.description import Axis, Role
-from store.units import microns_per, seconds_per
+from fsmount.store.arrays.description import Axis, Role
+from fsmount.store.arrays.units import microns_per, seconds_per
 
 MICRONS, SECONDS = "um", "s"
 

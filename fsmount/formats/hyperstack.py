@@ -6,9 +6,9 @@ import numpy as np
 
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.limits import first_positions, require_elements
-from store.array import Array
-from store.description import Axis, Channel, Role
-from store.views.index import transpose
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.description import Axis, Channel, Role
+from fsmount.store.arrays.views.index import transpose
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Protocol
 
 import numpy as np
 
-from store.array import Array
-from store.kv.base import Bytes
-from store.linear import linear_reader
-from store.views.values import narrowest
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.views.values import narrowest
+from fsmount.store.kv.base import Bytes
+from fsmount.store.reading.sequential import sequential_reader
 
 
 class NotOfferedError(Exception):
@@ -79,7 +79,7 @@ class Pixels:
         first, skipped = divmod(start, self.dtype.itemsize)
         last = -(-stop // self.dtype.itemsize)
         # Tiles stay narrow, and widen in the one copy that a reply needs anyway.
-        reader = linear_reader(narrowest(self.array))
+        reader = sequential_reader(narrowest(self.array))
         values = (reader.read if wait else reader.read_nowait)(first, last, self.dtype)
         if values is None:
             return None
@@ -93,6 +93,11 @@ def read_only(content: Content) -> Content:
 
 
 class Layout:
+    """A file's size must be known, and any range of it readable, without making the whole file."""
+
+    bypasses_page_cache = False
+    """Then the kernel reads nothing ahead, but the file cannot be mapped."""
+
     def __init__(self, *segments: Content, also_reads: Sequence[Array] = ()) -> None:
         self.segments = segments
         self.also_reads = tuple(also_reads)

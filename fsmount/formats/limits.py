@@ -6,9 +6,9 @@ import numpy as np
 
 from fsmount.formats.layout import Layout, NotOfferedError
 from fsmount.names import escape
-from store.array import Array
-from store.casts import NUMBER_KINDS, holds
-from store.description import Axis
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.casts import NUMBER_KINDS, holds
+from fsmount.store.arrays.description import Axis
 
 INT32_MAX = 2**31 - 1
 _LARGEST_FILE = 2**63 - 1

@@ -6,8 +6,8 @@ from fsmount.formats import limits
 from fsmount.formats.calibration import MICRONS, Spacing, spacing_in
 from fsmount.formats.hyperstack import as_hyperstack
 from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels
-from store.array import Array
-from store.views.values import exact
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.views.values import exact
 
 # Mode 0 is signed, so uint8 is widened.
 _MODES = {"int8": 0, "uint16": 6, "int16": 1, "float16": 12, "float32": 2, "complex64": 4}

@@ -6,9 +6,9 @@ from fsmount.formats import attributes, limits
 from fsmount.formats.calibration import spacing
 from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels, round_up
 from fsmount.names import escape
-from store.array import Array
-from store.description import Axis, Role
-from store.views.values import exact
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.description import Axis, Role
+from fsmount.store.arrays.views.values import exact
 
 _TYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", "")},

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from store.png import SIGNATURE, wrap
+from fsmount.store.codecs.png import SIGNATURE, wrap
 
 _ZLIB_HEADER = b"\x78\x01"
 _CHUNK_FRAME_BYTES, _IMAGE_HEADER_BYTES, _BLOCK_HEADER_BYTES, _CHECKSUM_BYTES = 12, 13, 5, 4

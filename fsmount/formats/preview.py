@@ -7,12 +7,13 @@ import numpy as np
 
 from fsmount.formats import limits, png
 from fsmount.formats.layout import Generated, Layout, NotOfferedError
-from store import cf
-from store.array import Array, derive_key
-from store.casts import NUMBER_KINDS
-from store.description import Channel, Role
-from store.engine import MIB
-from store.selection import Box
+from fsmount.store.arrays import cf
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.casts import NUMBER_KINDS
+from fsmount.store.arrays.description import Channel, Role
+from fsmount.store.arrays.selection import Box
+from fsmount.store.keys import derive_key
+from fsmount.store.runtime.engine import MIB
 
 LONGEST_EDGE = 512
 MOST_CHUNKS = 256

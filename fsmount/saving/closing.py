@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from fsmount.handles import Handle
-from store.jobs import Job, current_job
+from fsmount.store.runtime.jobs import Job, current_job
+from fsmount.tree.held import Handle
 
 
 class Closing:
@@ -40,9 +40,13 @@ class Closing:
     ) -> None:
         """For the handles that are closing now, not for later ones."""
         deadline = time.monotonic() + at_most
-        for handle in filter(matters, list(self._jobs)):
-            with self._changed:
-                while handle in self._jobs and time.monotonic() < deadline:
-                    self._changed.wait(0.1)
-                    if job := self._jobs.get(handle):
-                        current_job().follow(job)
+        awaited = list(filter(matters, list(self._jobs)))
+
+        def is_over() -> bool:
+            return self._jobs.keys().isdisjoint(awaited) or time.monotonic() >= deadline
+
+        with self._changed:
+            current_job().wait_on(
+                lambda seconds: self._changed.wait_for(is_over, seconds),
+                lambda: filter(None, map(self._jobs.get, awaited)),
+            )

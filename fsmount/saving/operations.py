@@ -16,40 +16,46 @@ from fsmount.errors import (
     RefusedSaveError,
     StaleError,
 )
-from fsmount.handles import Handle
-from fsmount.inodes import Inode
+from fsmount.formats.registry import formats_with
+from fsmount.paths.base import Source
 from fsmount.saving import rules
 from fsmount.saving.closing import Closing
-from fsmount.saving.commits import Commits
-from fsmount.saving.destinations import PARSED_SUFFIXES
-from fsmount.saving.draft_names import REOPEN_SECONDS, DraftNames
-from fsmount.saving.drafts import Draft, DraftHandle
-from fsmount.saving.edits import Edit, EditHandle
-from fsmount.saving.new_datasets import NewArray, stage_group
+from fsmount.saving.commit_log import CommitLog
+from fsmount.saving.destinations.new_datasets import NewArray, stage_group
+from fsmount.saving.drafts.draft import Draft, DraftHandle
+from fsmount.saving.drafts.draft_names import REOPEN_SECONDS, DraftNames
+from fsmount.saving.in_place.edits import Edit, EditHandle
 from fsmount.saving.writers import Writer
-from fsmount.tree.arrays import ArrayFile
-from fsmount.tree.groups import GroupFolder
-from fsmount.tree.nodes import File, Folder, Node, Source
-from store.engine import Engine
-from store.errors import PendingCommitError
-from store.jobs import Job
-from store.transactions.recovery import adopt_related
+from fsmount.store.errors import PendingCommitError
+from fsmount.store.runtime.engine import Engine
+from fsmount.store.runtime.jobs import Job
+from fsmount.store.writing.transactions.committer import CommitEvent
+from fsmount.store.writing.transactions.recovery import adopt_related
+from fsmount.tree.arrays.files import ArrayFile
+from fsmount.tree.held import Handle, Inode
+from fsmount.tree.nodes import File, Folder, Node
 
 RENAME_NOREPLACE = 1
 
 
 class Saving:
-    def __init__(self, engine: Engine) -> None:
-        self.commits = Commits(engine, self._changed)
+    """Programs save by truncating, renaming, unlinking or mapping. Each must become one commit."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        folder_of: Callable[[Inode], Folder],
+        drop_pages: Callable[[Inode], None],
+        writer_of: Callable[[int], Writer],
+    ) -> None:
+        self.commits = CommitLog(engine, self._changed)
         self.closing = Closing()
         self.changed_at = -math.inf
         """When a commit last made or changed metadata."""
-        self.drop_pages: Callable[[Inode], None] = lambda inode: None
-        self.folder_of: Callable[[Inode], Folder] = lambda inode: Folder()
-        """These two are set by the layers above, once they exist."""
+        self._folder_of, self._drop_pages, self._writer_of = folder_of, drop_pages, writer_of
         self._engine = engine
         self._rules = rules.Rules()
-        self._names = DraftNames()
+        self._names = DraftNames(engine.workers)
         self._sources: list[Source] = []
         self._promised: dict[tuple[int, int, str], tuple[Draft, float]] = {}
         """Drafts for threads that were told to look a name up again, by thread, folder and name."""
@@ -86,7 +92,7 @@ class Saving:
                 raise NoSuchPathError("it was unlinked, and will be back in a moment")
             if override.array is None:
                 return override.file
-            now = self._rules.existing(self.folder_of(parent), name)
+            now = self._rules.existing(self._folder_of(parent), name)
             if isinstance(now, ArrayFile) and now.array.key == override.array.key:
                 return override.file
             self._names.expire(override)
@@ -169,7 +175,7 @@ class Saving:
                 self._names.retire(node)
                 if not node.is_committed:
                     node.destination = None
-            if self._rules.existing(self.folder_of(parent), name) is None:
+            if self._rules.existing(self._folder_of(parent), name) is None:
                 return
         elif not isinstance(node, File) or not self.can_write(node):
             raise ProtectedError("stored data is never removed")
@@ -179,7 +185,7 @@ class Saving:
         if not isinstance(draft, Draft) or draft.is_committed or flags & ~RENAME_NOREPLACE:
             raise ProtectedError("stored data is never renamed")
         self.closing.wait(lambda handle: handle.inode.node is draft)
-        folder = self.folder_of(parent)
+        folder = self._folder_of(parent)
         destination = self._rules.destination(folder, name)
         with draft.lock:
             before = draft.destination, draft.source, draft.path
@@ -200,55 +206,56 @@ class Saving:
                 self._names.closed(draft)
 
     def mkdir(self, parent: Inode, name: str, thread: int) -> None:
-        folder = self.folder_of(parent)
-        rules.writable_source(folder)
-        if not isinstance(folder, GroupFolder):
+        folder = self._folder_of(parent)
+        source, found = rules.writable_source(folder), rules.group_shown_by(folder)
+        if found is None:
             raise ForbiddenError("folders can be made only in a group")
-        if reason := folder.source.catalog.store.why_read_only(folder.path):
-            raise ForbiddenError(reason)
-        if folder.group and name in folder.group.own_files:
+        rules.require_writable_key(source, found.key)
+        if found.group and name in found.group.own_files:
             raise ExistsError("that is the name of the group's metadata")
-        stage = functools.partial(stage_group, folder, name)
-        self.commits.commit(stage, parent.path_of(name), Writer.of_thread(thread))
+        stage = functools.partial(stage_group, found, name)
+        self.commits.commit(stage, parent.path_of(name), self._writer_of(thread))
 
     def _new_draft(self, parent: Inode, name: str, thread: int) -> Draft:
-        folder = self.folder_of(parent)
+        folder = self._folder_of(parent)
         destination = self._rules.destination(folder, name)
-        source, writer = rules.writable_source(folder), Writer.of_thread(thread)
+        source, writer = rules.writable_source(folder), self._writer_of(thread)
         return Draft(self.commits, source, parent.path_of(name), destination, writer)
 
     def _open_draft(self, inode: Inode, draft: Draft, flags: int, thread: int) -> Handle:
         if draft.is_retired:
             raise StaleError("the save is over")
         self._names.reopened(draft)
-        return DraftHandle(inode, draft, flags, Writer.of_thread(thread), self._names.closed)
+        return DraftHandle(inode, draft, flags, self._writer_of(thread), self._names.closed)
 
     def _open_in_place(self, inode: Inode, flags: int, thread: int, valid_since: float) -> Handle:
         file = self._rules.require_writable(inode.node)
         placed = file.layout.pixels()
         if len(placed) != 1 or placed[0][1].array.why_read_only():
             raise ForbiddenError("this format can be saved over, but not written in place")
-        writer = Writer.of_thread(thread)
+        writer = self._writer_of(thread)
         while True:
             with self._edits_lock:
-                edit = inode.edit = inode.edit or Edit(inode, file, self.commits, self.drop_pages)
+                edit = inode.edit = inode.edit or Edit(inode, file, self.commits, self._drop_pages)
+            assert isinstance(edit, Edit)
             with edit.lock:
                 if inode.edit is edit:  # its last handle may have closed meanwhile
                     return EditHandle(inode, edit, flags, writer, valid_since)
 
     def _is_being_created(self, parent: Inode, name: str) -> bool:
-        for suffix in PARSED_SUFFIXES:
+        for suffix in formats_with("parse"):
             override = self._names.get(parent, f"{name}.{suffix}")
             if override and isinstance(override.file, Draft):
                 destination = override.file.destination
                 return isinstance(destination, NewArray) and destination.array is None
         return False
 
-    def _changed(self, addresses: set[str], about: dict[str, Any]) -> None:
-        self._names.changed(addresses, about.get("path"))
-        self._rules.created.update(about.get("creates", ()))
-        if about.get("changes_metadata"):
-            for source in self._sources:
-                within, top = about.get("only_within") or "", f"{source.catalog.store.url}/"
-                source.catalog.refresh(within.removeprefix(top) if within.startswith(top) else "")
+    def _changed(self, event: CommitEvent) -> None:
+        self._names.changed(event)
+        self._rules.created |= event.created
+        if event.changes_metadata:
+            within = event.only_within.url if event.only_within else ""
+            for catalog in (source.catalog for source in self._sources):
+                top = f"{catalog.store.url}/"
+                catalog.refresh(within.removeprefix(top) if within.startswith(top) else "")
             self.changed_at = time.monotonic()

@@ -3,21 +3,25 @@
 import contextlib
 import re
 
+from fsmount import names
 from fsmount.errors import ForbiddenError, NoSuchPathError, ReadOnlyError
-from fsmount.formats import FORMATS
 from fsmount.formats.layout import Layout
-from fsmount.saving.destinations import PARSED_SUFFIXES, Destination, OverFile, Receiver
-from fsmount.saving.new_datasets import NewArray
-from fsmount.tree.arrays import ArrayFile, ArrayFolder
-from fsmount.tree.groups import GroupFolder
-from fsmount.tree.nodes import Folder, Node, Source
-from store.errors import ViewError
+from fsmount.formats.registry import FORMATS, formats_with
+from fsmount.paths.base import ArrayPath, Source
+from fsmount.paths.stored import GroupPath
+from fsmount.saving.destinations.base import Destination, OverFile
+from fsmount.saving.destinations.new_datasets import NewArray
+from fsmount.store.errors import ViewError
+from fsmount.store.location import Location
+from fsmount.tree.arrays.files import ArrayFile
+from fsmount.tree.folders import DatasetFolder
+from fsmount.tree.nodes import Folder, Node
+from fsmount.tree.tables.append import AppendFolder
 
 # A name like these is somebody's finished file, unless it is also marked as temporary.
 _FINAL_SUFFIXES = (
-    *PARSED_SUFFIXES,
-    *("txt", "md", "csv", "tsv", "json", "jsonl", "xml", "pdf", "png", "jpg", "jpeg", "npz"),
-    *("h5", "hdf5", "parquet", "arrow", "tar", "zip", "gz", "roi"),
+    *("txt", "md", "tsv", "json", "xml", "pdf", "png", "jpg", "jpeg", "npz"),
+    *("h5", "hdf5", "parquet", "zip", "gz", "roi"),
 )
 _MARKED_TEMPORARY = re.compile(r"^[.~#]|^tmp\w{8}\.|[._-]tmp[._-]|\.(temp|part|partial)\.")
 _MARKED_IN_AN_ARRAY = re.compile(r"(^|[._-])(tmp|temp)")  # in a group, `temp` may be data
@@ -25,8 +29,8 @@ _MARKED_IN_AN_ARRAY = re.compile(r"(^|[._-])(tmp|temp)")  # in a group, `temp` m
 
 class Rules:
     def __init__(self) -> None:
-        self.created: set[str] = set()
-        """The addresses of the datasets that this mount made, whose aliases may be saved over."""
+        self.created: set[Location] = set()
+        """The datasets that this mount made, whose aliases may be saved over."""
 
     def why_read_only(self, node: Node) -> str | None:
         if not isinstance(node, ArrayFile):
@@ -35,7 +39,7 @@ class Rules:
             return "its dataset is not mounted writable"
         if node.is_alias_of_stored and not node.sources <= self.created:
             return "it is an alias that ls does not show; save over the array's own data file"
-        if node.suffix not in PARSED_SUFFIXES and len(node.layout.pixels()) != 1:
+        if node.suffix not in formats_with("parse") and len(node.layout.pixels()) != 1:
             return "its format cannot be written"
         return node.array.why_read_only()
 
@@ -49,41 +53,53 @@ class Rules:
 
     def destination(self, folder: Folder, name: str) -> Destination | None:
         """None for a temporary file. Raises if nothing can be saved under the name."""
-        writable_source(folder)
-        if isinstance(folder, Receiver):
-            return folder.destination_for(name)
+        source, group = writable_source(folder), group_shown_by(folder)
+        if isinstance(folder, AppendFolder):
+            from fsmount.saving.destinations.new_rows import NewRows  # loads pyarrow
+
+            require_writable_key(source, folder.table.path)
+            if is_temporary(name, in_group=True):  # `temperatures.csv` is data
+                return None
+            return NewRows(source, folder.table, name.rpartition(".")[2].lower())
         if node := self.existing(folder, name):
             return OverFile(self.require_writable(node))
-        if is_temporary(name, in_group=isinstance(folder, GroupFolder)):
+        if is_temporary(name, in_group=bool(group)):
             return None
-        stem, suffix = split_suffix(name)
-        if not isinstance(folder, GroupFolder) or not suffix:
+        stem, suffix = split_parsed_suffix(name)
+        if not (group and suffix):
             raise ForbiddenError("new files are taken only in a group, as NAME.tif or NAME.npy")
-        if reason := folder.source.catalog.store.why_read_only(folder.path):
-            raise ForbiddenError(reason)
-        if folder.stored_child(stem) or stem in ("zarr.json", "info.json"):
+        require_writable_key(source, group.key)
+        if group.member(stem) or stem in ("zarr.json", "info.json"):
             raise ForbiddenError(f"{stem} exists already")
-        return NewArray(folder, stem, suffix)
+        return NewArray(group, stem, suffix)
 
     @staticmethod
     def existing(folder: Folder, name: str) -> Node | None:
         """What the name means without saving. A stored array has every alias that we can parse."""
         with contextlib.suppress(NoSuchPathError, ViewError):
             return folder.child(name)
-        stem, suffix = split_suffix(name)
-        stored = folder.stored_child(stem) if suffix and isinstance(folder, GroupFolder) else None
-        if not isinstance(stored, ArrayFolder):
+        (stem, suffix), group = split_parsed_suffix(name), group_shown_by(folder)
+        if not (suffix and group and isinstance(stored := group.member(stem), ArrayPath)):
             return None
         alias = ArrayFile(stored.source, stored.array, suffix, Layout())
         alias.is_alias_of_stored = True
         return alias
 
 
+def group_shown_by(folder: Folder) -> GroupPath | None:
+    path = folder.path if isinstance(folder, DatasetFolder) else None
+    return path if isinstance(path, GroupPath) else None
+
+
+def require_writable_key(source: Source, key: str) -> None:
+    if reason := source.catalog.store.why_read_only(key):
+        raise ForbiddenError(reason)
+
+
 def writable_source(folder: Folder) -> Source:
-    source = getattr(folder, "source", None)
-    if not isinstance(source, Source):
+    if folder.source is None:
         raise ForbiddenError("nothing can be saved in this folder")
-    return require_writable_source(source)
+    return require_writable_source(folder.source)
 
 
 def require_writable_source(source: Source) -> Source:
@@ -99,9 +115,7 @@ def is_temporary(name: str, *, in_group: bool = False) -> bool:
     return not name.lower().endswith(tuple(f".{s}" for s in (*_FINAL_SUFFIXES, *FORMATS)))
 
 
-def split_suffix(name: str) -> tuple[str, str]:
-    """A name and its parsed format, or the whole name and nothing."""
-    for suffix in sorted(PARSED_SUFFIXES, key=len, reverse=True):
-        if name.lower().endswith(f".{suffix}") and len(name) > len(suffix) + 1:
-            return name[: -len(suffix) - 1], suffix
-    return name, ""
+def split_parsed_suffix(name: str) -> tuple[str, str]:
+    """A name and, in lower case, its suffix if that is of a format that we parse."""
+    _, suffix = names.split_suffix(name.lower(), formats_with("parse"))
+    return name[: -len(suffix) - 1] if suffix else name, suffix

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fsmount import mount_table
+
 _EXITING_FLAG = 0x4
 _FLAGS_FIELD, _START_TIME_FIELD, _EXIT_CODE_FIELD = 9, 22, 52  # of /proc/PID/stat, from 1
 
@@ -24,14 +26,16 @@ class Writer:
     program: str = "unknown"
     started: bytes = b""
     """Tells the process from a later one with its pid."""
+    device: str | None = None
+    """Of the mount that it writes to."""
 
     @classmethod
-    def of_thread(cls, thread: int) -> "Writer":
+    def of_thread(cls, thread: int, device: str | None) -> "Writer":
         try:
             lines = Path(f"/proc/{thread}/status").read_text(errors="replace").splitlines()
             fields = dict(line.partition(":\t")[::2] for line in lines)
             pid, uid = int(fields["Tgid"]), int(fields["Uid"].split()[0])
-            return cls(pid, uid, fields["Name"], _stat(pid)[_START_TIME_FIELD])
+            return cls(pid, uid, fields["Name"], _stat(pid)[_START_TIME_FIELD], device)
         except OSError:
             return cls()
 
@@ -57,9 +61,15 @@ class Writer:
                         line.partition(":\t")[::2] for line in info.read_text().split("\n")
                     )
                     can_write = int(fields["flags"], 8) & os.O_ACCMODE != os.O_RDONLY
-                    if can_write and fields.get("ino") == str(inode_number):
+                    is_alike = can_write and fields["ino"] == str(inode_number)
+                    if is_alike and self._is_our_mount(fields["mnt_id"]):
                         return True
         return False
+
+    def _is_our_mount(self, mount_id: str) -> bool:
+        """Two mounts of a source have the same inode numbers. A bind mount has only another id."""
+        devices = {entry.id: entry.device for entry in mount_table.mounts(str(self.pid))}
+        return devices.get(mount_id, self.device) == self.device
 
 
 def _stat(pid: int) -> list[bytes]:

@@ -1,1 +1,1 @@
-"""Paths to nodes: what each folder holds, and what each view name means."""
+"""What each folder of a mount holds."""

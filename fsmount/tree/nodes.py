@@ -6,25 +6,16 @@ Nodes are cheap snapshots, made anew at each lookup. Whatever is costly is cache
 import abc
 import json
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fsmount.errors import NoSuchPathError
 from fsmount.formats.layout import Content, Literal
-from fsmount.options import Options
-from store.array import derive_key
-from store.catalog import Catalog
-
-
-@dataclass(frozen=True)
-class Source:
-    """One mounted store, and the options that apply to it."""
-
-    catalog: Catalog
-    options: Options
+from fsmount.paths.base import Source
+from fsmount.store.keys import derive_key
+from fsmount.store.location import Location
 
 
 class Node:
@@ -37,7 +28,7 @@ class File(Node, abc.ABC):
     identity: str
     """Differs whenever the size or the meaning of the bytes does. Stable across mounts."""
     modified_ns: int
-    sources: frozenset[str] = frozenset()
+    sources: frozenset[Location] = frozenset()
     """The datasets that the bytes come from: their expiry drops the kernel's cached pages."""
     block_size = 4096
     """How much buffered I/O moves at once. With more, reading a header would fetch chunks."""
@@ -58,6 +49,8 @@ class File(Node, abc.ABC):
 class Folder(Node):
     """By itself, a stand-in for a listed folder that has not been opened yet."""
 
+    source: Source | None = None
+    """Where a file that is saved here would go."""
     modified_ns = 0
     """Only the root's is used: other folders are listed before their metadata is read."""
 
@@ -76,12 +69,29 @@ class Folder(Node):
                 return node
         raise NoSuchPathError("there is no such file or folder")
 
+    def enter(self, name: str) -> "Folder | None":
+        child = self.child(name)
+        return child.opened() if isinstance(child, Folder) else None
+
     def lists_folder(self, name: str) -> bool:
         """Whether the name is surely a folder, without reading anything about the folder itself."""
         return False
 
     def explain(self) -> dict[str, Any]:
         return {"kind": "folder"}
+
+
+class Contents(Folder):
+    """What we add to a dataset's folder, beside its members and views."""
+
+    suffixes: Collection[str] = ()
+    """Of its `data.*` files."""
+    hides_members = False
+    """Where a member has the name of one of ours. Either way, the one that is listed wins."""
+
+    def find(self, name: str) -> Node | None:
+        """Raises `NoSuchPathError` for a name that is ours, but cannot be offered."""
+        return next((node for listed, node in self.entries() if listed == name), None)
 
 
 class TextFile(File):

@@ -12,11 +12,6 @@ FILES_PER_SUBFOLDER = 10_000
 _SUBFOLDER = re.compile(r"([0-9]{1,19})-([0-9]{1,19})")
 
 
-def pad(number: int, count: int) -> str:
-    """`number` as it is listed among `count` others: all equally wide, so that they sort."""
-    return str(number).zfill(max(4, len(str(count - 1))))
-
-
 class NumberedFiles(Protocol):
     @property
     def count(self) -> int: ...

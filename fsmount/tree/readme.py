@@ -1,19 +1,25 @@
 """The text of README.txt: what is in a mount, with paths that work on this very dataset."""
 
+import concurrent.futures
 import contextlib
+import functools
 import itertools
 import shlex
-import threading
 from collections import deque
+from collections.abc import Sequence
 
+from fsmount.config.mount_file import DatasetEntry
 from fsmount.names import escape
-from fsmount.tree.arrays import ArrayFolder
-from fsmount.tree.nodes import Folder
-from store.array import Array
-from store.description import Axis, Role
-from store.errors import EngineError
-from store.jobs import Job, current_job
+from fsmount.paths.base import ArrayPath, DatasetPath
+from fsmount.paths.stored import GroupPath
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.description import Axis, Role
+from fsmount.store.errors import EngineError
+from fsmount.store.runtime.jobs import current_job
+from fsmount.store.runtime.workers import Workers
+from fsmount.tree.arrays.contents import ArrayContents
 
+README = "README.txt"
 _MOST_FOLDERS_OPENED = 8
 _MOST_SECONDS_EXPLORING = 3.0
 _MOST_SECONDS_EXPLORING_AGAIN = 0.05
@@ -26,6 +32,14 @@ Each array is a folder. Its data.* files hold the same values in different forma
 read them, and info.json describes it. Views are folders that `ls` does not show: type their
 names, and chain as many as you like.
 """
+_AFTER_DATASETS = """
+
+Each array or table is a folder. Its data.* files hold the same values in different formats, and
+info.json describes it. Views are folders that `ls` does not show: type their names, such as
+z_0-10/bin_2/data.tif or rows_0-100/data.csv.
+
+`fsmount explain PATH` says what a path holds and costs, or why it cannot be read.
+"""
 _ENDING = """
 `fsmount explain PATH` says what a path holds and costs, or why it does not exist.
 """
@@ -34,21 +48,21 @@ _ENDING = """
 class Readme:
     """Listing the root needs this file's size, so a stalled child is not waited for."""
 
-    def __init__(self, title: str) -> None:
-        self._title = title
+    def __init__(self, title: str, workers: Workers) -> None:
+        self._title, self._workers = title, workers
         self._last: str | None = None
 
-    def text(self, top: Folder) -> str:
+    def text(self, top: DatasetPath) -> str:
         first_wait = min(_MOST_SECONDS_EXPLORING, current_job().patience / 6)
         arrays, is_complete = _explore(
-            top, _MOST_SECONDS_EXPLORING_AGAIN if self._last else first_wait
+            top, self._workers, _MOST_SECONDS_EXPLORING_AGAIN if self._last else first_wait
         )
         if is_complete or not self._last:
             self._last = _introduce(self._title, arrays)
         return self._last
 
 
-def _introduce(title: str, arrays: list[tuple[str, ArrayFolder]]) -> str:
+def _introduce(title: str, arrays: list[tuple[str, ArrayPath]]) -> str:
     text = _INTRODUCTION.format(title=title)
     if arrays:
         prefix, folder = max(arrays, key=lambda found: _rank(found[1].array))
@@ -65,12 +79,14 @@ def _rank(array: Array) -> tuple[int, bool]:
     return len(array.shape), not array.description.is_label
 
 
-def _explore(top: Folder, seconds: float) -> tuple[list[tuple[str, ArrayFolder]], bool]:
-    """The arrays among the first few folders, and whether there was time to open them all."""
-    if isinstance(top, ArrayFolder):
+def _explore(
+    top: DatasetPath, workers: Workers, seconds: float
+) -> tuple[list[tuple[str, ArrayPath]], bool]:
+    """The arrays among the first few datasets, and whether there was time to open them all."""
+    if isinstance(top, ArrayPath):
         return [("", top)], True
-    arrays: list[tuple[str, ArrayFolder]] = []
-    caller, waiting = current_job(), deque(_subfolders("", top))
+    arrays: list[tuple[str, ArrayPath]] = []
+    waiting = deque(_datasets_in("", top))
 
     def explore() -> None:
         for _ in range(_MOST_FOLDERS_OPENED):
@@ -78,26 +94,24 @@ def _explore(top: Folder, seconds: float) -> tuple[list[tuple[str, ArrayFolder]]
                 return
             prefix, parent, name = waiting.popleft()
             with contextlib.suppress(EngineError):
-                child = parent.child(name)
-                if isinstance(child, ArrayFolder):
+                child = parent.member(name)
+                if isinstance(child, ArrayPath):
                     arrays.append((f"{prefix}{name}/", child))
-                elif isinstance(child, Folder):
-                    waiting.extendleft(reversed(_subfolders(f"{prefix}{name}/", child)))
+                elif isinstance(child, DatasetPath):
+                    waiting.extendleft(reversed(_datasets_in(f"{prefix}{name}/", child)))
 
-    explorer = threading.Thread(target=Job(caller.patience).run, args=(explore,), daemon=True)
-    explorer.start()
-    explorer.join(seconds)
-    caller.note_progress()
-    is_complete = not explorer.is_alive()
+    is_complete = bool(concurrent.futures.wait([workers.spawn(README, explore)], seconds).done)
+    current_job().note_progress()
     return list(arrays), is_complete
 
 
-def _subfolders(prefix: str, folder: Folder) -> list[tuple[str, Folder, str]]:
-    names = (name for name, node in folder.entries() if isinstance(node, Folder))
-    return [(prefix, folder, name) for name in itertools.islice(names, _MOST_FOLDERS_OPENED)]
+def _datasets_in(prefix: str, path: DatasetPath) -> list[tuple[str, DatasetPath, str]]:
+    members = path.members() if isinstance(path, GroupPath) else {}
+    names = (name for name, plain_object in members.items() if not plain_object)
+    return [(prefix, path, name) for name in itertools.islice(names, _MOST_FOLDERS_OPENED)]
 
 
-def _examples(folder: ArrayFolder) -> list[tuple[str, str]]:
+def _examples(folder: ArrayPath) -> list[tuple[str, str]]:
     """Only those that resolve."""
     candidates = [("data.npy", "all of it, for NumPy"), ("data.tif", "all of it, for ImageJ")]
     axes = folder.array.description.axes
@@ -119,11 +133,22 @@ def _middle(axis: Axis) -> str:
     return f"{escape(axis.name)}_{start}-{start + length}"
 
 
-def _resolves(folder: Folder, path: str) -> bool:
+def _resolves(array: ArrayPath, path: str) -> bool:
+    *steps, name = path.split("/")
+    stem, suffix = name.split(".")
     try:
-        for name in path.split("/"):
-            child = folder.child(name)
-            folder = child if isinstance(child, Folder) else folder
+        viewed = functools.reduce(ArrayPath.view, steps + [stem] * (stem != "data"), array)
+        return bool(ArrayContents(viewed.source, viewed.array).find(f"data.{suffix}"))
     except EngineError:
         return False
-    return True
+
+
+def introduce_datasets(datasets: Sequence[DatasetEntry]) -> str:
+    """Those of a mount file."""
+    width = max(len(dataset.name) for dataset in datasets) + 1
+    lines = ["Datasets served by fsmount:", ""]
+    for dataset in datasets:
+        address = "/".join([dataset.origin.rstrip("/"), *dataset.view])
+        note = "  (writable)" if dataset.options.can_write else ""
+        lines.append(f"    {dataset.name + '/':{width}}   {address}{note}")
+    return "\n".join(lines) + _AFTER_DATASETS

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Iterator
 
-from store.errors import StoreError
+from fsmount.store.errors import StoreError
 
 _MOST_ATTEMPTS = 200
 _LONGEST_PAUSE_SECONDS = 0.25

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, Literal
 
-from store import evidence
-from store.errors import ConflictError, NotWritableError, StoreError
-from store.jobs import current_job
+from fsmount.store.errors import ConflictError, NotWritableError, StoreError
+from fsmount.store.location import Location, is_plain_name, join, public_url, server_of
+from fsmount.store.runtime import evidence
+from fsmount.store.runtime.jobs import current_job
 
 Bytes = bytes | bytearray | memoryview
 
@@ -79,8 +80,9 @@ class StoreOptions:
 
 
 class KeyValueStore(abc.ABC):
-    """Keys are `/`-separated and relative; the empty key is the source itself.
+    """Disks, buckets and servers differ, but all can give bytes and say which version they were.
 
+    Keys are `/`-separated and relative; the empty key is the source itself.
     Only a definite "not found" gives None. Every other failure raises `StoreError`.
     """
 
@@ -97,6 +99,8 @@ class KeyValueStore(abc.ABC):
         self.url = public_url(url).rstrip("/") or "/"
         self.settings: dict[str, str] = {}
         """The `StoreOptions`, none of them secret, that are needed to find this store again."""
+        self.login = ""
+        """A digest of what `url` leaves out, where that can change what the server answers."""
         self._ignores_conditions = False
         self.traffic: Counter[str] = Counter()
         self._traffic_lock = threading.Lock()
@@ -168,8 +172,11 @@ class KeyValueStore(abc.ABC):
         """Whether `write` really honours `expect`. May write and delete a probe object."""
         return False
 
+    def location(self, key: str = "") -> Location:
+        return Location(self.describe(key), server_of(self.settings, self.login))
+
     def describe(self, key: str) -> str:
-        """The object's address, without secrets, for messages."""
+        """For messages only: objects on two servers can have the same description."""
         return join(self.url, key)
 
     @abc.abstractmethod
@@ -203,10 +210,9 @@ class KeyValueStore(abc.ABC):
         return data
 
     def _note(self, key: str, stat: Stat | None, nbytes: int) -> None:
+        evidence.observe(self, key, stat.version if stat else None)
         if stat and not stat.has_reliable_version(time.time()):
             evidence.observe_unversioned()
-        else:
-            evidence.observe(self, key, stat.version if stat else None)
         self._count_request(bytes_read=nbytes)
 
     def _count_request(self, **amounts: int) -> None:
@@ -228,15 +234,6 @@ def check_key(key: str) -> str:
     return key
 
 
-def is_plain_name(name: str) -> bool:
-    """Whether `name` is a single step downwards."""
-    return name not in ("", ".", "..") and "/" not in name and "\0" not in name
-
-
-def join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder and name else folder or name
-
-
 def listing_of(folder: str, objects: Iterable[tuple[str, Stat]]) -> Listing:
     """What is directly in `folder`, out of all of a store's keys."""
     listing, start = Listing(), folder and folder + "/"
@@ -248,24 +245,3 @@ def listing_of(folder: str, objects: Iterable[tuple[str, Stat]]) -> Listing:
             else:
                 listing.files[name] = stat
     return listing
-
-
-def _user_part(end: str) -> str:
-    """A password may hold a slash. It follows a colon that does not begin a port."""
-    return rf"(?<=://)([^/{end}:?\[]*:(?!:|\d+[/?])(?:(?!://)[^{end}])*|[^/{end}?]*)@"
-
-
-def redact(text: str) -> str:
-    """A message without the user part or query of any URL in it. A space ends a URL."""
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(_user_part(r"\s"), "", text))
-
-
-def public_url(source: str) -> str:
-    """A path as it is, or a URL without its user part and query, which may hold spaces."""
-    return re.sub(r"(?s)(://[^?]*)\?.*", r"\1", split_user(source)[1])
-
-
-def split_user(url: str) -> tuple[str, str]:
-    """A URL's `user:password`, and the URL without it."""
-    pattern = re.compile(_user_part(r"\0"))
-    return (found[1], pattern.sub("", url)) if (found := pattern.search(url)) else ("", url)

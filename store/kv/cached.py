@@ -14,12 +14,13 @@ import uuid
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 
-from store.errors import StalledError, StoreError
-from store.evidence import gathering
-from store.jobs import current_job
-from store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, StoreOptions, Value, join
-from store.kv.disk_cache import DEFAULT_SIZE, DiskCache, default_folder
-from store.kv.layer import Layer, ask_below, note_age
+from fsmount.store.errors import StalledError, StoreError
+from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv.disk_cache import DEFAULT_SIZE, DiskCache, default_folder
+from fsmount.store.kv.layer import Layer, ask_below, note_age
+from fsmount.store.location import join
+from fsmount.store.runtime.evidence import gathering
+from fsmount.store.runtime.jobs import current_job
 
 _METADATA = re.compile(r"(^|/)([._][^/]*|info|[^/]*\.(json|xml))$")
 _MOST_DOUBTS = 1000
@@ -73,7 +74,8 @@ class CachedStore(Layer):
                 self._check_size(key, len(data), limit)
                 self._count(disk_cache_hits=1, disk_cache_bytes_read=len(data))
                 return Value(data, known.stat)
-        # Finding this would vouch for misses beside it, such as the same name without `.gz`.
+        # A miss is in doubt because the whole bucket may have been gone. Finding this object
+        # shows that it is there, which settles misses beside it, such as this name without `.gz`.
         doubts = self._doubts_where(lambda missed: key.startswith(_folder_of(missed)))
         asked_at = time.time()
         try:

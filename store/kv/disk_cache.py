@@ -21,8 +21,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from store.errors import StoreError
-from store.kv.base import Bytes
+from fsmount.store.errors import StoreError
+from fsmount.store.kv.base import Bytes
 
 log = logging.getLogger(__name__)
 

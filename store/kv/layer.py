@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from store.evidence import Evidence, gathering
-from store.jobs import JobLock, current_job
-from store.kv.base import KeyValueStore
+from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.runtime.evidence import Evidence, gather, gathering
+from fsmount.store.runtime.jobs import JobLock, current_job
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ class Layer(KeyValueStore):
         self.url = url or below.url
         self.below = below
         self.is_remote = below.is_remote
-        self.settings = below.settings
+        self.settings, self.login = below.settings, below.login
         self.traffic, self._traffic_lock = below.traffic, below._traffic_lock
 
     def _count_request(self, **amounts: int) -> None:
@@ -38,16 +38,12 @@ def ask_below(question: Callable[[], T]) -> T:
 def note_age(true_at: float) -> None:
     """What is being answered was last known to be true at this monotonic time."""
     if evidence := gathering.get():
-        evidence.checked_at = min(evidence.checked_at, true_at)
+        evidence.age_to(true_at)
 
 
 def _timed(question: Callable[[], T], outer: Evidence | None) -> tuple[T, float]:
     inner = Evidence(outer.not_before if outer else math.inf)
-    token = gathering.set(inner)
-    try:
-        return question(), inner.checked_at
-    finally:
-        gathering.reset(token)
+    return gather(inner, question), inner.checked_at
 
 
 class Pinned(Generic[T]):

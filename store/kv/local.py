@@ -14,10 +14,8 @@ import struct
 import time
 from collections.abc import Iterable, Iterator
 
-from store import evidence
-from store.errors import AccessDeniedError, ConflictError, StoreError
-from store.jobs import current_job
-from store.kv.base import (
+from fsmount.store.errors import AccessDeniedError, ConflictError, StoreError
+from fsmount.store.kv.base import (
     ANYTHING,
     Bytes,
     Expected,
@@ -27,8 +25,10 @@ from store.kv.base import (
     StoreOptions,
     Value,
     check_key,
-    join,
 )
+from fsmount.store.location import join
+from fsmount.store.runtime import evidence
+from fsmount.store.runtime.jobs import current_job
 
 LOCK_SUFFIX = ".__lock"
 _WHOLE_FILE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)

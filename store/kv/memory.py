@@ -6,7 +6,7 @@ import time
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping
 
-from store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, Value, listing_of
+from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, Value, listing_of
 
 _objects: dict[str, Value] = {}
 """By address, so that two stores with overlapping URLs see the same objects."""

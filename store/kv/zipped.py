@@ -7,9 +7,10 @@ import zipfile
 import zlib
 from collections import defaultdict
 
-from store.errors import ConflictError, CorruptDataError, NotWritableError, StoreError
-from store.kv.base import Bytes, KeyValueStore, Listing, Stat, Value, join
-from store.kv.layer import Layer, Pinned, ask_below
+from fsmount.store.errors import ConflictError, CorruptDataError, NotWritableError, StoreError
+from fsmount.store.kv.base import Bytes, KeyValueStore, Listing, Stat, Value
+from fsmount.store.kv.layer import Layer, Pinned, ask_below
+from fsmount.store.location import join
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _HEADER_SLACK_BYTES = 128

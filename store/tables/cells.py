@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from store.description import MAX_CHUNK_BYTES
-from store.errors import ViewError
-from store.tables import images
-from store.tables.images import Form
-from store.tables.table import Table
-from store.tables.text import as_text
-from store.tables.values import bare, bare_type, is_bytes
+from fsmount.store.arrays.description import MAX_CHUNK_BYTES
+from fsmount.store.errors import ViewError
+from fsmount.store.tables import images
+from fsmount.store.tables.images import Form
+from fsmount.store.tables.table import Table
+from fsmount.store.tables.text import as_text
+from fsmount.store.tables.values import bare, bare_type, is_bytes
 
 MOST_LABELS = 100_000
 IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "bmp")

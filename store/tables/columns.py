@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from store.array import derive_key
-from store.chunked import ChunkedArray, ChunkIndex
-from store.description import Axis, Description, Role, make_axes
-from store.engine import MIB
-from store.errors import CorruptDataError
-from store.tables import cells
-from store.tables.table import BLOCK_BYTES, Bounds, Table, whole
-from store.tables.values import bare_type, is_list
+from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
+from fsmount.store.arrays.description import Axis, Description, Role, make_axes
+from fsmount.store.errors import CorruptDataError
+from fsmount.store.keys import derive_key
+from fsmount.store.runtime.engine import MIB
+from fsmount.store.tables import cells
+from fsmount.store.tables.table import BLOCK_BYTES, Bounds, Table, whole
+from fsmount.store.tables.values import bare_type, is_list
 
 MOST_BYTES_SURVEYED = 32 * MIB
 """In a larger column the first block sets the shape, and a cell of another shape is an error."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import simplejpeg
 
-from store import png
+from fsmount.store.codecs import png
 
 if TYPE_CHECKING:
     from PIL import Image

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from store.array import Origin
-from store.engine import MIB
-from store.errors import ViewError
-from store.jobs import CORES
-from store.tables.petastorm import Declared
+from fsmount.store.arrays.array import Origin
+from fsmount.store.errors import ViewError
+from fsmount.store.runtime.engine import MIB
+from fsmount.store.runtime.workers import CORES
+from fsmount.store.tables.declared import Declared
 
 T = TypeVar("T")
 
@@ -37,7 +37,13 @@ class Bounds:
 
 
 class Table(abc.ABC):
-    """Rows in blocks. Immutable, tied to fixed versions of its parts, and cheap to make."""
+    """A table can be far larger than memory, so it and its views give rows a block at a time.
+
+    It is immutable, tied to fixed versions of its parts, and cheap to make.
+    """
+
+    is_folder = False
+    """It is a whole folder of parts, and so can take more."""
 
     def __init__(
         self, schema: pa.Schema, origin: Origin, key: str, declared: Mapping[str, Declared]

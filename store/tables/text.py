@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from store.tables.values import NANOSECONDS, bare, is_bytes, is_list, is_number, is_text
+from fsmount.store.tables.values import NANOSECONDS, bare, is_bytes, is_list, is_number, is_text
 
 TEXT = pa.large_string()
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}

@@ -2,15 +2,15 @@
 
 import pytest
 
-from store.array import Patch
-from store.catalog import Catalog
-from store.errors import PendingCommitError, StoreError
-from store.kv.base import StoreOptions
-from store.kv.local import LocalStore
-from store.selection import everything
-from store.transactions.committer import Committer
-from store.transactions.recovery import adopt_interrupted
-from store.transactions.transaction import Transaction
+from fsmount.store.arrays.array import Patch
+from fsmount.store.arrays.selection import everything
+from fsmount.store.drivers.registry import open_catalog
+from fsmount.store.errors import PendingCommitError, StoreError
+from fsmount.store.kv.base import StoreOptions
+from fsmount.store.kv.local import LocalStore
+from fsmount.store.writing.transactions.committer import Committer
+from fsmount.store.writing.transactions.recovery import adopt_interrupted
+from fsmount.store.writing.transactions.transaction import Transaction
 
 
 class FailingStore(LocalStore):
@@ -25,14 +25,14 @@ class FailingStore(LocalStore):
 
 
 def opened(engine, path):
-    return Catalog(LocalStore(str(path), StoreOptions()), engine).open("")
+    return open_catalog(LocalStore(str(path), StoreOptions()), engine).open("")
 
 
 def abandoned_journal(engine, path, values, mask=None, writes=0):
     """As a process leaves it that dies after that many writes."""
     committer = Committer(engine)
     committer.keep_retrying = lambda: None
-    array = Catalog(FailingStore(path, writes), engine).open("")
+    array = open_catalog(FailingStore(path, writes), engine).open("")
     with Transaction(engine) as transaction:
         array.write(transaction, everything(array.shape), Patch(values, mask))
         with pytest.raises(PendingCommitError, match="unplugged"):

@@ -3,9 +3,9 @@
 import icechunk
 import zarr
 
-from store.kv import open_store
-from store.kv.base import StoreOptions
-from tests.support import s3
+from fsmount.store.kv.base import StoreOptions
+from fsmount.store.kv.opening import open_store
+from tests.support.servers import s3
 
 icechunk.set_logs_filter("off")
 

@@ -7,19 +7,22 @@ import io
 import numpy as np
 import tensorstore
 
-from fsmount.options import Options
-from fsmount.tree.groups import GroupFolder, open_dataset
-from fsmount.tree.nodes import Source
-from store.catalog import Catalog
-from store.engine import Engine
-from store.kv import open_store
+from fsmount.config.options import Options
+from fsmount.paths.base import Source
+from fsmount.paths.stored import top_of
+from fsmount.store.drivers.registry import open_catalog
+from fsmount.store.kv.opening import open_store
+from fsmount.store.runtime.engine import Engine
+from fsmount.tree.folders import DatasetFolder
 
 
 class Tree:
     def __init__(self, location, engine):
         options = Options()
-        source = Source(Catalog(open_store(str(location), options.for_store()), engine), options)
-        self.top = open_dataset(source, "") or GroupFolder(source, "")
+        source = Source(
+            open_catalog(open_store(str(location), options.for_store()), engine), options
+        )
+        self.top = DatasetFolder(top_of(source))
 
     def node(self, path):
         steps = filter(None, path.split("/"))

@@ -6,14 +6,14 @@ import numpy as np
 import tensorstore
 import zarr
 
-from fsmount.tree.array_views import apply_view
-from store.array import Patch
-from store.catalog import Catalog
-from store.kv import open_store
-from store.kv.base import StoreOptions
-from store.selection import everything
-from store.transactions.committer import Committer
-from store.transactions.transaction import Transaction
+from fsmount.paths.array_views import apply_view
+from fsmount.store.arrays.array import Patch
+from fsmount.store.arrays.selection import everything
+from fsmount.store.drivers.registry import open_catalog
+from fsmount.store.kv.base import StoreOptions
+from fsmount.store.kv.opening import open_store
+from fsmount.store.writing.transactions.committer import Committer
+from fsmount.store.writing.transactions.transaction import Transaction
 
 HEMIBRAIN_SHARDING = {
     "@type": "neuroglancer_uint64_sharded_v1",
@@ -88,7 +88,7 @@ def edit_json(path, change):
 
 
 def catalog_of(engine, source):
-    return Catalog(open_store(str(source), StoreOptions()), engine)
+    return open_catalog(open_store(str(source), StoreOptions()), engine)
 
 
 def open_array(engine, source, path="", views=""):

@@ -1,6 +1,5 @@
 """N5 datasets. Every list in their metadata, and a block's path, is fastest axis first."""
 
-import json
 import math
 import struct
 from collections.abc import Callable
@@ -9,19 +8,23 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from store.array import derive_key
-from store.catalog import Catalog, Document
-from store.chunked import ChunkIndex
-from store.compression import decompressor
-from store.description import Description, check_limits
-from store.drivers import fields
-from store.drivers.n5.calibration import calibrated_axes
-from store.errors import CorruptDataError, MetadataError
-from store.kv.base import Bytes, join
-from store.selection import shape_of
-from store.stored import StoredArray
+from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays.description import Description, check_limits
+from fsmount.store.arrays.selection import shape_of
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.catalog import Catalog, Document
+from fsmount.store.codecs.compression import decompressor
+from fsmount.store.conventions import fields
+from fsmount.store.conventions.n5_calibration import calibrated_axes
+from fsmount.store.errors import CorruptDataError, MetadataError
+from fsmount.store.kv.base import Bytes
+from fsmount.store.location import join
 
 _STRUCTURE = ("dimensions", "blockSize", "dataType", "compression", "compressionType")
+_LAYOUT = (
+    *("n5", "axes", "units", "resolution", "pixelResolution", "transform"),
+    *("offset", "scales", "downsamplingFactors"),
+)
 _PLAIN_MODE, _COUNTED_MODE = 0, 1
 _DEFAULT_GZIP_LEVEL = 6
 
@@ -48,6 +51,8 @@ _NUMCODECS_CONFIGS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
 
 
 class N5Array(StoredArray):
+    driver, key_order = "n5", slice(None, None, -1)
+
     def __init__(self, catalog: Catalog, path: str, document: Document) -> None:
         content = document.content
         if content.get("isLabelMultiset"):
@@ -70,6 +75,7 @@ class N5Array(StoredArray):
             {name: value for name, value in content.items() if name not in _STRUCTURE},
             storage={"format": "n5", "shape": shape, "chunks": chunks, "compression": options},
             notes=notes,
+            layout_attributes=_LAYOUT,
         )
         super().__init__(
             description,
@@ -78,7 +84,7 @@ class N5Array(StoredArray):
             path=path,
             metadata_key=document.key,
             modified_ns=document.modified_ns,
-            key=derive_key(catalog.store.describe(path), json.dumps(content)),
+            metadata=content,
         )
 
     def object_key(self, index: ChunkIndex) -> str:

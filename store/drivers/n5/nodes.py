@@ -1,13 +1,16 @@
 """Recognising N5 datasets, groups and pyramids."""
 
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
-from store.catalog import Catalog, Document, Group
-from store.drivers import fields
-from store.drivers.n5.array import N5Array
-from store.drivers.n5.calibration import LEVEL_NAME
-from store.errors import MetadataError
-from store.kv.base import join
+from fsmount.store.catalog import Catalog, Document
+from fsmount.store.conventions import fields
+from fsmount.store.conventions.n5_calibration import LEVEL_NAME
+from fsmount.store.drivers.n5.array import N5Array
+from fsmount.store.errors import MetadataError
+from fsmount.store.group import Group
+from fsmount.store.location import join
 
 _ATTRIBUTES = "attributes.json"
 _OWN_FILES = frozenset({_ATTRIBUTES})
@@ -53,6 +56,10 @@ def level_names(catalog: Catalog, path: str) -> list[str]:
     if "s0" not in listing.folders or not is_level("s0"):
         return []
     return sorted(filter(LEVEL_NAME.fullmatch, listing.folders), key=lambda name: int(name[1:]))
+
+
+def resized(shape: Sequence[int]) -> dict[str, Any]:
+    return {"dimensions": [*shape][::-1]}
 
 
 def _is_dataset(document: Document) -> bool:

@@ -1,26 +1,26 @@
 """One scale of a volume, as an array with the axes c, z, y, x. Its metadata lists x, y, z."""
 
 import contextlib
-import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from store.array import derive_key
-from store.catalog import Catalog, Group
-from store.chunked import ChunkIndex
-from store.compression import deflate, inflate
-from store.description import Axis, Description, Role, check_limits
-from store.drivers import fields
-from store.drivers.precomputed.encodings import CompressedSegmentation, encoding_of
-from store.drivers.precomputed.shards import Sharding, ShardReader
-from store.engine import MIB
-from store.errors import CorruptDataError, MetadataError, NotWritableError
-from store.kv.base import Bytes, join
-from store.selection import shape_of
-from store.stored import StoredArray
+from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays.description import Axis, Description, Role, check_limits
+from fsmount.store.arrays.selection import shape_of
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.catalog import Catalog
+from fsmount.store.codecs.compression import deflate, inflate
+from fsmount.store.conventions import fields
+from fsmount.store.drivers.precomputed.encodings import CompressedSegmentation, encoding_of
+from fsmount.store.drivers.precomputed.shards import Sharding, ShardReader
+from fsmount.store.errors import CorruptDataError, MetadataError, NotWritableError
+from fsmount.store.group import Group
+from fsmount.store.kv.base import Bytes
+from fsmount.store.location import join
+from fsmount.store.runtime.engine import MIB
 
 # On a local disk, CloudVolume says in a chunk's name how it is compressed.
 _GZIPPED = ".gz"
@@ -44,7 +44,7 @@ class Scale(StoredArray):
             path=path,
             metadata_key=info_key,
             modified_ns=volume.modified_ns,
-            key=derive_key(catalog.store.describe(path), json.dumps(stated)),
+            metadata=stated,
         )
 
     def why_read_only(self) -> str | None:

@@ -9,11 +9,11 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from store import png
-from store.drivers import fields
-from store.drivers.precomputed import segmentation
-from store.errors import CorruptDataError, MetadataError, NotWritableError
-from store.kv.base import Bytes
+from fsmount.store.codecs import png
+from fsmount.store.conventions import fields
+from fsmount.store.drivers.precomputed import segmentation
+from fsmount.store.errors import CorruptDataError, MetadataError, NotWritableError
+from fsmount.store.kv.base import Bytes
 
 _PNG_BIT_DEPTH_AT = 24
 _MOST_BLOCK_VOXELS = 1 << 24

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from store.catalog import Catalog, Group
-from store.drivers import fields
-from store.drivers.precomputed.array import Scale, ShardedScale, finest_first
-from store.errors import MetadataError
-from store.kv.base import join
+from fsmount.store.catalog import Catalog
+from fsmount.store.conventions import fields
+from fsmount.store.drivers.precomputed.array import Scale, ShardedScale, finest_first
+from fsmount.store.errors import MetadataError
+from fsmount.store.group import Group
+from fsmount.store.location import join
 
 FORMAT = "precomputed"
 _INFO = "info"

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from store.errors import CorruptDataError, NotWritableError
-from store.kv.base import Bytes
+from fsmount.store.errors import CorruptDataError, NotWritableError
+from fsmount.store.kv.base import Bytes
 
 _WORD = np.dtype("<u4")
 _WIDTHS = (0, 1, 2, 4, 8, 16, 32)

@@ -14,13 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from store.chunked import ChunkIndex
-from store.compression import deflate, inflate
-from store.drivers import fields
-from store.engine import MIB
-from store.errors import ConflictError, CorruptDataError, MetadataError, StalledError, StoreError
-from store.kv.base import Bytes, Stat
-from store.stored import StoredArray
+from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.codecs.compression import deflate, inflate
+from fsmount.store.conventions import fields
+from fsmount.store.errors import (
+    ConflictError,
+    CorruptDataError,
+    MetadataError,
+    StalledError,
+    StoreError,
+)
+from fsmount.store.kv.base import Bytes, Stat
+from fsmount.store.runtime.engine import MIB
 
 _NUMBER = np.dtype("<u8")
 _ENTRY_BYTES = 16

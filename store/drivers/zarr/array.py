@@ -10,13 +10,12 @@ from zarr.codecs import ShardingCodec
 from zarr.core.dtype import UInt64
 from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
 
-from store.array import derive_key
-from store.cache import Keep
-from store.catalog import Catalog, Document
-from store.chunked import ChunkIndex
-from store.description import check_limits
-from store.drivers.zarr import codecs, metadata
-from store.errors import (
+from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays.description import check_limits
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.catalog import Catalog, Document
+from fsmount.store.drivers.zarr import codecs, metadata
+from fsmount.store.errors import (
     ConflictError,
     CorruptDataError,
     MetadataError,
@@ -24,8 +23,10 @@ from store.errors import (
     StalledError,
     StoreError,
 )
-from store.kv.base import Bytes, Stat, join
-from store.stored import StoredArray
+from fsmount.store.keys import derive_key
+from fsmount.store.kv.base import Bytes, Stat
+from fsmount.store.location import join
+from fsmount.store.runtime.cache import Keep
 
 _LABELS = ("attributes", "dimension_names")
 _ABSENT = 2**64 - 1
@@ -65,7 +66,7 @@ class ZarrArray(StoredArray):
         content = document.content
         chunks = self._unit_of_reading()
         description = metadata.describe(parsed, content, attributes, chunks)
-        key = derive_key(catalog.store.describe(path), json.dumps([content, attributes]))
+        self.driver = "zarr2" if parsed.zarr_format == 2 else "zarr"
         super().__init__(
             description,
             catalog.engine,
@@ -73,7 +74,7 @@ class ZarrArray(StoredArray):
             path=path,
             metadata_key=document.key,
             modified_ns=modified_ns,
-            key=key,
+            metadata=[content, attributes],
         )
         self.fill_value = parsed.fill_value
         if self.fill_value is None:  # undefined; a time of 0 would pass for a date in 1970
@@ -152,8 +153,12 @@ class ZarrArray(StoredArray):
             raise MetadataError(f"chunk key encoding {encoding.name} is not supported")
         return ["c"] if encoding.name == "default" else [], encoding.separator
 
-    def _unit_of_reading(self) -> tuple[int, ...]:
+    @property
+    def object_shape(self) -> tuple[int, ...]:
         return tuple(self._metadata.chunk_grid.chunk_shape)
+
+    def _unit_of_reading(self) -> tuple[int, ...]:
+        return self.object_shape
 
     def _make_codec(self, chunks: tuple[int, ...]) -> codecs.ChunkCodec:
         parsed = self._metadata

@@ -23,10 +23,10 @@ from zarr.core.codec_pipeline import BatchedCodecPipeline
 from zarr.core.metadata import ArrayV2Metadata
 from zarr.core.sync import sync
 
-from store.compression import Decompress, decompressor, fill_from_many, filler
-from store.engine import MIB
-from store.errors import CorruptDataError, MetadataError
-from store.kv.base import Bytes
+from fsmount.store.codecs.compression import Decompress, decompressor, fill_from_many, filler
+from fsmount.store.errors import CorruptDataError, MetadataError
+from fsmount.store.kv.base import Bytes
+from fsmount.store.runtime.engine import MIB
 
 # Advice for people who are creating arrays.
 warnings.filterwarnings("ignore", "Combining a `sharding_indexed` codec")

@@ -10,9 +10,9 @@ import numpy as np
 from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
 from zarr.errors import UnstableSpecificationWarning, ZarrUserWarning
 
-from store import cf
-from store.description import Axis, Description, check_limits, make_axes
-from store.errors import MetadataError
+from fsmount.store.arrays import cf
+from fsmount.store.arrays.description import Axis, Description, check_limits, make_axes
+from fsmount.store.errors import MetadataError
 
 Metadata = ArrayV2Metadata | ArrayV3Metadata
 
@@ -78,7 +78,13 @@ def describe(
         "fill_value": content.get("fill_value"),
     }
     missing = _missing_value(metadata, attributes, dtype)
-    return Description(axes, dtype, attributes, missing_value=missing, storage=storage)
+    return Description(
+        *(axes, dtype, attributes),
+        missing_value=missing,
+        storage=storage,
+        names_are_stated=bool(names) and all(isinstance(name, str) for name in names or ()),
+        has_ambiguous_fill=metadata.zarr_format == 2 and content.get("fill_value") == 0,
+    )
 
 
 def _calibrated(axis: Axis, unit: object) -> Axis:

@@ -5,14 +5,15 @@ copy supplies names where the store cannot list, and stands in for metadata that
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from store.catalog import Catalog, Document, Group
-from store.drivers.zarr.array import open_array
-from store.errors import MetadataError
-from store.kv.base import is_plain_name, join
-from store.stored import StoredArray
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.catalog import Catalog, Document
+from fsmount.store.drivers.zarr.array import open_array
+from fsmount.store.errors import MetadataError
+from fsmount.store.group import Group
+from fsmount.store.location import is_plain_name, join
 
 _OWN_FILES = frozenset({"zarr.json", ".zgroup", ".zattrs", ".zmetadata"})
 
@@ -45,6 +46,10 @@ def probe_consolidated(catalog: Catalog, path: str) -> StoredArray | Group | Non
         if document := found.get(".zarray") or found.get(".zgroup"):
             return _v2_node(catalog, path, document, found.get(".zattrs"))
     return None
+
+
+def resized(shape: Sequence[int]) -> dict[str, Any]:
+    return {"shape": [*shape]}
 
 
 def _v3_node(catalog: Catalog, path: str, document: Document) -> StoredArray | Group:

@@ -26,8 +26,8 @@ import zarr
 from zarr.buffer.cpu import Buffer
 
 from fsmount import mount_table
-from tests.support import s3
 from tests.support.saving import eventually
+from tests.support.servers import s3
 from tests.support.soak import model
 
 READERS = 32

@@ -1,0 +1,30 @@
+from .api.arrays.array import Array as Array
+from .api.arrays.creating import create as create
+from .api.arrays.derived import computed as computed
+from .api.arrays.derived import concat as concat
+from .api.arrays.derived import map_chunks as map_chunks
+from .api.arrays.derived import overlay as overlay
+from .api.arrays.derived import stack as stack
+from .api.arrays.transactions import Transaction as Transaction
+from .api.arrays.transactions import transaction as transaction
+from .api.copying import copy as copy
+from .api.errors import ConflictError as ConflictError
+from .api.errors import DataError as DataError
+from .api.errors import Error as Error
+from .api.errors import NotFoundError as NotFoundError
+from .api.errors import PendingCommitError as PendingCommitError
+from .api.errors import ReadOnlyError as ReadOnlyError
+from .api.errors import StoreError as StoreError
+from .api.errors import UsageError as UsageError
+from .api.futures import Future as Future
+from .api.opening import Group as Group
+from .api.opening import open as open
+from .api.tables.mixture import Mixture as Mixture
+from .api.tables.mixture import mix as mix
+from .api.tables.schema import Column as Column
+from .api.tables.spark import SparkTable as SparkTable
+from .api.tables.spark import from_spark as from_spark
+from .api.tables.table import Table as Table
+from .api.tables.writer import write_table as write_table
+
+__version__: str

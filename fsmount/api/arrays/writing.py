@@ -1,0 +1,123 @@
+"""Staging values, and committing them in the order in which they were written."""
+
+import concurrent.futures
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from fsmount.api import futures, session
+from fsmount.api.errors import UsageError
+from fsmount.store.arrays.array import Array, Patch
+from fsmount.store.arrays.blocks import blocks
+from fsmount.store.arrays.conversion import converted
+from fsmount.store.arrays.selection import Box
+from fsmount.store.location import Location
+from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.writing.transactions.transaction import Transaction
+
+log = logging.getLogger(__name__)
+
+_MOST_BYTES_STAGED_AT_ONCE = 32 * MIB
+
+
+class Writes:
+    """One transaction. It runs on the engine of the first array written."""
+
+    def __init__(self) -> None:
+        self._staged: tuple[Engine, Transaction] | None = None
+        self._sources: set[Location] = set()
+        self._names: list[str] = []
+        self._is_open = True
+        self._failure: BaseException | None = None
+        self._lock = threading.RLock()
+
+    def stage(self, array: Array, values_of: Callable[[Box], np.ndarray], name: str) -> None:
+        with self._lock:
+            if not self._is_open:
+                raise UsageError(f"{name}: the transaction that this write belongs to has ended")
+            self._staged = self._staged or (array.engine, Transaction(array.engine))
+            engine, staged = self._staged
+            if engine.state_dir != array.engine.state_dir:
+                raise UsageError(f"{name}: the arrays of a transaction must share one state_dir")
+            self._sources |= array.origin.sources
+            self._names.append(name)
+            most_bytes = min(_MOST_BYTES_STAGED_AT_ONCE, engine.working_memory)
+            is_begun = False
+            try:
+                for box in blocks(array.description, most_bytes):
+                    patch = Patch(converted(values_of(box), array.dtype))
+                    is_begun = True
+                    array.write(staged, box, patch)
+            except BaseException as error:
+                if is_begun:
+                    self.spoil(error)
+                raise
+
+    def spoil(self, error: BaseException) -> None:
+        """Only part of something was staged, so nothing may be committed."""
+        self._failure = self._failure or error
+
+    def commit(self) -> None:
+        concurrent.futures.wait(_Queue.here().last_commits(self._sources))
+        self._commit()
+
+    def commit_later(self) -> futures.Future[None]:
+        return _Queue.here().add(self._sources, self._commit)
+
+    def discard(self) -> None:
+        with self._lock:
+            self._is_open = False
+            if self._staged:
+                self._staged[1].__exit__()
+                self._staged = None
+
+    def _commit(self) -> None:
+        with self._lock, contextlib.ExitStack() as stack:
+            stack.callback(self.discard)
+            if self._failure:
+                cause = f"part of the transaction failed ({self._failure})"
+                raise UsageError(f"nothing was written, as {cause}") from self._failure
+            if self._staged:
+                session.commit(*self._staged, self._names[0])
+
+
+class _Queue:
+    """The last commit to each dataset that is still under way in the background."""
+
+    _of_process: "dict[int, _Queue]" = {}  # noqa: RUF012
+
+    def __init__(self) -> None:
+        self._last: dict[Location, futures.Future[None]] = {}
+        self._lock = threading.RLock()
+
+    @classmethod
+    def here(cls) -> "_Queue":
+        return cls._of_process.setdefault(os.getpid(), cls())
+
+    def last_commits(self, sources: set[Location]) -> set[futures.Future[None]]:
+        with self._lock:
+            self._last = {source: last for source, last in self._last.items() if not last.done()}
+            return {self._last[source] for source in sources & self._last.keys()}
+
+    def add(self, sources: set[Location], commit: Callable[[], None]) -> futures.Future[None]:
+        def in_turn() -> None:
+            concurrent.futures.wait(earlier)
+            try:
+                commit()
+            except Exception as error:  # nobody need ever look at the future
+                log.error("a write in the background failed: %s", error)
+                raise
+
+        with self._lock:
+            earlier = self.last_commits(sources)
+            future = futures.start(in_turn)
+            self._last |= dict.fromkeys(sources, future)
+        return future
+
+
+def wait_for_commits(array: Array) -> None:
+    concurrent.futures.wait(_Queue.here().last_commits(set(array.origin.sources)))

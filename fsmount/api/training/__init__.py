@@ -1,0 +1,1 @@
+"""Rows and batches for training loops."""

@@ -1,0 +1,1 @@
+"""The `fsmount` command, the helpers for mount(8), and the demo."""

@@ -1,0 +1,1 @@
+"""What to mount, and how: options and mount files."""

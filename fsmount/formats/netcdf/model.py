@@ -1,0 +1,252 @@
+"""Arrays in NetCDF's terms: its names, its types, coordinate variables and attributes."""
+
+import contextlib
+import itertools
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fsmount.formats import attributes, limits
+from fsmount.formats.layout import NotOfferedError
+from fsmount.store.arrays import cf
+from fsmount.store.arrays.array import Array, Cost
+from fsmount.store.arrays.casts import exact_cast, saturating_cast
+from fsmount.store.arrays.description import Axis, Description
+from fsmount.store.arrays.selection import Selection, as_array
+from fsmount.store.arrays.variables import Variables
+from fsmount.store.arrays.views import index
+from fsmount.store.arrays.views.values import FLOAT64, ValueView, exact
+from fsmount.store.errors import InexactValueError
+from fsmount.store.keys import derive_key
+
+# Without CDF-5's small unsigned types: widened, they are open to every reader.
+_DTYPES = ("int8", "int16", "int32", "float32", "float64", "int64", "uint64")
+_INT32, _INT64, _CHAR = np.dtype("<i4"), np.dtype("<i8"), np.dtype("S1")
+_TIME_UNITS = {
+    "D": "days",
+    "h": "hours",
+    "m": "minutes",
+    "s": "seconds",
+    "ms": "milliseconds",
+    "us": "microseconds",
+    "ns": "nanoseconds",
+}
+_IN_THE_VARIABLES_TYPE = ("missing_value", *cf.RANGES, "flag_values", "flag_masks")
+_NOT_IN_NAMES = re.compile(r"^[^A-Za-z0-9_\x80-\U0010ffff]|[\x00-\x1f\x7f/\ud800-\udfff]| \Z")
+_LONGEST_NAME_BYTES = 240
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    array: Array
+    """Its values in the file's type. A string stands for a run of characters."""
+    dimensions: tuple[str, ...]
+    attributes: Mapping[str, np.ndarray]
+    is_data: bool
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _CHAR if self.array.dtype.kind == "S" else self.array.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.description.nbytes
+
+
+@dataclass(frozen=True)
+class Model:
+    dimensions: Mapping[str, int]
+    variables: list[Variable]
+    attributes: Mapping[str, np.ndarray]
+
+
+def of_array(array: Array) -> Model:
+    """The array comes last, as `data`, after the coordinates that it has."""
+    axes = array.description.axes
+    name = _unused("data", array.description.names)
+    builder = _Builder([*array.description.names, name])
+    for axis in axes:
+        if coordinate := _coordinate(axis, array):
+            builder.add_if_possible(axis.name, _detached(coordinate), is_data=False)
+    builder.add(name, _detached(array), is_data=True)
+    return builder.finish({})
+
+
+def of_dataset(dataset: Variables) -> Model:
+    builder = _Builder([*dataset.axes, *dataset.arrays])
+    helpers = set(dataset.coordinates)
+    for array in dataset.arrays.values():
+        helpers.add(str(array.description.attributes.get("bounds")))
+    for name, array in dataset.arrays.items():
+        is_data = name not in helpers and bool(array.shape)
+        builder.add_if_possible(name, array, is_data=is_data)
+    if not builder.variables:
+        raise NotOfferedError("NetCDF can hold none of its variables")
+    builder.variables.sort(key=lambda variable: (variable.is_data, variable.nbytes, variable.name))
+    return builder.finish(dataset.attributes)
+
+
+class _Builder:
+    def __init__(self, names: Iterable[str]) -> None:
+        self.variables: list[Variable] = []
+        self._names = _legal_names(names)
+        self._dimensions: dict[str, int] = {}
+        self._omitted: list[str] = []
+
+    def add_if_possible(self, name: str, array: Array, *, is_data: bool) -> None:
+        try:
+            self.add(name, array, is_data=is_data)
+        except NotOfferedError as refusal:
+            self._omitted.append(f"{name}: {refusal}")
+
+    def add(self, name: str, array: Array, *, is_data: bool) -> None:
+        limits.require_elements(array)  # a length of 0 would mean "unlimited"
+        array = _in_file_type(array, is_data=is_data)
+        sizes = {self._names[axis.name]: axis.size for axis in array.description.axes}
+        if array.dtype.kind == "S":
+            width = array.dtype.itemsize
+            sizes[_unused(f"string{width}", self._names.values())] = width
+        self._dimensions |= sizes
+        packed = _variable_attributes(array.description)
+        self.variables.append(Variable(self._names[name], array, tuple(sizes), packed, is_data))
+
+    def finish(self, stated: Mapping[str, Any]) -> Model:
+        omitted = {"fsmount_omitted": "\n".join(self._omitted)} if self._omitted else {}
+        packed = _attributes(attributes.for_header(stated) | omitted, None)
+        return Model(self._dimensions, self.variables, packed)
+
+
+def _detached(array: Array) -> Array:
+    """Without the attributes that name other variables of its group, which readers would seek."""
+    references = ("bounds", "coordinates", "grid_mapping")
+    return index.redescribe(array, cf.without(array.description, references))
+
+
+def _coordinate(axis: Axis, owner: Array) -> Array | None:
+    if axis.coordinate:
+        stored = axis.coordinate.array
+        renamed = replace(stored.description.axes[0], name=axis.name)
+        return index.redescribe(stored, replace(stored.description, axes=(renamed,)))
+    if axis.scale and axis.origin is not None and (axis.unit or axis.origin or axis.scale != 1):
+        return _EvenCoordinate(axis, owner)
+    return None
+
+
+class _EvenCoordinate(Array):
+    """The positions along a calibrated axis."""
+
+    def __init__(self, axis: Axis, owner: Array) -> None:
+        own = Axis(axis.name, axis.size, axis.role, chunk=1 << 16)
+        description = Description((own,), FLOAT64, {"units": axis.unit} if axis.unit else {})
+        super().__init__(description, owner.origin, derive_key(axis.size, axis.scale, axis.origin))
+        self._axis = axis
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return as_array(selection[0]) * np.float64(self._axis.scale) + np.float64(self._axis.origin)
+
+    def cost(self, selection: Selection) -> Cost:
+        return Cost(chunks=0, chunk_bytes=0)
+
+
+def _in_file_type(array: Array, *, is_data: bool) -> Array:
+    if array.dtype.kind in "SU" and array.dtype.itemsize:
+        return _as_characters(array)
+    if array.dtype.kind in "Mm":
+        array = _as_counts(array)
+    dtype = limits.file_dtype(array, _DTYPES, "NetCDF")
+    # xarray stores most times and indices as int64, which alone would force CDF-5 on the file.
+    units = str(array.description.attributes.get("units"))
+    if dtype == _INT64 and not is_data and not units.startswith("nanosecond"):
+        dtype = FLOAT64
+    return exact(array, dtype)
+
+
+def _as_characters(array: Array) -> Array:
+    if array.dtype.kind == "S":
+        return array
+    dtype = np.dtype(f"S{array.dtype.itemsize}")  # UTF-8 is never longer than UTF-32
+    stated = {**array.description.attributes, "_Encoding": "utf-8"}
+    return ValueView(
+        array,
+        replace(array.description, dtype=dtype, attributes=stated),
+        "utf-8",
+        lambda values: np.strings.encode(values, "utf-8", "surrogatepass").astype(dtype),
+    )
+
+
+def _as_counts(array: Array) -> Array:
+    """Times and durations the CF way: numbers, with their unit in an attribute."""
+    code, multiple = np.datetime_data(array.dtype)
+    if code not in _TIME_UNITS or multiple != 1:
+        raise NotOfferedError(f"NetCDF has no unit for {array.dtype} values")
+    stated = {**array.description.attributes, "units": _TIME_UNITS[code]}
+    if array.dtype.kind == "M":
+        stated["units"] += " since 1970-01-01"
+        stated["calendar"] = "proleptic_gregorian"
+    not_a_time = np.int64(np.iinfo(_INT64).min)
+    return ValueView(
+        array,
+        replace(array.description, dtype=_INT64, attributes=stated, missing_value=not_a_time),
+        "counts",
+        lambda times: times.astype(_INT64),
+        lambda counts: counts.astype(array.dtype),
+    )
+
+
+def _variable_attributes(description: Description) -> dict[str, np.ndarray]:
+    stated = attributes.for_header(description.attributes)
+    stated.pop("_FillValue", None)
+    packed = _attributes(stated, description.dtype)
+    if description.missing_value is not None:
+        packed["_FillValue"] = np.array([description.missing_value], description.dtype)
+    return packed
+
+
+def _attributes(stated: Mapping[str, Any], own: np.dtype | None) -> dict[str, np.ndarray]:
+    names = _legal_names(stated)
+    return {
+        names[name]: _attribute(value, own if name in _IN_THE_VARIABLES_TYPE else None)
+        for name, value in stated.items()
+    }
+
+
+def _attribute(value: Any, preferred: np.dtype | None) -> np.ndarray:
+    """Numbers in the first type that holds them. Anything but numbers and text becomes JSON."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if items and all(isinstance(item, int | float | np.number) for item in items):
+        numbers = np.array(items)
+        dtypes: list[np.dtype] = [FLOAT64] if numbers.dtype.kind == "f" else [_INT32, FLOAT64]
+        if preferred is not None and preferred.kind in "iuf":
+            if preferred.kind == numbers.dtype.kind == "f":  # rounded as the values were
+                return saturating_cast(numbers, preferred)
+            dtypes.insert(0, preferred)
+        for dtype in dtypes:
+            with contextlib.suppress(InexactValueError):
+                return exact_cast(numbers, dtype)
+    text = value if isinstance(value, str) else attributes.as_json(value)
+    return np.frombuffer(text.encode(errors="replace"), _CHAR)
+
+
+def _legal_names(names: Iterable[str]) -> dict[str, str]:
+    """A distinct NetCDF name for each. Those that are legal already stay as they are."""
+    wanted = {name: _legal(name) for name in names}
+    chosen = {name: legal for name, legal in wanted.items() if name == legal}
+    for name, legal in wanted.items():
+        if name not in chosen:
+            chosen[name] = _unused(legal, chosen.values())
+    return chosen
+
+
+def _legal(name: str) -> str:
+    composed = unicodedata.normalize("NFC", name).encode(errors="replace")
+    return _NOT_IN_NAMES.sub("_", composed[:_LONGEST_NAME_BYTES].decode(errors="ignore")) or "_"
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    candidates = (f"{name}_{number}" if number else name for number in itertools.count())
+    return next(candidate for candidate in candidates if candidate not in taken)

@@ -1,0 +1,65 @@
+"""The one list of file formats."""
+
+import pkgutil
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from fsmount.formats import mrc, nifti, npy, nrrd
+from fsmount.formats.layout import Layout
+from fsmount.formats.netcdf import file as netcdf
+from fsmount.formats.saved_file import SavedFile
+from fsmount.formats.spool import Spool
+from fsmount.formats.tiff import imagej, ome_tiff
+from fsmount.store.arrays.array import Array
+
+if TYPE_CHECKING:
+    from fsmount.formats.tables.base import Renderer
+    from fsmount.store.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Format:
+    """All that the mount needs to know to list, serve and take back files of one suffix."""
+
+    layout: Callable[[Array], Layout] | None = None
+    """Fetches nothing. Raises `NotOfferedError` for an array that it cannot hold exactly."""
+    parse: Callable[[Spool], SavedFile] | None = None
+    """Without it, a saved file must have the very header that `layout` gives."""
+    render: "Callable[[Table], Renderer] | None" = None
+    is_listed: bool = True
+
+
+def _on_first_use(name: str) -> Callable[[Any], Any]:
+    """tifffile and pyarrow are slow to import, and most mounts need neither."""
+    return lambda argument: pkgutil.resolve_name(f"fsmount.formats.{name}")(argument)
+
+
+_parse_tiff = _on_first_use("tiff.saved:SavedTiff")
+
+FORMATS = {
+    "npy": Format(npy.npy_layout, npy.SavedNpy),
+    "raw": Format(npy.raw_layout),
+    "tif": Format(imagej.layout, _parse_tiff),
+    "ome.tif": Format(ome_tiff.layout, _parse_tiff),
+    "tiff": Format(parse=_parse_tiff),
+    "ome.tiff": Format(parse=_parse_tiff),
+    "nrrd": Format(nrrd.layout),
+    "nii": Format(nifti.layout),
+    "mrc": Format(mrc.layout),
+    "nc": Format(netcdf.layout),
+    "csv": Format(render=_on_first_use("tables.lines:Csv")),
+    "jsonl": Format(render=_on_first_use("tables.lines:JsonLines")),
+    "arrow": Format(render=_on_first_use("tables.arrow:ArrowFile")),
+    "tar": Format(render=_on_first_use("tables.tar:WebDataset")),
+    "excel.csv": Format(render=_on_first_use("tables.lines:ExcelCsv"), is_listed=False),
+}
+
+
+def formats_with(part: Literal["layout", "parse", "render"]) -> dict[str, Any]:
+    """That function, by suffix, of each format that has one."""
+    return {suffix: made for suffix, each in FORMATS.items() if (made := getattr(each, part))}
+
+
+def is_listed(suffix: str, chosen: Collection[str] | None) -> bool:
+    return FORMATS[suffix].is_listed and (chosen is None or suffix in chosen)

@@ -1,0 +1,1 @@
+"""The file formats of tables. Each renders rows a piece at a time."""

@@ -1,0 +1,90 @@
+"""A tar archive in WebDataset's layout: a member `ROW.COLUMN.SUFFIX` for each cell."""
+
+import tarfile
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fsmount import names
+from fsmount.formats.tables.base import Piece, Renderer
+from fsmount.names import pad
+from fsmount.store.tables import cells
+from fsmount.store.tables.table import BLOCK_BYTES, Table, whole
+from fsmount.store.tables.text import concatenated, packed
+
+_RECORD = tarfile.BLOCKSIZE
+_SIZE_FIELD, _CHECKSUM_FIELD = slice(124, 135), slice(148, 154)
+_BYTES = pa.large_binary()
+
+
+class WebDataset(Renderer):
+    """Headers are stamped from a template for each column: `tarfile` takes 30 us for one."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        self._digits = len(pad(0, table.row_count))
+        self._templates = [self._template(name) for name in table.names]
+
+    def rows_per_piece(self, rows: pa.Table) -> int:
+        row_bytes = rows.nbytes // len(rows) + 2 * _RECORD * rows.num_columns
+        return max(1, BLOCK_BYTES // 2 // row_bytes)
+
+    def size_of(self, rows: pa.Table) -> int:
+        total = 0
+        for template, column in zip(self._templates, rows.columns, strict=True):
+            sizes = pc.binary_length(cells.as_files(whole(column))).drop_null().to_numpy()
+            total += len(sizes) * len(template) + int((sizes + -sizes % _RECORD).sum())
+        return total
+
+    def render(self, rows: pa.Table, first_row: int) -> np.ndarray:
+        numbers = _digits(first_row + np.arange(len(rows)), self._digits, 10)
+        pieces = []
+        for template, column in zip(self._templates, rows.columns, strict=True):
+            files = cells.as_files(whole(column))
+            is_present = files.is_valid().to_numpy(False)
+            sizes = np.diff(packed(files)[0]) * is_present
+            headers = _stamp(template, numbers[is_present], sizes[is_present])
+            padding = -sizes % _RECORD
+            pieces += [
+                _split(headers.ravel(), is_present * len(template)),
+                files,
+                _split(np.zeros(padding.sum(), np.uint8), padding),
+            ]
+        nothing = pa.scalar(b"", _BYTES)
+        return concatenated(pc.binary_join_element_wise(*pieces, nothing, null_handling="replace"))
+
+    def footer(self, pieces: Sequence[Piece]) -> bytes:
+        end = 2 * _RECORD
+        return bytes(end + -(sum(piece.size for piece in pieces) + end) % tarfile.RECORDSIZE)
+
+    def _template(self, name: str) -> np.ndarray:
+        """The header of an empty member for row 0. A long name puts more records before it."""
+        suffix = cells.suffix_of(self.table, name)
+        member = tarfile.TarInfo(f"{'0' * self._digits}.{names.as_file_name(name)}.{suffix}")
+        member.mtime = max(0, self.table.origin.modified_ns // 10**9)
+        return np.frombuffer(member.tobuf(tarfile.GNU_FORMAT, "utf-8"), np.uint8)
+
+
+def _stamp(template: np.ndarray, numbers: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    headers = np.tile(template, (len(sizes), 1))
+    last, width = headers[:, -_RECORD:], numbers.shape[1]
+    if len(template) > _RECORD:
+        headers[:, _RECORD : _RECORD + width] = numbers
+    last[:, :width] = numbers
+    last[:, _SIZE_FIELD] = octal = _digits(sizes, 11, 8)
+    checksum = int(template[-_RECORD:][_CHECKSUM_FIELD].tobytes(), 8)
+    added = (numbers - ord("0")).sum(1, int) + (octal - ord("0")).sum(1, int)
+    last[:, _CHECKSUM_FIELD] = _digits(checksum + added, 6, 8)
+    return headers
+
+
+def _digits(numbers: np.ndarray, width: int, base: int) -> np.ndarray:
+    return (numbers[:, None] // base ** np.arange(width)[::-1] % base + ord("0")).astype(np.uint8)
+
+
+def _split(data: np.ndarray, sizes: np.ndarray) -> pa.Array:
+    offsets = np.append(0, np.cumsum(sizes, dtype=np.int64))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(_BYTES, len(sizes), buffers)

@@ -1,0 +1,1 @@
+"""ImageJ's TIFF and OME-TIFF."""

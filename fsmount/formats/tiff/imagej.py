@@ -1,0 +1,110 @@
+"""The TIFF that ImageJ opens fastest: classic, uncompressed, a strip a plane, planes back to back.
+
+ImageJ reads only the first directory, so past 4 GiB that is the only one, and the file ends at
+its last pixel. Smaller files have the whole chain, for other readers. All metadata comes first.
+"""
+
+import numpy as np
+
+from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
+from fsmount.formats.layout import Layout, NotOfferedError, Pixels, padding, round_up
+from fsmount.formats.limits import crops
+from fsmount.formats.tiff import imagej_metadata
+from fsmount.formats.tiff.directories import (
+    ASCII,
+    BYTE,
+    CLASSIC,
+    LONG,
+    RATIONAL,
+    SHORT,
+    Tags,
+    image_tags,
+)
+from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.views.values import exact
+
+ROLE_ORDER = "TZCYXS"
+
+# ImageJ reads int8 as unsigned and 32-bit integers through float32, and refuses 64-bit types.
+_FILE_DTYPES = {
+    "bool": "u1",
+    "uint8": "u1",
+    "int8": "<i2",
+    "int16": "<i2",
+    "uint16": "<u2",
+    "float16": "<f4",
+    "float32": "<f4",
+}
+# At 2 GiB ImageJ's offsets overflow, and it silently shows the wrong plane.
+_PLANE_LIMIT = 1 << 31
+_SUGGESTED_EDGE = 8192
+_CLASSIC_LIMIT = 1 << 32
+
+
+def layout(array: Array) -> Layout:
+    stack = _stack_that_fits(array)
+    pixels = Pixels(exact(stack.ordered(ROLE_ORDER), np.dtype(_FILE_DTYPES[array.dtype.name])))
+    plane_bytes = pixels.size // stack.planes
+    tags = _plane_tags(stack, pixels.dtype, plane_bytes)
+    first_tags = tags | {270: (ASCII, imagej_metadata.description(stack))}
+    if blocks := imagej_metadata.channel_blocks(stack):
+        first_tags |= {50838: (LONG, [*map(len, blocks)]), 50839: (BYTE, b"".join(blocks))}
+
+    def directories(count: int, pixel_start: int) -> Layout:
+        def pack(plane: int, address: int, following: int) -> bytes:
+            strip: Tags = {273: (LONG, [pixel_start + plane * plane_bytes])}
+            return CLASSIC.directory((tags if plane else first_tags) | strip, address, following)
+
+        return Layout(*CLASSIC.chain(count, pack))
+
+    count = stack.planes
+    pixel_start = _pixel_start(directories(count, 0).size, pixels)
+    if pixel_start + pixels.size >= _CLASSIC_LIMIT:
+        count, pixel_start = 1, _pixel_start(directories(1, 0).size, pixels)
+    metadata = directories(count, pixel_start)
+    return Layout(*metadata.segments, padding(pixel_start - metadata.size), pixels)
+
+
+def _stack_that_fits(array: Array) -> Hyperstack:
+    if array.dtype.kind not in "biufc":
+        raise NotOfferedError(f"TIFF cannot hold {array.dtype} values")
+    reasons, views, cast = [], [], None
+    if array.dtype.name in _FILE_DTYPES:
+        itemsize = np.dtype(_FILE_DTYPES[array.dtype.name]).itemsize
+    else:
+        cast, itemsize = ("exact_uint16", 2) if array.description.is_label else ("as_float32", 4)
+        reasons.append(f"ImageJ cannot hold {array.dtype} values exactly")
+    try:
+        stack = as_hyperstack(array)
+    except NotOfferedError as refusal:
+        if refusal.view and cast:
+            refusal.view += f"/{cast}"
+        raise
+    if stack.size("Y") * stack.size("X") * stack.size("S") * itemsize >= _PLANE_LIMIT:
+        reasons.append("ImageJ cannot hold a plane of 2 GiB or more")
+        views.append(crops(stack.axes("YX"), _SUGGESTED_EDGE))
+    if stack.planes >= _PLANE_LIMIT:
+        reasons.append("ImageJ cannot count that many planes")
+        views.append(crops(stack.axes("TZC"), 100))
+    if reasons:
+        raise NotOfferedError(
+            "; ".join(reasons), "/".join(filter(None, [*views, cast])), listed=cast
+        )
+    return stack
+
+
+def _pixel_start(metadata_end: int, pixels: Pixels) -> int:
+    """Past the kernel's read-ahead, so that looking at a large file's header fetches no chunk."""
+    gap = min(max(pixels.size // 16, 3 * PAGE), READ_AHEAD_REACH)
+    return round_up(metadata_end + gap, PAGE)
+
+
+def _plane_tags(stack: Hyperstack, dtype: np.dtype, plane_bytes: int) -> Tags:
+    return image_tags(stack.size("Y"), stack.size("X"), stack.size("S"), dtype) | {
+        278: (LONG, [stack.size("Y")]),
+        279: (LONG, [plane_bytes]),
+        282: (RATIONAL, imagej_metadata.resolution(stack.axis("X"))),
+        283: (RATIONAL, imagej_metadata.resolution(stack.axis("Y"))),
+        296: (SHORT, [1]),  # the unit is in the description
+    }

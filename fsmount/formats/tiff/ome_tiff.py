@@ -1,0 +1,151 @@
+"""OME-BigTIFF: uncompressed tiles, a directory for each plane, coarser levels in its SubIFDs.
+
+The directories come first, then the tables of tile addresses, then each level's tiles. Gaps keep
+a reader of one part from fetching, through read-ahead, the chunks of the next.
+"""
+
+import itertools
+from fractions import Fraction
+
+import numpy as np
+
+from fsmount.formats import limits
+from fsmount.formats.calibration import MICRONS, spacing_in
+from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
+from fsmount.formats.layout import Content, Layout, NotOfferedError, padding, round_up
+from fsmount.formats.tiff import directories as tiff
+from fsmount.formats.tiff import ome_xml, pyramid
+from fsmount.formats.tiff.directories import (
+    ASCII,
+    IFD8,
+    LONG,
+    LONG8,
+    RATIONAL,
+    SHORT,
+    Tags,
+    TagValues,
+)
+from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH, Tiles
+from fsmount.store.arrays.array import Array
+
+_TILE_OFFSETS, _TILE_BYTE_COUNTS, _SUB_IFDS = 324, 325, 330
+# A Java array of one plane's tile addresses must stay under 2 GiB.
+_MOST_TILES_PER_PLANE = 2**28 - 1
+_SUGGESTED_EDGE = 1 << 20
+_HUGE_PLANE_BYTES = 256 << 20
+_SMALLEST_GAP = 16 << 10
+_MICRONS_PER_CENTIMETRE = 10_000
+
+
+def layout(array: Array) -> Layout:
+    dtype = limits.file_dtype(array, ome_xml.PIXEL_TYPES, "OME-TIFF")
+    stack = as_hyperstack(array)
+    _check_size(stack, dtype)
+    levels = [Tiles(level, dtype) for level in pyramid.levels(stack)]
+    directories = _Directories(levels, dtype, ome_xml.document(stack, dtype))
+
+    # No part's size depends on an address, so they are measured first and addressed after.
+    chain_end = directories.size()
+    table_sizes = [8 * count for tiles in levels for count in (tiles.per_plane, tiles.count)]
+    tables = list(itertools.accumulate(table_sizes, initial=round_up(chain_end, 8)))
+    gap = min(max(levels[0].size // 4, _SMALLEST_GAP), READ_AHEAD_REACH)
+    end, starts = tables[-1], []
+    pixels: list[Content] = []
+    for tiles in levels:
+        starts.append(round_up(end + gap, PAGE))
+        pixels += [padding(starts[-1] - end), tiles]
+        end = starts[-1] + tiles.size
+
+    segments = [*directories.chain(tables, starts), padding(tables[0] - chain_end)]
+    for tiles, start in zip(levels, starts, strict=True):
+        segments += [tiles.byte_counts(), tiles.offsets(start)]
+    file = Layout(*segments, *pixels, also_reads=[t.level.stack.array for t in levels[1:]])
+    # Viewers read windows, and gaps do not stop the read-around of a mapping. Smaller images keep
+    # the page cache, which makes walking thousands of directories ten times as fast.
+    file.bypasses_page_cache = levels[0].per_plane * levels[0].tile_bytes >= _HUGE_PLANE_BYTES
+    return file
+
+
+def _check_size(stack: Hyperstack, dtype: np.dtype) -> None:
+    limits.require_lengths(stack.axes("YX"), limits.INT32_MAX, "OME-TIFF")
+    if stack.planes > limits.INT32_MAX:
+        raise NotOfferedError(
+            "OME-TIFF cannot count that many planes", limits.crops(stack.axes("TZC"), 1000)
+        )
+    if Tiles(pyramid.TiffLevel(stack, stack), dtype).per_plane > _MOST_TILES_PER_PLANE:
+        raise NotOfferedError(
+            "TIFF readers cannot index that many tiles in a plane",
+            limits.crops(stack.axes("YX"), _SUGGESTED_EDGE),
+        )
+
+
+class _Directories:
+    def __init__(self, levels: list[Tiles], dtype: np.dtype, xml: bytes) -> None:
+        self._levels = levels
+        self._xml = xml
+        self._tags = [_level_tags(tiles, dtype) for tiles in levels]
+        self._planes = levels[0].level.full.planes
+
+    def size(self) -> int:
+        nowhere = [0] * len(self._levels)
+        return sum(segment.size for segment in self.chain(2 * nowhere, nowhere))
+
+    def chain(self, tables: list[int], starts: list[int]) -> list[Content]:
+        """`tables` has each level's byte counts, then its offsets; `starts`, its first tile."""
+
+        def tags_of(number: int, plane: int) -> Tags:
+            tiles = self._levels[number]
+            if (count := tiles.per_plane) == 1:
+                return self._tags[number] | {
+                    _TILE_OFFSETS: (LONG8, [starts[number] + plane * tiles.stride]),
+                    _TILE_BYTE_COUNTS: (LONG8, [tiles.tile_bytes]),
+                }
+            return self._tags[number] | {
+                _TILE_OFFSETS: (
+                    LONG8,
+                    TagValues(count, tables[2 * number + 1] + 8 * count * plane),
+                ),
+                _TILE_BYTE_COUNTS: (LONG8, TagValues(count, tables[2 * number])),
+            }
+
+        coarser = range(1, len(self._levels))
+        sizes = [len(tiff.BIG.directory(tags_of(number, 0), 0, 0)) for number in coarser]
+
+        def pack(plane: int, address: int, following: int) -> bytes:
+            tags = tags_of(0, plane)
+            if plane == 0:
+                tags[270] = (ASCII, self._xml + b"\0")
+            if not coarser:
+                return tiff.BIG.directory(tags, address, following)
+            tags[_SUB_IFDS] = (IFD8, [0] * len(coarser))
+            first = address + len(tiff.BIG.directory(tags, 0, 0))
+            places = list(itertools.accumulate(sizes[:-1], initial=first))
+            tags[_SUB_IFDS] = (IFD8, places)
+            return tiff.BIG.directory(tags, address, following) + b"".join(
+                tiff.BIG.directory(tags_of(number, plane), place, 0)
+                for number, place in zip(coarser, places, strict=True)
+            )
+
+        return tiff.BIG.chain(self._planes, pack)
+
+
+def _level_tags(tiles: Tiles, dtype: np.dtype) -> Tags:
+    stack = tiles.level.stack
+    tags = tiff.image_tags(stack.size("Y"), stack.size("X"), stack.size("S"), dtype)
+    tags[254] = (LONG, [int(stack is not tiles.level.full)])  # a reduced copy
+    tags[284] = (SHORT, [1])  # samples are interleaved
+    tags[322], tags[323] = (LONG, [tiles.width]), (LONG, [tiles.height])
+    x, y = _pixels_per_centimetre(stack, "X"), _pixels_per_centimetre(stack, "Y")
+    if x and y:
+        tags |= {282: (RATIONAL, x), 283: (RATIONAL, y), 296: (SHORT, [3])}
+    return tags
+
+
+def _pixels_per_centimetre(stack: Hyperstack, role: str) -> tuple[int, int] | None:
+    """For readers that know TIFF but not OME."""
+    found = spacing_in(MICRONS, stack.axis(role))
+    density = _MICRONS_PER_CENTIMETRE / abs(found.step) if found else 0.0
+    if not 1e-6 < density < limits.INT32_MAX:
+        return None
+    fraction = Fraction(density).limit_denominator(int(limits.INT32_MAX / max(density, 1)))
+    return fraction.numerator, fraction.denominator

@@ -1,0 +1,152 @@
+"""One level of a pyramid as TIFF tiles: plane by plane, row by row, edge tiles at full size.
+
+Tiles do not touch. The kernel takes a read that starts where another ended for a sequential one
+and reads megabytes ahead, which would fetch chunks far from the window that a viewer shows.
+So we read ahead ourselves, once a reader has really gone through a long run of tiles.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Hashable
+
+import numpy as np
+
+from fsmount.formats.layout import Content, Generated, round_up
+from fsmount.formats.tiff.pyramid import TiffLevel
+from fsmount.store.arrays.description import Axis
+from fsmount.store.keys import derive_key
+from fsmount.store.runtime.cache import Keep
+from fsmount.store.runtime.engine import MIB
+
+PAGE = 4096
+READ_AHEAD_REACH = 4 * MIB
+"""How far past a program's read its own buffer and the kernel's read-ahead may go together."""
+
+_TILE_UNIT = 16  # TIFF's rule
+_SHORTEST_EDGE, _USUAL_EDGE, _LONGEST_EDGE = 256, 512, 1024
+_GAP = 2 * PAGE
+_SEQUENTIAL_AFTER = 8 * MIB
+_MOST_TILES_AHEAD = 32
+
+
+def tile_edge(axis: Axis | None) -> int:
+    """Whole chunks or an even share of one, where TIFF allows it."""
+    if axis is None:
+        return _TILE_UNIT
+    aligned = math.lcm(axis.chunk, _TILE_UNIT)
+    if aligned <= _USUAL_EDGE:
+        edge = _USUAL_EDGE // aligned * aligned
+    else:
+        edges = range(min(axis.chunk, _LONGEST_EDGE), _SHORTEST_EDGE - 1, -1)
+        shares = (edge for edge in edges if edge % _TILE_UNIT == 0 == axis.chunk % edge)
+        edge = next(shares, _USUAL_EDGE if axis.chunk > _USUAL_EDGE else _SHORTEST_EDGE)
+    return min(edge, round_up(axis.size, _TILE_UNIT))
+
+
+class Tiles:
+    def __init__(self, level: TiffLevel, dtype: np.dtype) -> None:
+        stack = level.stack
+        self.level = level
+        self.height, self.width = tile_edge(stack.axis("Y")), tile_edge(stack.axis("X"))
+        self._across = -(-stack.size("X") // self.width)
+        self.per_plane = self._across * -(-stack.size("Y") // self.height)
+        self.count = self.per_plane * level.full.planes
+        self.tile_bytes = self.height * self.width * stack.size("S") * dtype.itemsize
+        # The more that a computed tile costs, the further it keeps from its neighbours.
+        gap = min(max(self.tile_bytes * level.block // 64, _GAP), READ_AHEAD_REACH)
+        is_worth_a_gap = self.tile_bytes >= 8 * _GAP
+        self.stride = round_up(self.tile_bytes + gap, PAGE) if is_worth_a_gap else self.tile_bytes
+        self.size = self.count * self.stride
+
+        self._array, self._dtype = stack.array, dtype
+        self._key = derive_key(
+            stack.array.key, stack.positions, level.full.array.description.axes, dtype.str
+        )
+        self._lock = threading.Lock()
+        self._run = range(0)
+        """Tiles that were read one after another."""
+        self._planned = 0
+
+    def offsets(self, start: int) -> Content:
+        """The table of every tile's address, given that of the first."""
+
+        def render(begin: int, end: int) -> bytes:
+            numbers = np.arange(begin // 8, -(-end // 8), dtype="<u8")
+            return (start + numbers * self.stride).tobytes()[begin % 8 :][: end - begin]
+
+        return Generated(8 * self.count, render, is_instant=True)
+
+    def byte_counts(self) -> Content:
+        """The table of one plane's tile sizes, which all planes share."""
+        entry = self.tile_bytes.to_bytes(8, "little")
+
+        def render(begin: int, end: int) -> bytes:
+            return (entry * ((end - begin) // 8 + 2))[begin % 8 :][: end - begin]
+
+        return Generated(8 * self.per_plane, render, is_instant=True)
+
+    def read(self, start: int, stop: int, *, wait: bool) -> memoryview | None:
+        numbers = range((start - self.tile_bytes) // self.stride + 1, -(-stop // self.stride))
+        engine, not_before = self._array.engine, self._array.not_before()
+        tiles = {n: engine.cache.get_nowait(self._name(n), not_before=not_before) for n in numbers}
+        missing = [number for number, tile in tiles.items() if tile is None]
+        if missing and not wait:
+            return None
+        self._read_ahead(numbers)
+        engine.workers.run_all(
+            lambda number: tiles.update({number: self._tile(number)}),
+            missing,
+            waits=self._array.origin.is_remote,
+        )
+        result = np.zeros(stop - start, np.uint8)
+        for number, tile in tiles.items():
+            assert tile is not None
+            at = number * self.stride - start
+            part = tile[max(-at, 0) : len(result) - at]
+            result[max(at, 0) :][: len(part)] = part
+        return result.data
+
+    def _name(self, number: int) -> Hashable:
+        return self._key, self.height, self.width, number
+
+    def _tile(self, number: int) -> np.ndarray:
+        return self._array.engine.cache.get(
+            self._name(number),
+            lambda: self._render(number),
+            not_before=self._array.not_before(),
+            keep=Keep.OR_SPILL if self.level.block > 1 else Keep.IF_ROOM,
+        )
+
+    def _render(self, number: int) -> np.ndarray:
+        stack = self.level.stack
+        plane, within = divmod(number, self.per_plane)
+        down, across = divmod(within, self._across)
+        rows = range(stack.size("Y"))[down * self.height :][: self.height]
+        columns = range(stack.size("X"))[across * self.width :][: self.width]
+        values = self._array.read(self.level.box(plane, rows, columns))
+        in_plane = [stack.positions[role] for role in "YXS" if role in stack.positions]
+        values = np.moveaxis(values, in_plane, range(len(in_plane)))
+        tile = np.zeros((self.height, self.width, stack.size("S")), self._dtype)
+        tile[: len(rows), : len(columns)] = values.reshape(len(rows), len(columns), -1)
+        return tile.reshape(-1).view(np.uint8)
+
+    def _read_ahead(self, numbers: range) -> None:
+        if not numbers or self.level.block > 1:
+            return
+        engine = self._array.engine
+        slack = READ_AHEAD_REACH // self.stride  # the kernel's requests arrive out of order
+        with self._lock:
+            if self._run.stop - slack - 1 <= numbers.start <= self._run.stop + slack:
+                self._run = range(self._run.start, max(self._run.stop, numbers.stop))
+            else:
+                self._run, self._planned = numbers, 0
+            if len(self._run) * self.tile_bytes < _SEQUENTIAL_AFTER:
+                return
+            room = engine.working_memory // (4 * self.tile_bytes)
+            ahead = min(len(self._run) // 2, _MOST_TILES_AHEAD, room)
+            due = range(max(self._planned, self._run.stop), min(self._run.stop + ahead, self.count))
+            self._planned = max(self._planned, due.stop)
+        for number in due:
+            prepare = functools.partial(self._tile, number)
+            engine.workers.start("read-ahead", prepare, waits=self._array.origin.is_remote)

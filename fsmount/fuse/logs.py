@@ -1,0 +1,69 @@
+"""Where the daemon's messages go: a file in `state_dir`, journald, and `fsmount status`."""
+
+import logging
+import logging.handlers
+import os
+import syslog
+from collections import deque
+from pathlib import Path
+from urllib.parse import quote
+
+from fsmount.store.location import redact
+
+_RECENT_ERRORS = 20
+_LOG_BYTES = 8 << 20
+_PRIORITIES = {
+    logging.DEBUG: syslog.LOG_DEBUG,
+    logging.INFO: syslog.LOG_INFO,
+    logging.WARNING: syslog.LOG_WARNING,
+}
+
+
+class RecentErrors(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.records: deque[dict[str, object]] = deque(maxlen=_RECENT_ERRORS)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append({"time": record.created, "message": redact(record.getMessage())})
+
+
+class _Redacting(logging.Formatter):
+    """Libraries put whole URLs in their exceptions and warnings."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
+
+class _ForJournal(_Redacting):
+    """journald adds the time, and reads a priority from the start of each line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        priority = _PRIORITIES.get(record.levelno, syslog.LOG_ERR)
+        return "\n".join(f"<{priority}>{line}" for line in super().format(record).splitlines())
+
+
+def stderr_is_journal() -> bool:
+    status = os.fstat(2)
+    return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+
+
+def log_path(state_dir: Path, point: Path) -> Path:
+    return state_dir / "log" / (quote(os.fsencode(point).strip(b"/"), safe="")[-200:] + ".log")
+
+
+def start_logging(path: Path, *, to_terminal: bool, debug: bool) -> RecentErrors:
+    path.parent.mkdir(exist_ok=True, mode=0o700)
+    recent = RecentErrors()
+    file = logging.handlers.RotatingFileHandler(
+        path, maxBytes=_LOG_BYTES, backupCount=1, encoding="utf-8", errors="backslashreplace"
+    )
+    handlers: list[logging.Handler] = [recent, file]
+    file.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
+    if to_terminal or stderr_is_journal():
+        handlers.append(stream := logging.StreamHandler())
+        stream.setFormatter(_ForJournal() if stderr_is_journal() else file.formatter)
+    logging.basicConfig(handlers=handlers)
+    logging.captureWarnings(True)
+    logging.getLogger("fsmount").setLevel(logging.DEBUG if debug else logging.INFO)
+    return recent

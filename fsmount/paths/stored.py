@@ -1,0 +1,173 @@
+"""The paths that mirror a store: its groups, plain folders and the datasets in them."""
+
+import contextlib
+from collections.abc import Mapping
+
+from fsmount import names
+from fsmount.config.options import Options
+from fsmount.errors import NoSuchPathError, UsageError
+from fsmount.paths.base import ArrayPath, DatasetPath, Source, UnreadablePath
+from fsmount.paths.variables import VariablesPath
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.blob import Blob
+from fsmount.store.arrays.multiscale.image import MultiscaleImage
+from fsmount.store.conventions.ome.members import LABELS, takes_labels
+from fsmount.store.conventions.xarray import open_variables
+from fsmount.store.drivers.parquet.discovery import BrokenTableError, has_parquet_suffix
+from fsmount.store.drivers.registry import open_catalog
+from fsmount.store.errors import AccessDeniedError, MetadataError
+from fsmount.store.group import Group
+from fsmount.store.kv.base import Stat
+from fsmount.store.kv.opening import open_store
+from fsmount.store.location import is_plain_name, join
+from fsmount.store.runtime.engine import Engine
+
+
+def open_source(source: str, options: Options, engine: Engine) -> Source:
+    """Raises, naming the cause, unless there is something to mount."""
+    store = open_store(source, options.for_store())
+    catalog = open_catalog(store, engine)
+    if catalog.open("") is None:
+        listing = catalog.list("")
+        if listing is None:
+            raise UsageError(f"{store.url}: found no dataset, and the server gives no listing")
+        if not (listing.files or listing.folders):
+            if store.stat(""):
+                raise UsageError(f"{store.url} is a file of no format that fsmount reads")
+            if store.is_remote and not options.can_write:
+                raise UsageError(f"{store.url}: nothing is there")
+    if options.can_write:
+        store.allow_writes(single_writer=options.single_writer)
+    return Source(catalog, options)
+
+
+def top_of(source: Source) -> DatasetPath:
+    if (top := _dataset_at(source, "")) is None:
+        top, listing = GroupPath(source, ""), source.catalog.list("")
+        top.modified_ns = listing.modified_ns if listing else 0
+    return top
+
+
+def _dataset_at(source: Source, key: str) -> DatasetPath | None:
+    dataset = source.catalog.open(key)
+    if isinstance(dataset, Array):
+        return _StoredArrayPath(source, key, dataset)
+    if dataset is None or isinstance(dataset, Group):
+        return GroupPath(source, key, dataset) if dataset else None
+    from fsmount.paths.tables import TablePath  # loads pyarrow
+
+    return TablePath(source, dataset, GroupPath(source, key) if dataset.is_folder else None)
+
+
+class GroupPath(DatasetPath):
+    """Without a `group`, a plain folder."""
+
+    source: Source
+
+    def __init__(self, source: Source, key: str, group: Group | None = None) -> None:
+        self.source, self.key, self.group = source, key, group
+        self.modified_ns = group.modified_ns if group else 0
+        self._catalog = source.catalog
+
+    def members(self) -> dict[str, Blob | None]:
+        folders, files = self._contents()
+        return {
+            name: None
+            if name in folders or has_parquet_suffix(name)
+            else self._blob(name, files[name])
+            for name in sorted(folders | files.keys())
+        }
+
+    def member(self, name: str) -> DatasetPath | Blob | None:
+        """Stored names are accepted as they are, or escaped."""
+        spellings = filter(is_plain_name, dict.fromkeys((name, names.unescape(name))))
+        return next(filter(None, map(self._stored, spellings)), None)
+
+    def lists_dataset(self, name: str) -> bool:
+        listing = self._catalog.list(self.key)
+        return listing is not None and name in listing.folders
+
+    def view(self, name: str) -> DatasetPath:
+        if "_" in name and (variables := self.as_variables()):
+            return variables.member(name) or variables.view(name)
+        raise NoSuchPathError(f"{self.describe(name)} does not exist")
+
+    def as_variables(self) -> VariablesPath | None:
+        """If it is an xarray group. Finding out reads the metadata of its members."""
+        group = self.group
+        found = open_variables(self._catalog, self.key, group) if group and group.is_zarr else None
+        return VariablesPath(self.source, group, found) if group and found else None
+
+    def describe(self, name: str = "") -> str:
+        return self._catalog.store.describe(join(self.key, name))
+
+    def _stored(self, name: str) -> DatasetPath | Blob | None:
+        catalog, key = self._catalog, join(self.key, name)
+        folders, files = self._contents()
+        if name in folders or key in catalog.store.unlisted_folders:
+            return self._open(key) or GroupPath(self.source, key)
+        if name in files:
+            return self._open(key) if has_parquet_suffix(name) else self._blob(name, files[name])
+        if catalog.list(self.key) is not None or (self.group and name in self.group.own_files):
+            return None
+        # With no listing we can only ask, and some servers answer 403 for what is absent.
+        with contextlib.suppress(AccessDeniedError):
+            if dataset := self._open(key):
+                return dataset
+        with contextlib.suppress(AccessDeniedError):
+            if stat := catalog.remember(
+                ("stat", key), lambda: catalog.store.stat(key), lambda _: 0
+            ):
+                return self._blob(name, stat)
+        return None
+
+    def _open(self, key: str) -> DatasetPath | None:
+        try:
+            return _dataset_at(self.source, key)
+        except MetadataError as error:
+            is_table = isinstance(error, BrokenTableError)
+            broken = UnreadablePath(
+                str(error), GroupPath(self.source, key) if is_table else DatasetPath()
+            )
+            broken.modified_ns = self.modified_ns
+            return broken
+
+    def _contents(self) -> tuple[set[str], dict[str, Stat]]:
+        listing = self._catalog.list(self.key)
+        if listing is None:
+            return set(self.group.children if self.group else ()), {}
+        if self.group is None:
+            return listing.folders, listing.files
+        hidden, named = self.group.own_files, self.group.children
+        files = {name: stat for name, stat in listing.files.items() if name not in hidden}
+        return listing.folders.union(named) if named else listing.folders, files
+
+    def _blob(self, name: str, stat: Stat) -> Blob:
+        return Blob(self._catalog.engine, self._catalog.store, join(self.key, name), stat)
+
+
+class _StoredArrayPath(ArrayPath):
+    """An image has its levels and labels as members. A plain array's chunks are none."""
+
+    def __init__(self, source: Source, key: str, array: Array) -> None:
+        super().__init__(source, array)
+        self._image = array if isinstance(array, MultiscaleImage) else None
+        self._folder = GroupPath(source, key, self._image.group if self._image else None)
+
+    def members(self) -> Mapping[str, Blob | None]:
+        if self._image is None:
+            return {}
+        stored = self._folder.members()
+        # labels/ is there before the first is saved, for a file dialog to reach.
+        if self.source.options.can_write and takes_labels(self._image):
+            stored.setdefault(LABELS, None)
+        return stored
+
+    def member(self, name: str) -> DatasetPath | Blob | None:
+        """Only known names are looked for in the store: most others are views."""
+        key = join(self._folder.key, name)
+        if key in self.source.catalog.store.unlisted_folders:
+            return GroupPath(self.source, key)
+        if self.members().keys() & {name, names.unescape(name)}:
+            return self._folder.member(name) or GroupPath(self.source, key)
+        return None

@@ -1,0 +1,105 @@
+"""Bytes written in place into a file, and the elements of its array that they stand for."""
+
+import mmap
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fsmount.formats.layout import Layout
+from fsmount.saving.in_place.sparse import SparseBytes
+from fsmount.store.arrays.array import Patch
+from fsmount.store.arrays.selection import boxes_of_run, shape_of
+from fsmount.store.runtime.engine import MIB
+from fsmount.store.writing.transactions.transaction import Transaction
+
+_RUN_BYTES = 8 * MIB
+_PATCH_MAGIC = b"FSMPATCH" + struct.pack("<I", 1)
+
+
+class PixelMap:
+    """Where the elements are in a file that has one run of them."""
+
+    def __init__(self, layout: Layout) -> None:
+        ((self.start, self.pixels),) = layout.pixels()
+        self.stop = self.start + self.pixels.size
+        self.layout = layout
+        self._itemsize = self.pixels.dtype.itemsize
+
+    def why_not(self, offset: int, data: bytes) -> str | None:
+        """Why these bytes cannot be written: only pixels may change."""
+        if offset + len(data) > self.layout.size:
+            return "it wrote past the end of the file"
+        for segment, base, first, last in self.layout.spans(offset, offset + len(data)):
+            written = data[base + first - offset : base + last - offset]
+            if segment is not self.pixels and segment.read(first, last, wait=True) != written:
+                return "it changed the file's header"
+        return None
+
+    def is_like_mapped_pages(self, offset: int, size: int) -> bool:
+        """Stores into a mapping arrive as whole pages, and nothing else sets them apart."""
+        ends_a_page = (offset + size) % mmap.PAGESIZE == 0 or offset + size == self.layout.size
+        return offset % mmap.PAGESIZE == 0 and ends_a_page
+
+    def whole_elements(self, start: int, stop: int) -> range:
+        """The bytes of every element that `start` to `stop` touches."""
+        start, stop = max(start, self.start), min(stop, self.stop)
+        if start >= stop:
+            return range(0)
+        size = self._itemsize
+        return range(start - (start - self.start) % size, stop + (self.start - stop) % size)
+
+    def spread(self, flags: np.ndarray) -> np.ndarray:
+        """Flags for the bytes of whole elements, set for all of an element if for any of it."""
+        return np.repeat(flags.reshape(-1, self._itemsize).any(axis=1), self._itemsize)
+
+    def stage(self, layers: Sequence[SparseBytes], transaction: Transaction) -> None:
+        """Later layers win. Of an element that is partly written, the rest stays as it is."""
+        array = self.pixels.array
+        for span in (self.whole_elements(run.start, run.stop) for run in _runs(layers)):
+            if not span:
+                continue
+            data, present = _merged(layers, span)
+            chosen = self.spread(present)
+            self._complete(span, data, chosen & ~present)
+            values, mask = data.view(self.pixels.dtype), chosen[:: self._itemsize]
+            first, done = (span.start - self.start) // self._itemsize, 0
+            for box in boxes_of_run(array.shape, first, first + len(values)):
+                shape = shape_of(box)
+                place = slice(done, done := done + int(np.prod(shape)))
+                if mask[place].any():
+                    part = None if mask[place].all() else mask[place].reshape(shape)
+                    array.write(transaction, box, Patch(values[place].reshape(shape), part))
+
+    def _complete(self, span: range, data: np.ndarray, lacking: np.ndarray) -> None:
+        if lacking.any():
+            first, last = np.flatnonzero(lacking)[[0, -1]].tolist()
+            now = self.layout.read(span.start + first, span.start + last + 1, wait=True)
+            assert now is not None
+            part = slice(first, last + 1)
+            np.copyto(data[part], np.frombuffer(now, np.uint8), where=lacking[part])
+
+
+def write_patch_file(layers: Sequence[SparseBytes], path: Path) -> None:
+    """For setting aside. docs/semantics.md has the format."""
+    with path.open("wb") as file:
+        file.write(_PATCH_MAGIC)
+        for run in _runs(layers):
+            data, present = _merged(layers, run)
+            edges = np.flatnonzero(np.diff(present, prepend=False, append=False))
+            for start, stop in edges.reshape(-1, 2).tolist():
+                file.write(struct.pack("<QQ", run.start + start, stop - start))
+                file.write(data[start:stop].data)
+
+
+def _runs(layers: Sequence[SparseBytes]) -> list[range]:
+    """They may overlap, which does no harm: each is read through all the layers."""
+    return [run for layer in layers for run in layer.runs(_RUN_BYTES)]
+
+
+def _merged(layers: Sequence[SparseBytes], span: range) -> tuple[np.ndarray, np.ndarray]:
+    data, present = np.zeros(len(span), np.uint8), np.zeros(len(span), bool)
+    for layer in layers:
+        present |= layer.overlay(span.start, data)
+    return data, present

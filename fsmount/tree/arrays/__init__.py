@@ -1,0 +1,1 @@
+"""The files in an array's folder."""

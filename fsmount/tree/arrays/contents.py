@@ -1,0 +1,118 @@
+"""An array, or a view of one, in each format that can hold it."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from fsmount.errors import NoSuchPathError
+from fsmount.formats import limits, preview
+from fsmount.formats.layout import NotOfferedError
+from fsmount.formats.registry import formats_with, is_listed
+from fsmount.paths.base import Source
+from fsmount.store.arrays.array import Array
+from fsmount.store.errors import EngineError
+from fsmount.tree.arrays.advice import view_that_fits
+from fsmount.tree.arrays.facts import fetch_cost, info, summary
+from fsmount.tree.arrays.files import ArrayFile, PreviewFile
+from fsmount.tree.arrays.planes import Planes, PlanesFolder
+from fsmount.tree.nodes import Contents, File, Folder, Node, json_file
+
+log = logging.getLogger(__name__)
+
+PREVIEW, PLANES = "preview.png", "planes"
+# Past this, `find` and `ls -lR` would spend minutes in one array.
+MOST_LISTED_PLANES = 1_000_000
+
+
+class ArrayContents(Contents):
+    source: Source
+
+    def __init__(self, source: Source, array: Array) -> None:
+        self.source = source
+        self.array = array
+        self.modified_ns = array.origin.modified_ns
+        self.suffixes = self._layouts = formats_with("layout")
+
+    def entries(self) -> Iterator[tuple[str, Node]]:
+        offers = self._offers()
+        yield "info.json", self._info(offers)
+        listed_views = {}
+        for name, offer in offers.items():
+            if not self._is_listed(name):
+                continue
+            if isinstance(offer, NotOfferedError):
+                if offer.listed and name != PLANES:
+                    listed_views[offer.listed] = Folder()
+            elif not isinstance(offer, PlanesFolder) or offer.planes.count <= MOST_LISTED_PLANES:
+                yield name, offer
+        yield from listed_views.items()
+
+    def find(self, name: str) -> Node | None:
+        if name == "info.json":
+            return self._info(self._offers())
+        stem, _, suffix = name.partition(".")
+        if name in (PREVIEW, PLANES) or (stem == "data" and suffix in self.suffixes):
+            with self._saying_why_not(name):
+                return self._make(name, self.array)
+        return None
+
+    def explain(self) -> dict[str, Any]:
+        facts = {"kind": "array", **summary(self.array)}
+        return facts | {"size": self.array.description.nbytes} | fetch_cost(self.array)
+
+    def _make(self, name: str, array: Array) -> Node:
+        if name == PREVIEW:
+            return PreviewFile(self.source, array, "png", preview.layout(array))
+        if name == PLANES:
+            return PlanesFolder(Planes(self.source, array))
+        suffix = name.removeprefix("data.")
+        layout = self._layouts[suffix](array)
+        limits.require_file_size(layout, array)
+        return ArrayFile(self.source, array, suffix, layout)
+
+    def _offers(self) -> dict[str, Node | NotOfferedError]:
+        """Whatever goes wrong with one format, the others are still listed."""
+        offers: dict[str, Node | NotOfferedError] = {}
+        for name in (*(f"data.{suffix}" for suffix in self.suffixes), PREVIEW, PLANES):
+            try:
+                offers[name] = self._make(name, self.array)
+            except NotOfferedError as refusal:
+                offers[name] = refusal
+            except Exception as failure:
+                is_a_bug = not isinstance(failure, EngineError)
+                where = min(self.array.origin.sources)
+                log.warning("cannot make %s of %s: %s", name, where, failure, exc_info=is_a_bug)
+                offers[name] = NotOfferedError(f"it could not be made: {failure}")
+        return offers
+
+    def _is_listed(self, name: str) -> bool:
+        suffix = "tif" if name == PLANES else name.removeprefix("data.")
+        return name == PREVIEW or is_listed(suffix, self.source.options.formats)
+
+    def _advice(self, name: str, refusal: NotOfferedError) -> str | None:
+        try:
+            return view_that_fits(self.array, functools.partial(self._make, name), refusal)
+        except Exception:
+            log.exception("cannot find a view that has %s", name)
+            return None
+
+    @contextlib.contextmanager
+    def _saying_why_not(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except NotOfferedError as refusal:
+            view = self._advice(name, refusal)
+            advice = f"; try {view}/{name}" if view else ""
+            raise NoSuchPathError(f"{refusal}{advice}") from None
+
+    def _info(self, offers: dict[str, Node | NotOfferedError]) -> File:
+        refused = {
+            name: {"reason": str(offer), "view": self._advice(name, offer)}
+            for name, offer in offers.items()
+            if isinstance(offer, NotOfferedError) and (name.startswith("data.") or offer.view)
+        }
+        offered = [name for name in offers if name.startswith("data.") and name not in refused]
+        document = info(self.array) | {"formats": offered, "not_offered": refused}
+        return json_file(document, self.modified_ns)

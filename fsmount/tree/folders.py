@@ -1,0 +1,137 @@
+"""The folder that shows a dataset, and what a name means in it."""
+
+import concurrent.futures
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fsmount import names
+from fsmount.errors import NoSuchPathError, UsageError
+from fsmount.formats.registry import FORMATS
+from fsmount.paths.base import ArrayPath, DatasetPath, UnreadablePath
+from fsmount.paths.mount_file import MountFilePath
+from fsmount.paths.stored import GroupPath
+from fsmount.paths.variables import VariablesPath
+from fsmount.store.arrays.blob import Blob
+from fsmount.store.errors import EngineError, ViewError
+from fsmount.store.runtime.workers import Workers
+from fsmount.tree.arrays.contents import ArrayContents
+from fsmount.tree.arrays.files import ArrayFile
+from fsmount.tree.groups import (
+    GroupContents,
+    MountFileContents,
+    PlainFile,
+    UnreadableContents,
+    VariablesContents,
+)
+from fsmount.tree.nodes import Contents, Folder, Node
+
+log = logging.getLogger(__name__)
+
+
+class DatasetFolder(Folder):
+    """A name can be a stored member, a file of ours, an alias or a view: the first that fits.
+
+    The alias `X.tif` means `X/data.tif`, for programs that take a window's title from the name.
+    """
+
+    def __init__(self, path: DatasetPath) -> None:
+        self.path, self.own = path, _contents_of(path)
+        self.source, self.modified_ns = path.source, path.modified_ns
+
+    def entries(self) -> Iterator[tuple[str, Node]]:
+        members = self.path.members()
+        yield from (entry for entry in self.own.entries() if entry[0] not in members)
+        yield from ((name, PlainFile(blob) if blob else Folder()) for name, blob in members.items())
+
+    def child(self, name: str) -> Node:
+        finders = (
+            (self.own.find, self.member) if self.own.hides_members else (self.member, self.own.find)
+        )
+        for find in (*finders, self._alias):
+            if node := find(name):
+                return node
+        return DatasetFolder(self.path.view(name))
+
+    def member(self, name: str) -> Node | None:
+        if (found := self.path.member(name)) is None:
+            return None
+        return PlainFile(found) if isinstance(found, Blob) else DatasetFolder(found)
+
+    def lists_folder(self, name: str) -> bool:
+        return self.path.lists_dataset(name)
+
+    def explain(self) -> dict[str, Any]:
+        return self.own.explain()
+
+    def _alias(self, name: str) -> Node | None:
+        stem, suffix = names.split_suffix(name, FORMATS)
+        beside = self.member(stem) if suffix else None
+        if isinstance(beside, DatasetFolder) and suffix in beside.own.suffixes:
+            file = beside.own.find(f"data.{suffix}")
+            if isinstance(file, ArrayFile):
+                file.is_alias_of_stored = not isinstance(self.path, VariablesPath)
+            return file
+        if suffix in self.own.suffixes:
+            try:
+                return _contents_of(self.path.view(stem)).find(f"data.{suffix}")
+            except ViewError:
+                with contextlib.suppress(ViewError):  # an axis's name may end in a suffix
+                    return DatasetFolder(self.path.view(name))
+                raise
+        # Every save asks for its name first, and trying a view would read each member's metadata.
+        if isinstance(self.path, GroupPath) and suffix and not FORMATS[suffix].render:
+            raise NoSuchPathError(f"{self.path.describe(name)} does not exist")
+        return None
+
+
+class MountFileFolder(DatasetFolder):
+    """Here a dataset's view can also be a folder of files, such as `raw/planes`."""
+
+    path: MountFilePath
+
+    def member(self, name: str) -> Folder | None:
+        show: Callable[[DatasetPath], Folder] = DatasetFolder
+        return self.path.open(name, show) if name in self.path.entries else None
+
+    def open_all(self, workers: Workers, patience: float) -> list[str]:
+        """Gives what is wrong after `patience` seconds. Raises if every dataset has failed."""
+        opening = {
+            name: workers.spawn(f"opening {name}", functools.partial(self._try_to_open, name))
+            for name in self.path.entries
+        }
+        concurrent.futures.wait(opening.values(), patience)
+        failures = [error for name in opening if (error := self.path.errors.get(name))]
+        if len(failures) == len(opening):
+            raise UsageError(f"no dataset can be opened: {failures[0]}")
+        slow = [name for name, attempt in opening.items() if not attempt.done()]
+        return failures + [f"[datasets.{name}] source: no answer yet" for name in slow]
+
+    def _try_to_open(self, name: str) -> None:
+        try:
+            self.member(name)
+        except EngineError as error:
+            log.warning("%s", error)
+
+    def _alias(self, name: str) -> Node | None:
+        """Programs probe for names such as these, which must not wait for a store that is down."""
+        stem, _ = names.split_suffix(name, FORMATS)
+        return super()._alias(name) if self.path.is_connected(stem) else None
+
+
+def _contents_of(path: DatasetPath) -> Contents:
+    if isinstance(path, GroupPath):
+        return GroupContents(path)
+    if isinstance(path, VariablesPath):
+        return VariablesContents(path)
+    if isinstance(path, UnreadablePath):
+        return UnreadableContents(path)
+    if isinstance(path, MountFilePath):
+        return MountFileContents(path)
+    if isinstance(path, ArrayPath) and not path.is_column:
+        return ArrayContents(path.source, path.array)
+    from fsmount.tree.tables.contents import contents_in_table  # loads pyarrow
+
+    return contents_in_table(path)

@@ -1,0 +1,109 @@
+"""A table, or a view of one, in each format."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from fsmount.errors import NoSuchPathError
+from fsmount.formats.registry import formats_with, is_listed
+from fsmount.paths.base import DatasetPath, Source
+from fsmount.paths.tables import ColumnPath, TablePath
+from fsmount.sizes import spell_size
+from fsmount.store.drivers.parquet.table import StoredTable
+from fsmount.store.runtime.engine import MIB
+from fsmount.store.tables.table import Table
+from fsmount.tree.nodes import Contents, File, Folder, Node, json_file
+from fsmount.tree.tables.append import AppendFolder
+from fsmount.tree.tables.columns import ColumnContents
+from fsmount.tree.tables.rendered import MeasuredFile, rendered_file
+
+MOST_BYTES_WITH_LISTED_FILES = 256 * MIB
+
+
+def contents_in_table(path: DatasetPath) -> Contents:
+    if isinstance(path, TablePath):
+        return _TableContents(path.source, path.table)
+    return ColumnContents(path) if isinstance(path, ColumnPath) else Contents()
+
+
+class _TableContents(Contents):
+    source: Source
+    hides_members = True
+
+    def __init__(self, source: Source, table: Table) -> None:
+        self.source, self.table, self.suffixes = source, table, formats_with("render")
+        self.modified_ns = table.origin.modified_ns
+
+    def entries(self) -> Iterator[tuple[str, Node]]:
+        yield "info.json", self._info()
+        for suffix in () if self._is_large() else self.suffixes:
+            if is_listed(suffix, self.source.options.formats):
+                yield f"data.{suffix}", rendered_file(self.table, suffix)
+        if self.source.options.can_write and self.table.is_folder:
+            yield "append", Folder()
+
+    def find(self, name: str) -> Node | None:
+        stem, _, suffix = name.partition(".")
+        if stem == "data" and suffix in self.suffixes:
+            return rendered_file(self.table, suffix)
+        if name == "append":
+            return self._append()
+        return self._info() if name == "info.json" else None
+
+    def explain(self) -> dict[str, Any]:
+        table = self.table
+        return {
+            "kind": "table",
+            "source": min(table.origin.sources).url,
+            "rows": table.row_count,
+            "columns": [f"{field.name} ({field.type})" for field in table.schema],
+            "decodes": f"about {spell_size(table.estimate_bytes(table.names))} at most",
+        }
+
+    def _append(self) -> Folder:
+        if not (isinstance(self.table, StoredTable) and self.table.is_folder):
+            raise NoSuchPathError("only a folder of parts takes new rows, not a file or a view")
+        if not self.source.options.can_write:
+            raise NoSuchPathError("mount it with the writable option to append rows")
+        return AppendFolder(self.source, self.table)
+
+    def _is_large(self) -> bool:
+        return self.table.estimate_bytes(self.table.names) > MOST_BYTES_WITH_LISTED_FILES
+
+    def _info(self) -> File:
+        return MeasuredFile(
+            self.table, "text", lambda _: json_file(self._facts(), self.modified_ns).content()
+        )
+
+    def _facts(self) -> dict[str, Any]:
+        table, stored = self.table, self.table.stored
+        assert isinstance(stored, StoredTable)
+        notes = list(stored.notes)
+        if self._is_large():
+            notes.append("the data.* files are unlisted, as their sizes take long to measure")
+        schema = [
+            {"name": field.name, "type": str(field.type), "nullable": field.nullable}
+            | (
+                {stored.declared_by.lower(): asdict(declared)}
+                if (declared := table.declared.get(field.name))
+                else {}
+            )
+            for field in table.schema
+        ]
+        parts = [
+            {
+                "name": stored.relative(part.object_key) or part.location.url.rpartition("/")[2],
+                "rows": sum(part.group_rows),
+                "row_groups": len(part.group_rows),
+                "bytes": part.stat.size,
+            }
+            for part in stored.parts
+        ]
+        return {
+            "rows": table.row_count,
+            "schema": schema,
+            "partitioned_by": stored.partition_names,
+            "formats": [f"data.{suffix}" for suffix in self.suffixes],
+            "notes": notes,
+            "parts": parts,
+        }

@@ -1,0 +1,1 @@
+"""Arrays: their descriptions, selections and chunk grids, and the views over them."""

@@ -1,0 +1,115 @@
+"""The interface that stored arrays and views share."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from fsmount.store.arrays.description import Description
+from fsmount.store.arrays.selection import Selection
+from fsmount.store.errors import NotWritableError
+from fsmount.store.location import Location
+from fsmount.store.runtime.engine import Engine
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a view inherits from the stored data beneath it."""
+
+    engine: Engine
+    sources: frozenset[Location]
+    """The stored datasets. Cached values expire by these."""
+    is_remote: bool
+    modified_ns: int
+    is_computed: bool = False
+    """Somebody's function makes the values, at a cost that we cannot know."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What reading an array, or one cell of its chunk grid, takes from the store, at most."""
+
+    chunks: int
+    chunk_bytes: int
+    """Decoded size of one of those chunks."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    """New values for a selection.
+
+    Conversions wait until the commit, a chunk at a time, so `values` can be a mapped file far
+    larger than memory.
+    """
+
+    values: np.ndarray
+    mask: np.ndarray | None = None
+    """Which of the values count. None: all."""
+    conversions: tuple[Callable[[np.ndarray], np.ndarray], ...] = ()
+
+    def rearranged(self, rearrange: Callable[[np.ndarray], np.ndarray]) -> "Patch":
+        mask = None if self.mask is None else rearrange(self.mask)
+        return replace(self, values=rearrange(self.values), mask=mask)
+
+    def then(self, conversion: Callable[[np.ndarray], np.ndarray]) -> "Patch":
+        return replace(self, conversions=(*self.conversions, conversion))
+
+
+class Staging(Protocol):
+    """All that an array knows of the transaction that it is written in."""
+
+    def stage(self, stored: Any, selection: Selection, patch: Patch) -> None: ...
+
+    def keep_true(self, finest: Location, make_pyramid: Callable[[], Any]) -> None: ...
+
+
+class Array(abc.ABC):
+    """Files, views and Python all need values, without caring where they are stored or computed.
+
+    An array is immutable and cheap to make: nothing is fetched until `read`.
+    """
+
+    def __init__(self, description: Description, origin: Origin, key: str) -> None:
+        self.description = description
+        self.origin = origin
+        self.key = key
+        """Equal keys mean equal values, so equal views share their caches."""
+        self.engine = origin.engine
+        self.shape = description.shape
+        self.dtype = description.dtype
+
+    @abc.abstractmethod
+    def read(self, selection: Selection) -> np.ndarray:
+        """The selected values. The result may be shared or broadcast: never write to it."""
+
+    @abc.abstractmethod
+    def cost(self, selection: Selection) -> Cost:
+        """What `read` would fetch with nothing cached. Quick for any size of range."""
+
+    def coarser_levels(self) -> "tuple[Array, ...]":
+        """Stored, smaller copies with the same axes and dtype, largest first. May read metadata."""
+        return ()
+
+    def why_read_only(self) -> str | None:
+        """None if writes can be carried back to stored elements."""
+        return "its values are computed"
+
+    def write(self, transaction: Staging, selection: Selection, patch: Patch) -> None:
+        """Stage `patch`, whose values (once converted) have this array's dtype."""
+        raise NotWritableError(f"this array cannot be written: {self.why_read_only()}")
+
+    def not_before(self) -> float:
+        return self.engine.not_before(self.origin.sources)
+
+
+def is_uniform(values: np.ndarray) -> bool:
+    """Whether `values` is one element broadcast, as a stretch of unwritten chunks is."""
+    return values.size > 1 and not any(values.strides)
+
+
+def first_element(values: np.ndarray) -> np.ndarray:
+    """A copy, with no axes. Not through `flat`, which crashes on strings of varying length."""
+    corner: Any = (*[0] * values.ndim, ...)
+    return values[corner].copy()

@@ -1,0 +1,78 @@
+"""Changing the type of numbers, with every edge decided. NumPy leaves several undefined."""
+
+import numpy as np
+
+from fsmount.store.errors import InexactValueError
+
+NUMBER_KINDS = "biufc"
+
+
+def saturating_cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """To integers: round half to even, saturate, NaN becomes 0. Complex keeps its real part."""
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        values = values.real
+    if dtype.kind not in "iu" or holds(dtype, values.dtype):
+        with np.errstate(over="ignore", invalid="ignore"):
+            return values.astype(dtype)
+    target = np.iinfo(dtype)
+    if values.dtype.kind != "f":
+        source = np.iinfo(values.dtype)
+        low, high = max(source.min, target.min), min(source.max, target.max)
+        return np.asarray(np.clip(values, low, high)).astype(dtype)
+    with np.errstate(invalid="ignore"):
+        rounded = np.rint(values, dtype=np.promote_types(values.dtype, np.float32))
+        # A float may not hold the largest integer, but it does hold the power of two above it.
+        too_high = rounded >= float(target.max + 1)
+        fitting = np.where(too_high | np.isnan(rounded), 0, np.maximum(rounded, target.min))
+    return np.where(too_high, dtype.type(target.max), fitting.astype(dtype))
+
+
+def exact_cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Raises `InexactValueError`, naming a value, unless every one survives."""
+    if values.dtype == dtype:
+        return values
+    if holds(dtype, values.dtype):
+        return values.astype(dtype)
+    if values.dtype.kind not in NUMBER_KINDS or dtype.kind not in NUMBER_KINDS:
+        return _exact_cast_of_others(values, dtype)
+    result = saturating_cast(values, dtype)
+    with np.errstate(invalid="ignore"):
+        back = saturating_cast(result, values.dtype)
+        changed = _differ(back.real, values.real)
+        if values.dtype.kind == "c":
+            changed |= _differ(back.imag, values.imag)
+        # Saturation can hide a change: 2**63 - 1 and 2.0**63 turn into each other.
+        for integers, floats in ((values, result), (result, values)):
+            if integers.dtype.kind in "iu" and floats.dtype.kind in "fc":
+                beyond = np.float64(np.iinfo(integers.dtype).max + 1)
+                changed |= (floats.real >= beyond) | np.isinf(floats)
+    _refuse_changed(values, changed, dtype)
+    return result
+
+
+def holds(dtype: np.dtype, other: np.dtype) -> bool:
+    """Whether `dtype` has room for every value of `other`."""
+    if dtype.kind not in NUMBER_KINDS or other.kind not in NUMBER_KINDS:
+        return bool(np.can_cast(other, dtype, "equiv"))
+    if other.kind in "iu" and dtype.kind in "fc":  # NumPy calls int64 to float64 "safe"
+        return bool(np.iinfo(other).bits <= np.finfo(dtype).nmant + 1)
+    return bool(np.can_cast(other, dtype, "safe"))
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """NaN may stay NaN."""
+    return (first != second) & ((first == first) | (second == second))
+
+
+def _exact_cast_of_others(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Text of another width, or times of another unit."""
+    if values.dtype.kind != dtype.kind or dtype.kind not in "SUMm":
+        raise InexactValueError(f"{values.dtype} values cannot be stored as {dtype}")
+    result = values.astype(dtype)
+    _refuse_changed(values, (result.astype(values.dtype) != values) & (values == values), dtype)
+    return result
+
+
+def _refuse_changed(values: np.ndarray, changed: np.ndarray, dtype: np.dtype) -> None:
+    if changed.any():
+        raise InexactValueError(f"the value {values[changed].flat[0]} does not fit {dtype}")

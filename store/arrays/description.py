@@ -1,0 +1,195 @@
+"""What an array is, apart from its values."""
+
+import enum
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from fsmount.store.arrays.selection import Indices, compose
+from fsmount.store.errors import MetadataError
+
+MAX_RANK = 32
+MAX_CHUNK_BYTES = 2 << 30
+MAX_ARRAY_BYTES = 1 << 62
+
+
+class Role(enum.StrEnum):
+    SPACE = "space"
+    TIME = "time"
+    CHANNEL = "channel"
+    ROW = "row"
+
+
+_ROLE_BY_NAME = {
+    **dict.fromkeys(("t", "time"), Role.TIME),
+    **dict.fromkeys(("c", "channel", "channels", "band", "bands"), Role.CHANNEL),
+    "row": Role.ROW,
+}
+
+
+def role_of(name: str) -> Role:
+    return _ROLE_BY_NAME.get(name.lower(), Role.SPACE)
+
+
+@dataclass(frozen=True)
+class Channel:
+    name: str | None = None
+    colour: tuple[int, int, int] | None = None
+    display_range: tuple[float, float] | None = None
+
+
+class Coordinate(Protocol):
+    """The value that each position of an axis stands for."""
+
+    array: Any
+    """An `Array` as long as the axis, with the variable's own attributes."""
+
+    def select(self, indices: Indices) -> "Coordinate": ...
+
+    def bin(self, factor: int) -> "Coordinate | None": ...
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    size: int
+    role: Role
+    chunk: int
+    """Positions that are fetched together. Through a view this may be only near the truth."""
+    chunk_offset: int = 0
+    """How much of the first chunk lies before position 0."""
+    unit: str | None = None
+    scale: float | None = 1.0
+    """Units from one position to the next: negative once flipped, None if uneven."""
+    origin: float | None = 0.0
+    """Where the centre of position 0 lies, in units."""
+    channels: tuple[Channel, ...] | None = None
+    coordinate: Coordinate | None = None
+    voxels: Indices | None = field(default=None, repr=False, compare=False)
+    """The lowest voxel coordinate under each position. None: the position itself."""
+    voxel_width: int = field(default=1, repr=False, compare=False)
+    """How many voxels each position stands for. 0: it has no voxel coordinate."""
+
+    @property
+    def chunk_count(self) -> int:
+        return -(-(self.size + self.chunk_offset) // self.chunk)
+
+    @property
+    def voxel_coordinates(self) -> Indices:
+        return range(self.size) if self.voxels is None else self.voxels
+
+    def select(self, indices: Indices) -> "Axis":
+        """This axis once only `indices` remain, in their order."""
+        first = int(indices[0])
+        chunk, offset, scale = 1, 0, None
+        if isinstance(indices, range):
+            step = abs(indices.step)
+            chunk = max(1, self.chunk // step)
+            into_chunk = (first + self.chunk_offset) % self.chunk
+            offset = (into_chunk if indices.step > 0 else self.chunk - 1 - into_chunk) // step
+            scale = self.scale and self.scale * indices.step
+        return replace(
+            self,
+            size=len(indices),
+            chunk=chunk,
+            chunk_offset=offset % chunk,
+            scale=scale,
+            origin=self._position(first),
+            channels=self.channels and tuple(self.channels[index] for index in indices),
+            coordinate=self.coordinate and self.coordinate.select(indices),
+            voxels=compose(self.voxel_coordinates, indices),
+        )
+
+    def bin(self, factor: int) -> "Axis":
+        """This axis once every `factor` positions have been merged."""
+        if factor == 1:
+            return self
+        firsts, voxels = range(0, self.size, factor), self.voxel_coordinates
+        width = 0  # blocks of scattered voxels have no voxel coordinate
+        if isinstance(voxels, range) and (abs(voxels.step) == self.voxel_width or self.size == 1):
+            width = self.voxel_width * min(factor, self.size)
+            lowest = voxels.start - (width - self.voxel_width if voxels.step < 0 else 0)
+            voxels = range(lowest, lowest + len(voxels) * voxels.step, voxels.step)
+        return replace(
+            self.select(firsts),
+            voxels=compose(voxels, firsts),
+            voxel_width=width,
+            origin=self._position((factor - 1) / 2),
+            channels=None,
+            coordinate=self.coordinate and self.coordinate.bin(factor),
+        )
+
+    def _position(self, index: float) -> float | None:
+        if self.origin is None or self.scale is None:
+            return None
+        return self.origin + index * self.scale
+
+
+@dataclass(frozen=True)
+class Description:
+    axes: tuple[Axis, ...]
+    dtype: np.dtype
+    """Little-endian, whatever is stored."""
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    is_label: bool = False
+    missing_value: Any = None
+    """The CF `_FillValue`, as a scalar of `dtype`: reductions skip it."""
+    storage: Mapping[str, Any] = field(default_factory=dict)
+    """Facts about the stored array behind this one, for people to read."""
+    notes: tuple[str, ...] = ()
+    only_channel: Channel | None = None
+    """Of an image that has no channel axis."""
+    names_are_stated: bool = False
+    """The metadata names every axis, as xarray requires."""
+    has_ambiguous_fill: bool = False
+    """Its fill value is 0 in Zarr v2: either xarray's `_FillValue` or just a default."""
+    layout_attributes: tuple[str, ...] = ()
+    """Those that say how the values are stored, which a copy leaves behind."""
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(axis.name for axis in self.axes)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def make_axes(
+    shape: Sequence[int], chunks: Sequence[int], names: Sequence[object] | None = None
+) -> tuple[Axis, ...]:
+    """Axes with distinct names: the given ones where usable, else the customary ones."""
+    rank = len(shape)
+    given = list(names) if names and len(names) == rank else [None] * rank
+    customary = "tzyxc" if rank >= 3 and shape[-1] == 3 and not any(given) else "tczyx"
+    chosen: list[str] = []
+    for position, name in enumerate(given):
+        if not isinstance(name, str) or not name:
+            name = customary[position - rank] if rank - position <= len(customary) else None
+            name = None if name in given else name
+        chosen.append(name if name and name not in chosen else f"d{position}")
+    return tuple(
+        Axis(name, size, role_of(name), chunk)
+        for name, size, chunk in zip(chosen, shape, chunks, strict=True)
+    )
+
+
+def check_limits(shape: Sequence[int], chunks: Sequence[int], itemsize: int) -> None:
+    if len(shape) > MAX_RANK:
+        raise MetadataError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
+    if len(chunks) != len(shape) or any(chunk < 1 for chunk in chunks):
+        raise MetadataError(f"chunks {list(chunks)} do not suit shape {list(shape)}")
+    if any(size < 0 for size in shape):
+        raise MetadataError(f"shape {list(shape)} has a negative size")
+    if math.prod(max(size, 1) for size in shape) * max(itemsize, 1) > MAX_ARRAY_BYTES:
+        raise MetadataError(f"shape {list(shape)} is over the limit of 4 EiB")
+    if math.prod(chunks) * itemsize > MAX_CHUNK_BYTES:
+        raise MetadataError(f"a decoded chunk of {list(chunks)} is over the limit of 2 GiB")

@@ -1,0 +1,170 @@
+"""Views that change each value by itself: casts, windows, masks and CF unpacking."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fsmount.store.arrays import cf
+from fsmount.store.arrays.array import Array, Cost, Patch, Staging, first_element, is_uniform
+from fsmount.store.arrays.casts import NUMBER_KINDS, exact_cast, holds, saturating_cast
+from fsmount.store.arrays.description import Description
+from fsmount.store.arrays.selection import Selection
+from fsmount.store.errors import InexactValueError, ViewError
+from fsmount.store.keys import derive_key
+
+Conversion = Callable[[np.ndarray], np.ndarray]
+
+UINT8 = np.dtype(np.uint8)
+FLOAT64 = np.dtype(np.float64)
+
+
+class ValueView(Array):
+    def __init__(
+        self,
+        base: Array,
+        description: Description,
+        name: object,
+        convert: Conversion,
+        invert: Conversion | None = None,
+    ) -> None:
+        super().__init__(description, base.origin, derive_key(base.key, name))
+        self.base = base
+        self._convert = convert
+        self._invert = invert
+
+    def read(self, selection: Selection) -> np.ndarray:
+        values = self.base.read(selection)
+        if is_uniform(values):
+            return np.broadcast_to(self._convert(first_element(values).reshape(1)), values.shape)
+        return np.asarray(self._convert(values))
+
+    def cost(self, selection: Selection) -> Cost:
+        return self.base.cost(selection)
+
+    def why_read_only(self) -> str | None:
+        return self.base.why_read_only() if self._invert else "its values cannot be turned back"
+
+    def write(self, transaction: Staging, selection: Selection, patch: Patch) -> None:
+        if self._invert is None:
+            return super().write(transaction, selection, patch)
+        return self.base.write(transaction, selection, patch.then(self._invert))
+
+
+class _ExactView(ValueView):
+    """The base's own numbers, in another type."""
+
+
+def cast(array: Array, dtype: np.dtype) -> Array:
+    require_numbers(array, NUMBER_KINDS)
+    if holds(dtype, array.dtype):
+        return exact(array, dtype)
+    missing = cf.missing_value(array.description.missing_value, dtype)
+    untrue = cf.RANGES + (cf.MISSING if missing is None else ())
+    description = cf.without(array.description, untrue, dtype=dtype, missing_value=missing)
+    convert = functools.partial(saturating_cast, dtype=dtype)
+    return ValueView(array, description, ("as", dtype.str), convert)
+
+
+def exact(array: Array, dtype: np.dtype) -> Array:
+    if dtype == array.dtype:
+        return array
+    require_numbers(array, NUMBER_KINDS)
+    missing = cf.missing_value(array.description.missing_value, dtype)
+    return _ExactView(
+        array,
+        replace(array.description, dtype=dtype, missing_value=missing),
+        ("exact", dtype.str),
+        functools.partial(exact_cast, dtype=dtype),
+        functools.partial(exact_cast, dtype=array.dtype),
+    )
+
+
+def with_meant_sign(array: Array) -> Array:
+    """Applies `_Unsigned`, so that no view computes with numbers of the wrong sign."""
+    stored, meant, description = array.dtype, cf.meant_dtype(array.description), array.description
+    if meant == stored:
+        return array
+    missing = cf.missing_value(description.attributes.get("_FillValue"), meant)
+    if description.missing_value is not None:
+        missing = np.asarray(description.missing_value, stored).astype(meant)[()]
+    untrue = ("_Unsigned", *cf.MISSING, *cf.RANGES)
+    return ValueView(
+        array,
+        cf.without(description, untrue, dtype=meant, missing_value=missing),
+        ("sign", meant.str),
+        lambda values: values.astype(meant),
+        lambda values: values.astype(stored),
+    )
+
+
+def narrowest(array: Array) -> Array:
+    """The same numbers, from before any casts that only widened them."""
+    while isinstance(array, _ExactView) and holds(array.dtype, array.base.dtype):
+        array = array.base
+    return array
+
+
+def window(array: Array, low: float, high: float) -> Array:
+    require_numbers(array, "biuf")
+    if low == high:
+        raise ViewError("a window needs two different ends")
+    working: Any = FLOAT64 if holds(FLOAT64, array.dtype) else np.dtype(np.longdouble)
+    start, width = working.type(low), working.type(high - low)
+
+    def convert(values: np.ndarray) -> np.ndarray:
+        # Multiplying first keeps exact halves exact.
+        with np.errstate(over="ignore", invalid="ignore"):
+            scaled = (values.astype(working) - start) * 255 / width
+        return saturating_cast(np.asarray(scaled), UINT8)
+
+    description = cf.without(array.description, cf.ABOUT_VALUES, dtype=UINT8, is_label=False)
+    return ValueView(array, description, ("window", low, high), convert)
+
+
+def mask(array: Array, wanted: Sequence[Any]) -> Array:
+    require_numbers(array, "biuf")
+    members = np.array([_element(value, array.dtype) for value in wanted], array.dtype)
+
+    def convert(values: np.ndarray) -> np.ndarray:
+        return np.isin(values, members).view(UINT8) * UINT8.type(255)
+
+    description = cf.without(array.description, cf.ABOUT_VALUES, dtype=UINT8)
+    return ValueView(array, description, ("mask", members.tobytes()), convert)
+
+
+def unpack(array: Array) -> Array:
+    require_numbers(array, "biuf")
+    attributes, missing = array.description.attributes, cf.missing_values(array.description)
+    try:
+        scale = np.asarray(attributes.get("scale_factor", 1.0), FLOAT64).item()
+        offset = np.asarray(attributes.get("add_offset", 0.0), FLOAT64).item()
+    except (TypeError, ValueError):
+        raise ViewError("scale_factor and add_offset must be single numbers") from None
+
+    def convert(values: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore", invalid="ignore"):
+            unpacked = values.astype(FLOAT64) * scale + offset
+        return np.where(np.isin(values, missing), np.nan, unpacked) if missing else unpacked
+
+    untrue = cf.PACKING + cf.MISSING + cf.RANGES
+    description = cf.without(array.description, untrue, dtype=FLOAT64)
+    return ValueView(array, description, ("unpack", scale, offset, repr(missing)), convert)
+
+
+def require_numbers(array: Array, kinds: str) -> None:
+    if array.dtype.kind not in kinds:
+        raise ViewError(f"it does not apply to {array.dtype} values")
+
+
+def _element(value: Any, dtype: np.dtype) -> Any:
+    if dtype.kind == "f":
+        nearest = saturating_cast(np.asarray(float(value)), dtype)
+        if np.isfinite(nearest):
+            return nearest
+    with contextlib.suppress(InexactValueError):
+        return exact_cast(np.asarray(value), dtype)
+    raise ViewError(f"{value} is not a {dtype} value")

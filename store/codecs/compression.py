@@ -1,0 +1,168 @@
+"""Decompression that can be trusted with a damaged or hostile chunk.
+
+numcodecs believes the sizes in a chunk's own header: it reads past the end of a truncated Blosc
+chunk, and allocates whatever a header claims. So sizes are checked here first.
+"""
+
+import bz2
+import gzip
+import lzma
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from isal import isal_zlib
+from numcodecs import blosc, lz4, zstd
+
+from fsmount.store.errors import CorruptDataError
+
+Decompress = Callable[[Any, int], Any]
+"""Takes a buffer and the most bytes it may expand to; gives a buffer."""
+
+# Our own threads are the parallelism; Blosc's would need its global lock.
+blosc.use_threads = False
+
+_BLOSC_HEADER = struct.Struct("<HBBIII")
+_BLOSC_UNCOMPRESSED = 2
+_STREAM_ERRORS: Any = (isal_zlib.error, lzma.LZMAError, OSError)
+_GZIP_MAGIC = b"\x1f\x8b"
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+
+
+def decompressor(config: dict[str, Any]) -> Decompress | None:
+    """A bounded decoder for a numcodecs configuration, if it is a compressor that we know."""
+    if config["id"] == "lzma":
+        raw = config.get("format") == lzma.FORMAT_RAW
+        settings: Any = {"format": lzma.FORMAT_RAW, "filters": config.get("filters")} if raw else {}
+        return lambda data, limit: _drain(lambda: lzma.LZMADecompressor(**settings), data, limit)
+    return _DECOMPRESSORS.get(config["id"])
+
+
+def filler(codec_id: str) -> Callable[[Any, np.ndarray], bool] | None:
+    """A decoder straight into an array. It declines data that does not claim just that size."""
+    return {"blosc": _blosc_into, "zstd": _zstd_into}.get(codec_id)
+
+
+def fill_from_many(codec_id: str, chunks: Sequence[Any], stack: np.ndarray) -> bool:
+    """Decode a chunk into each element of `stack` in one call. False if they need one each.
+
+    Every call has to win the GIL back, which for small chunks takes longer than decoding. A Blosc
+    chunk is a header, its blocks' offsets and the blocks, so chunks whose headers agree can be
+    given one header (c-blosc, README_CHUNK_FORMAT.rst).
+    """
+    if codec_id != "blosc" or any(len(chunk) < _BLOSC_HEADER.size for chunk in chunks):
+        return False
+    *settings, lengths = zip(*map(_BLOSC_HEADER.unpack_from, chunks), strict=True)
+    if any(len(set(values)) > 1 for values in settings) or lengths != tuple(map(len, chunks)):
+        return False
+    versions, flags, item_size, size, block_size = (values[0] for values in settings)
+    if flags & _BLOSC_UNCOMPRESSED or size != stack[0].nbytes or not block_size:
+        return False
+    blocks, leftover = divmod(size, block_size)
+    table = slice(_BLOSC_HEADER.size, _BLOSC_HEADER.size + 4 * blocks)
+    if leftover or table.stop > min(lengths):
+        return False
+    offsets = np.frombuffer(b"".join([chunk[table] for chunk in chunks]), "<u4").reshape(-1, blocks)
+    ends = np.array(lengths)[:, None]
+    if offsets.min() < table.stop or (offsets >= ends).any():
+        return False
+    first = _BLOSC_HEADER.size + offsets.nbytes
+    moved = (offsets + (first + ends.cumsum(0) - ends)).astype("<u4").tobytes()
+    total = first + sum(lengths)
+    header = _BLOSC_HEADER.pack(versions, flags, item_size, stack.nbytes, block_size, total)
+    try:
+        blosc.decompress(b"".join([header, moved, *chunks]), stack)
+    except RuntimeError:
+        return False
+    return True
+
+
+def inflate(data: Any, limit: int) -> bytes:
+    """gzip or zlib, told apart by the header."""
+    wbits = isal_zlib.MAX_WBITS + (16 if bytes(data[:2]) == _GZIP_MAGIC else 0)
+    return _drain(lambda: isal_zlib.decompressobj(wbits), data, limit)
+
+
+def deflate(data: Any) -> bytes:
+    """gzip, the same bytes every time."""
+    return gzip.compress(data, compresslevel=6, mtime=0)
+
+
+def _drain(new_decoder: Callable[[], Any], data: Any, limit: int) -> bytes:
+    """Decode one or more concatenated streams."""
+    output = b""
+    try:
+        while True:
+            decoder = new_decoder()
+            output += decoder.decompress(data, limit + 1 - len(output))
+            _check_limit(len(output), limit)
+            if not decoder.eof:
+                raise CorruptDataError("the compressed stream is cut short")
+            data = decoder.unused_data
+            if not data.strip(b"\0"):
+                return output
+    except _STREAM_ERRORS as error:
+        raise CorruptDataError(str(error)) from None
+
+
+def _blosc(data: Any, limit: int) -> Any:
+    _check_limit(size := _blosc_size(data), limit)
+    return blosc.decompress(data, np.empty(size, np.uint8))
+
+
+def _blosc_into(data: Any, place: np.ndarray) -> bool:
+    if fits := _blosc_size(data) == place.nbytes:
+        blosc.decompress(data, place)
+    return fits
+
+
+def _blosc_size(data: Any) -> int:
+    if len(data) < _BLOSC_HEADER.size:
+        raise CorruptDataError("the Blosc header is cut short")
+    *_, decoded_size, _, encoded_size = _BLOSC_HEADER.unpack_from(data)
+    if encoded_size > len(data):
+        raise CorruptDataError(f"Blosc data of {encoded_size} bytes is cut to {len(data)}")
+    return decoded_size
+
+
+def _lz4(data: Any, limit: int) -> Any:
+    _check_limit(int.from_bytes(data[:4], "little"), limit)
+    return lz4.decompress(data)
+
+
+def _zstd(data: Any, limit: int) -> Any:
+    _check_limit(_zstd_size(data), limit)
+    return zstd.decompress(data)
+
+
+def _zstd_into(data: Any, place: np.ndarray) -> bool:
+    if fits := _zstd_size(data) == place.nbytes:
+        zstd.decompress(data, place)
+    return fits
+
+
+def _zstd_size(data: Any) -> int:
+    """What the first frame's header states (RFC 8878, 3.1.1.1), or 0."""
+    if bytes(data[:4]) != _ZSTD_MAGIC or len(data) <= 5:
+        return 0
+    flags = int(data[4])
+    single_segment = flags >> 5 & 1
+    width = (single_segment, 2, 4, 8)[flags >> 6]
+    start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
+    return int.from_bytes(data[start : start + width], "little") + 256 * (width == 2)
+
+
+def _check_limit(size: int, limit: int) -> None:
+    if size > limit:
+        raise CorruptDataError(f"it expands to more than the {limit} bytes expected")
+
+
+_DECOMPRESSORS: dict[str, Decompress] = {
+    "blosc": _blosc,
+    "lz4": _lz4,
+    "zstd": _zstd,
+    "gzip": inflate,
+    "zlib": inflate,
+    "bz2": lambda data, limit: _drain(bz2.BZ2Decompressor, data, limit),
+}

@@ -1,0 +1,126 @@
+"""What a new dataset will be, before anything is stored."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.blocks import Extents
+from fsmount.store.arrays.conversion import converted
+from fsmount.store.arrays.description import (
+    Axis,
+    Description,
+    Role,
+)
+from fsmount.store.arrays.views import index
+from fsmount.store.errors import ViewError
+
+CODECS: dict[str, range | None] = {
+    "blosc-zstd": range(10),
+    "blosc-lz4": range(10),
+    "zstd": range(1, 23),
+    "gzip": range(10),
+    "none": None,
+}
+USUAL_LEVEL = 3
+
+
+_ABOUT_THE_OLD_LAYOUT = ("_ARRAY_DIMENSIONS", "dimension_units", "coordinates")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """None leaves a choice to the format."""
+
+    chunks: Extents | None = None
+    shards: Extents | None = None
+    codec: str | None = None
+    levels: int | None = None
+    fill_value: Any = None
+
+    def refuse(self, format: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise ViewError(f"{name} cannot be chosen for {format}")
+
+    def codec_among(self, levels: Mapping[str, range | None]) -> tuple[str, int | None]:
+        """`levels` has each codec's, the default codec first. Gives the name and any level."""
+        name, has_level, level = (self.codec or next(iter(levels))).strip().lower().partition(":")
+        if name not in levels:
+            raise ViewError(f"codec {name!r} is not one of {', '.join(levels)}")
+        if not has_level:
+            return name, None
+        if (allowed := levels[name]) is None:
+            raise ViewError(f"codec {name} has no levels")
+        if not re.fullmatch(r"[0-9]{1,2}", level) or int(level) not in allowed:
+            raise ViewError(f"the levels of {name} are {allowed[0]} to {allowed[-1]}")
+        return name, int(level)
+
+    def fill_for(self, description: Description) -> Any:
+        if self.fill_value is None:
+            return description.missing_value
+        if description.dtype.names:
+            return self.fill_value
+        return converted(np.asarray(self.fill_value), description.dtype)[()]
+
+
+@dataclass(frozen=True)
+class NewLevel:
+    path: str
+    factors: tuple[int, ...] = ()
+    """By which the level before it is downsampled."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    documents: Mapping[str, bytes]
+    """By key. The one that makes it a dataset comes last."""
+    levels: tuple[NewLevel, ...]
+    method: str = ""
+    """How each level is made from the one before."""
+    stores_blank_chunks: bool = False
+
+
+def encode_documents(documents: Mapping[str, Any]) -> dict[str, bytes]:
+    return {key: json.dumps(content, indent=2).encode() for key, content in documents.items()}
+
+
+def portable_attributes(description: Description) -> dict[str, Any]:
+    """Without those that describe where the values used to be."""
+    dropped = _ABOUT_THE_OLD_LAYOUT + description.layout_attributes
+    return {name: v for name, v in description.attributes.items() if name not in dropped}
+
+
+def pixel_size(axis: Axis) -> tuple[float, str | None]:
+    """Formats know only positive sizes, and an uneven axis has none."""
+    return (abs(axis.scale), axis.unit) if axis.scale else (1.0, None)
+
+
+def in_standard_order(array: Array) -> Array:
+    """Time, channels, then space: z, y, x where it has those names, else as it is."""
+    axes = array.description.axes
+    kinds = {Role.TIME: 0, Role.ROW: 0, Role.CHANNEL: 1, Role.SPACE: 2}
+    is_named = all(axis.name in ("z", "y", "x") for axis in axes if axis.role is Role.SPACE)
+
+    def place(at: int) -> tuple[int, int]:
+        return kinds[axes[at].role], "zyx".find(axes[at].name) if is_named else 0
+
+    return index.transpose(array, sorted(range(len(axes)), key=place))
+
+
+def require_plain_numbers(
+    array: Array, choices: Choices, format: str, dtypes: tuple[str, ...]
+) -> None:
+    if array.dtype.name not in dtypes:
+        raise ViewError(
+            f"{format} holds {', '.join(dtypes)}, not {array.dtype}; "
+            f"a view such as as_{dtypes[-1]} converts it"
+        )
+    if choices.fill_value not in (None, 0):
+        raise ViewError(f"the fill value of {format} is always 0")
+    if not array.shape:
+        raise ViewError(f"{format} needs at least one axis")

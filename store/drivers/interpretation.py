@@ -1,0 +1,131 @@
+"""What a node is in the light of its neighbours: a level, an image, a label image, a variable.
+
+Metadata that cannot be used never hides data. The arrays stay as they are stored, with a note.
+"""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fsmount.store.arrays import cf
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.description import Description
+from fsmount.store.arrays.multiscale.image import MultiscaleImage
+from fsmount.store.arrays.multiscale.pyramid import Level
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays.views import index, values
+from fsmount.store.catalog import Catalog, Dataset
+from fsmount.store.conventions import xarray
+from fsmount.store.conventions.ome import members
+from fsmount.store.conventions.ome.image import Image, ome_attributes
+from fsmount.store.drivers.n5 import nodes as n5
+from fsmount.store.drivers.precomputed import nodes as precomputed
+from fsmount.store.errors import MetadataError
+from fsmount.store.group import Group
+from fsmount.store.location import join
+
+_OME_KINDS = ("multiscales", "plate", "well", "labels", "bioformats2raw.layout", "series")
+_PLAIN = "shown as plain arrays"
+
+
+def interpret(catalog: Catalog, path: str) -> "Dataset | None":
+    node = catalog.node(path)
+    if isinstance(node, StoredArray):
+        description = _describe(catalog, path, node)
+        is_same = description is node.description
+        return values.with_meant_sign(node if is_same else index.redescribe(node, description))
+    if node is None and (below := _first_steps(_named_from_above(catalog, path))):
+        return Group("implicit", {}, 0, below)
+    if not isinstance(node, Group):
+        return node
+    group = _with_children(catalog, path, node)
+    try:
+        return _open_image(catalog, path, group) or group
+    except MetadataError as error:
+        return replace(group, notes=(f"{_PLAIN}: {error}",))
+
+
+def _describe(catalog: Catalog, path: str, array: StoredArray) -> Description:
+    description = cf.with_missing_value(array.description)
+    if _is_under_labels(catalog, path) and array.dtype.kind in "iu":
+        description = replace(description, is_label=True)
+    for above, group, level in catalog.groups_above(path):
+        try:
+            if group.is_zarr and (image := Image.of(group)) and level in image.levels:
+                finest = catalog.neighbour(join(above, next(iter(image.levels))))
+                shape = finest.shape if isinstance(finest, Array) else ()
+                described = image.describe(level, description, shape)
+                is_label = described.is_label or _is_under_labels(catalog, above)
+                return replace(described, is_label=is_label)
+        except MetadataError as error:
+            description = replace(description, notes=(f"OME metadata is ignored: {error}",))
+    return xarray.with_coordinates(catalog, path, description)
+
+
+def _open_image(catalog: Catalog, path: str, group: Group) -> MultiscaleImage | None:
+    method = None
+    if group.format == precomputed.FORMAT:
+        levels = precomputed.level_names(group.attributes)
+    elif group.format == "n5":
+        levels = n5.level_names(catalog, path)
+    elif image := Image.of(group):
+        levels, method = list(image.levels), image.multiscale.get("type")
+        finest = catalog.open_stored(join(path, levels[0]))
+        if finest:  # raises if the metadata does not suit the array
+            image.describe(levels[0], finest.description, finest.shape)
+    elif _lacks_ome_metadata(catalog, path, group):
+        raise MetadataError("it has no OME multiscales, plate or well metadata")
+    else:
+        levels = []
+    open_level = functools.partial(_open_level, catalog, path)
+    return MultiscaleImage(path, group, levels, open_level, method) if levels else None
+
+
+def _open_level(catalog: Catalog, image: str, level: str) -> Level:
+    stored, array = catalog.node(join(image, level)), catalog.open(join(image, level))
+    if not isinstance(stored, StoredArray) or not isinstance(array, Array):
+        raise MetadataError(f"level {level} is missing")
+    if array.dtype != stored.dtype:
+        raise MetadataError(f"level {level} is marked _Unsigned")
+    return Level(level, array, stored)
+
+
+def _lacks_ome_metadata(catalog: Catalog, path: str, group: Group) -> bool:
+    attributes = ome_attributes(group)
+    is_meant = catalog.store.describe(path).endswith(".ome.zarr") or any(
+        name in group.attributes for name in ("ome", "omero", "image-label")
+    )
+    is_container_index = path.rpartition("/")[2] == "OME"
+    return is_meant and not is_container_index and not any(k in attributes for k in _OME_KINDS)
+
+
+def _with_children(catalog: Catalog, path: str, group: Group) -> Group:
+    if catalog.list(path) is not None:
+        return group
+    paths = [*group.children, *_named_from_above(catalog, path)]
+    if group.format == "n5":
+        paths += n5.level_names(catalog, path)
+    elif group.is_zarr:
+        paths += [*members.named_paths(group), *members.customary_paths(catalog, path, group)]
+    return replace(group, children=_first_steps(paths))
+
+
+def _named_from_above(catalog: Catalog, path: str) -> Iterable[str]:
+    """Paths below `path` that a group above it names, such as a plate's wells in one row."""
+    for _, group, relative in catalog.groups_above(path):
+        named: Iterable[str] = ()
+        if group.format == precomputed.FORMAT:
+            named = precomputed.scales_by_key(group.attributes)
+        elif group.is_zarr and catalog.list(path) is None:
+            named = members.named_paths(group)
+        start = relative + "/"
+        yield from (name.removeprefix(start) for name in named if name.startswith(start))
+
+
+def _first_steps(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted({path.partition("/")[0] for path in paths}))
+
+
+def _is_under_labels(catalog: Catalog, path: str) -> bool:
+    """By address, so that it holds when the label image alone is mounted."""
+    return catalog.store.describe(path).split("/")[-2:-1] == [members.LABELS]

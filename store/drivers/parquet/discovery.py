@@ -1,0 +1,158 @@
+"""Deciding what is a table, and which objects are its parts, from names where that is possible."""
+
+import contextlib
+import posixpath
+from dataclasses import dataclass, field
+
+from fsmount.store.catalog import Catalog
+from fsmount.store.errors import AccessDeniedError, MetadataError
+from fsmount.store.kv.base import Listing, Stat
+from fsmount.store.location import join
+
+MAGIC = b"PAR1"
+COMMON_METADATA = "_common_metadata"
+UNFINISHED = "_unfinished-"
+"""While a file `_unfinished-TOKEN` exists, those beside it named `part-TOKEN-...` are no parts."""
+MOST_PARTS = 100_000
+_MOST_LEVELS = 16
+_SUFFIXES = (".parquet", ".parq", ".pq")
+_MARKERS = frozenset({"_SUCCESS", "_metadata", COMMON_METADATA})
+# Such folders also hold parts that are no longer in the table.
+_TRANSACTION_LOGS = frozenset({"_delta_log", ".hoodie"})
+
+
+class BrokenTableError(MetadataError):
+    """A part cannot be read, or does not agree with the others."""
+
+
+@dataclass
+class Contents:
+    """A table's objects, by their keys in the store."""
+
+    parts: dict[str, Stat] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+    common_metadata: Stat | None = None
+    is_surely_one_table: bool = True
+    """Otherwise the files may be separate tables that only share a folder."""
+
+
+def has_parquet_suffix(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def unfinished_prefixes(listing: Listing) -> tuple[str, ...]:
+    markers = (name for name in listing.files if name.startswith(UNFINISHED))
+    return tuple(f"part-{name.removeprefix(UNFINISHED)}-" for name in markers)
+
+
+def find_contents(catalog: Catalog, path: str) -> Contents | None:
+    return _single_file(catalog, path) or _folder(catalog, path)
+
+
+def _single_file(catalog: Catalog, path: str) -> Contents | None:
+    is_named_so = has_parquet_suffix(path or catalog.store.url)
+    if not is_named_so and (path or _has_entries(catalog.list(path))):
+        return None
+    with contextlib.suppress(AccessDeniedError):
+        stat = catalog.store.stat(path)
+        if stat and (is_named_so or _starts_as_parquet(catalog, path, stat)):
+            return Contents({path: stat})
+    return None
+
+
+def _folder(catalog: Catalog, path: str) -> Contents | None:
+    listing = catalog.list(path)
+    if listing is None or _TRANSACTION_LOGS & listing.folders:
+        return None
+    folders, files = _visible(listing)
+    if not all(map(_is_partition, folders)):
+        return None
+    is_marked = bool(
+        folders or _MARKERS & listing.files.keys() or any(n.startswith("part-") for n in files)
+    )
+    if not is_marked and len({_suffix(name) for name in files}) != 1:
+        return None
+    if (suffix := _suffix_of_parts(catalog, path, is_marked)) is None:
+        return None
+    contents = _walk(catalog, path, suffix)
+    contents.common_metadata = listing.files.get(COMMON_METADATA)
+    contents.is_surely_one_table = is_marked
+    return contents
+
+
+def _suffix_of_parts(catalog: Catalog, path: str, is_marked: bool, depth: int = 0) -> str | None:
+    """From the first few folders that hold any file. None if those hold no Parquet."""
+    folders, files = _visible(catalog.list(path))
+    if any(map(has_parquet_suffix, files)):
+        return _SUFFIXES[0]
+    if folders and depth < _MOST_LEVELS:
+        below = (join(path, name) for name in folders[:4])
+        found = (_suffix_of_parts(catalog, folder, True, depth + 1) for folder in below)
+        return next((suffix for suffix in found if suffix is not None), None)
+    name = max(files, key=lambda name: files[name].size, default=None)
+    if name and (is_marked or not _suffix(name)):  # Hive and Trino give their parts no suffix
+        with contextlib.suppress(AccessDeniedError):
+            if _starts_as_parquet(catalog, join(path, name), files[name]):
+                return _suffix(name)
+    return None
+
+
+def _walk(catalog: Catalog, path: str, suffix: str) -> Contents:
+    contents, level = Contents(), [path]
+    address = catalog.store.describe(path)
+    for _ in range(_MOST_LEVELS + 1):
+        catalog.engine.workers.run_all(catalog.list, level, waits=catalog.store.is_remote)
+        below = []
+        for folder in level:
+            if (listing := catalog.list(folder)) is None:
+                raise BrokenTableError(f"{catalog.store.describe(folder)} cannot be listed")
+            folders, files = _visible(listing)
+            below += [join(folder, name) for name in folders]
+            for name, stat in files.items():
+                key = join(folder, name)
+                if (
+                    has_parquet_suffix(name)
+                    or _suffix(name) == suffix
+                    or _starts_as_parquet(catalog, key, stat)
+                ):
+                    contents.parts[key] = stat
+                else:
+                    contents.ignored.append(key)
+            if len(contents.parts) > MOST_PARTS:
+                raise BrokenTableError(f"{address} is over the limit of {MOST_PARTS:,} parts")
+        if not (level := below):
+            contents.parts = dict(sorted(contents.parts.items()))
+            return contents
+    raise BrokenTableError(f"{address} is over the limit of {_MOST_LEVELS} levels of partitions")
+
+
+def _visible(listing: Listing | None) -> tuple[list[str], dict[str, Stat]]:
+    def shows(name: str) -> bool:
+        return not name.startswith(("_", ".")) and not name.endswith("_$folder$")
+
+    if listing is None:
+        return [], {}
+    unfinished = unfinished_prefixes(listing)
+    files = {n: s for n, s in listing.files.items() if shows(n) and not n.startswith(unfinished)}
+    # As in Spark, a partition's column may start with an underscore.
+    folders = [n for n in listing.folders if shows(n) or (n[0] == "_" and _is_partition(n))]
+    return sorted(folders), dict(sorted(files.items()))
+
+
+def _has_entries(listing: Listing | None) -> bool:
+    return bool(listing and (listing.files or listing.folders))
+
+
+def _is_partition(name: str) -> bool:
+    return name.find("=") > 0
+
+
+def _suffix(name: str) -> str:
+    return _SUFFIXES[0] if has_parquet_suffix(name) else posixpath.splitext(name)[1]
+
+
+def _starts_as_parquet(catalog: Catalog, key: str, stat: Stat) -> bool:
+    if stat.size < len(MAGIC):
+        return False
+    value = catalog.store.read(key, slice(0, len(MAGIC)))
+    return value is not None and bytes(value.data) == MAGIC

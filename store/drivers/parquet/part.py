@@ -1,0 +1,183 @@
+"""One version of one Parquet file: its footer, and what the footer says of each row group."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fsmount.store.drivers.parquet.discovery import MAGIC, BrokenTableError
+from fsmount.store.drivers.parquet.schema import plain_schema
+from fsmount.store.errors import ConflictError, CorruptDataError, EngineError
+from fsmount.store.keys import derive_key
+from fsmount.store.kv.base import Bytes, KeyValueStore, Stat
+from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.runtime.evidence import gather
+from fsmount.store.tables.cells import holds_files
+from fsmount.store.tables.table import Bounds
+from fsmount.store.tables.values import bare_type, is_bytes, is_number, is_text
+
+MOST_FOOTER_BYTES = 256 * MIB
+_PARSED_FOOTER_GROWTH = 10
+_SCHEMA_BYTES_PER_COLUMN = 300
+# The least that a value takes once decoded, however well it was encoded.
+_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
+_OTHER_VALUE_BYTES = 16
+_TICK_NANOSECONDS = {"milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
+
+
+class Part:
+    def __init__(self, engine: Engine, store: KeyValueStore, key: str, stat: Stat) -> None:
+        self.engine = engine
+        self.store = store
+        self.object_key = key
+        self.stat = stat
+        self.location = store.location(key)
+        self.key = derive_key(self.location, stat)
+        with self.decoding(BrokenTableError):
+            footer = self.footer()
+            reader = self.open_reader(pa.BufferReader(b""), "us")
+            self.schema = plain_schema(reader.schema_arrow)
+            """With INT96 times in microseconds."""
+            self.leaves: dict[str, list[int]] = {name: [] for name in self.schema.names}
+            """The Parquet columns that make up each of ours."""
+            for leaf, path in enumerate(reader.column_paths):
+                self.leaves[path[0]].append(leaf)
+            self.int96_names = [
+                name
+                for name, leaves in self.leaves.items()
+                if any(footer.schema.column(leaf).physical_type == "INT96" for leaf in leaves)
+            ]
+            groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+            self.group_rows: list[int] = [group.num_rows for group in groups]
+            self.decoded_bytes = {
+                name: np.array([_decoded_bytes(group, leaves) for group in groups], np.int64)
+                for name, leaves in self.leaves.items()
+            }
+            """An estimate for each column, by row group."""
+        if len(self.leaves) < len(self.schema):
+            ((name, _),) = Counter(self.schema.names).most_common(1)
+            raise BrokenTableError(f"{self.location} has more than one column named {name!r}")
+        if min(self.group_rows, default=0) < 0:
+            raise BrokenTableError(f"{self.location} is corrupt: it has a negative count of rows")
+        self.nbytes = len(self.leaves) * (_SCHEMA_BYTES_PER_COLUMN + 8 * len(groups))
+
+    def footer(self) -> pq.FileMetaData:
+        return self.engine.cache.get(
+            (self.key, "footer"),
+            self._read_footer,
+            size=lambda footer: _PARSED_FOOTER_GROWTH * footer.serialized_size,
+        )
+
+    def written_schema(self) -> pa.Schema:
+        """With the dictionaries and views that `schema` has undone."""
+        return self.open_reader(pa.BufferReader(b""), "us").schema_arrow
+
+    def fetch(self, start: int, stop: int) -> Bytes:
+        if not 0 <= start <= stop <= self.stat.size:
+            raise CorruptDataError(f"{self.location} is corrupt: it refers to bytes past its end")
+        if start == stop:
+            return b""
+        # No evidence is gathered: our keys hold the version, so nothing needs checking later.
+        value = gather(None, lambda: self.store.read(self.object_key, slice(start, stop)))
+        if (
+            value is None
+            or len(value.data) != stop - start
+            or (value.stat.version, value.stat.size) != (self.stat.version, self.stat.size)
+        ):
+            raise ConflictError(f"{self.location} changed while open")
+        return value.data
+
+    def open_reader(self, source: Any, int96_unit: str, buffer_size: int = 0) -> pq.ParquetReader:
+        reader = pq.ParquetReader()
+        reader.open(
+            source,
+            metadata=self.footer(),
+            buffer_size=buffer_size,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
+            arrow_extensions_enabled=True,
+        )
+        return reader
+
+    def byte_ranges(self, group: int, names: Sequence[str]) -> list[tuple[int, int]]:
+        row_group, ranges = self.footer().row_group(group), []
+        for chunk in (row_group.column(leaf) for name in names for leaf in self.leaves[name]):
+            start = chunk.data_page_offset
+            if 0 < (chunk.dictionary_page_offset or 0) < start:
+                start = chunk.dictionary_page_offset
+            ranges.append((start, start + chunk.total_compressed_size))
+        return sorted(ranges)
+
+    def bounds(self, group: int, name: str) -> Bounds:
+        kind = bare_type(self.schema.field(name).type)
+        footer, leaves = self.footer(), self.leaves[name]
+        if holds_files(kind) and pa.types.is_struct(kind):
+            leaves = [leaves[kind.get_field_index("bytes")]]
+        if len(leaves) != 1:
+            return Bounds()
+        (leaf,) = leaves
+        is_optional = footer.schema.column(leaf).max_definition_level > 0
+        statistics = footer.row_group(group).column(leaf).statistics
+        if statistics is None:
+            return Bounds(is_optional)
+        nulls = statistics.null_count if statistics.has_null_count else None
+        if pa.types.is_nested(kind):
+            return Bounds(nulls != 0)
+        extremes = _extremes(statistics, kind) if statistics.has_min_max else (None, None)
+        return Bounds(is_optional and nulls != 0, nulls != self.group_rows[group], *extremes)
+
+    @contextlib.contextmanager
+    def decoding(self, failure: type[EngineError] = CorruptDataError) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            cause = " ".join(str(error).split())
+            raise failure(f"{self.location} cannot be read as Parquet: {cause}") from None
+
+    def _read_footer(self) -> pq.FileMetaData:
+        size = self.stat.size
+        guess = min(size, 64 << 10, max(size // 512, 1024))
+        tail = bytes(self.fetch(size - guess, size))
+        if tail.endswith(b"PARE"):
+            raise BrokenTableError(f"{self.location} is encrypted")
+        length = int.from_bytes(tail[-8:-4], "little") + 8
+        if not tail.endswith(MAGIC) or length > size:
+            raise BrokenTableError(f"{self.location} is truncated or not Parquet: it has no footer")
+        if length > MOST_FOOTER_BYTES:
+            limit = MOST_FOOTER_BYTES // MIB
+            raise BrokenTableError(f"{self.location} has a footer over the limit of {limit} MiB")
+        if length > guess:
+            tail = bytes(self.fetch(size - length, size - guess)) + tail
+        reader = pq.ParquetReader()
+        reader.open(pa.BufferReader(MAGIC + tail[-length:]))
+        return reader.metadata
+
+
+def open_part(engine: Engine, store: KeyValueStore, key: str, stat: Stat) -> Part:
+    identity = ("part", store, key, stat.size, stat.version, stat.modified_ns)
+    return engine.metadata.get(identity, lambda: Part(engine, store, key, stat))
+
+
+def _decoded_bytes(group: pq.RowGroupMetaData, leaves: list[int]) -> int:
+    def estimate(chunk: pq.ColumnChunkMetaData) -> int:
+        least = chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, _OTHER_VALUE_BYTES)
+        return min(max(least, chunk.total_uncompressed_size), 1 << 48)
+
+    return sum(estimate(group.column(leaf)) for leaf in leaves)
+
+
+def _extremes(statistics: pq.Statistics, kind: pa.DataType) -> tuple[Any, Any]:
+    if is_text(kind) or is_bytes(kind) or pa.types.is_date(kind):
+        return statistics.min_raw, statistics.max_raw
+    if pa.types.is_timestamp(kind) and statistics.physical_type == "INT64":
+        tick = _TICK_NANOSECONDS[json.loads(statistics.logical_type.to_json())["timeUnit"]]
+        return statistics.min_raw * tick, statistics.max_raw * tick
+    if (is_number(kind) and not pa.types.is_float16(kind)) or pa.types.is_boolean(kind):
+        return statistics.min, statistics.max
+    return None, None

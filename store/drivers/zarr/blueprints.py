@@ -1,0 +1,165 @@
+"""Blueprints of Zarr arrays and OME-Zarr pyramids."""
+
+import base64
+import math
+from dataclasses import replace
+from typing import Any
+
+import numcodecs
+import numpy as np
+from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
+
+from fsmount.store.arrays import units
+from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.blocks import chunks_for, extents
+from fsmount.store.arrays.description import MAX_CHUNK_BYTES, Axis, Channel, Description, Role
+from fsmount.store.drivers.blueprint import (
+    CODECS,
+    USUAL_LEVEL,
+    Blueprint,
+    Choices,
+    NewLevel,
+    encode_documents,
+    in_standard_order,
+    pixel_size,
+    portable_attributes,
+)
+from fsmount.store.drivers.zarr.documents import Documents, array_documents, group_documents
+from fsmount.store.errors import MetadataError, ViewError
+from fsmount.store.location import join
+
+_COARSEST_EDGE = 256
+_MOST_LEVELS = 32
+_OME_LENGTHS = ("angstrom", *(f"{p}meter" for p in ("pico", "nano", "micro", "milli", "centi", "")))
+_OME_TIMES = (*(f"{p}second" for p in ("pico", "nano", "micro", "milli", "")), "minute", "hour")
+
+
+def plain(array: Array, choices: Choices, version: int = 3) -> Blueprint:
+    choices.refuse(f"Zarr v{version}", "levels", *(["shards"] if version == 2 else []))
+    documents = _array(array.description, choices, version)
+    # Where there is no fill value, the specification leaves an unwritten chunk undefined.
+    has_no_fill = version == 2 and documents[".zarray"]["fill_value"] is None
+    return Blueprint(encode_documents(documents), (NewLevel(""),), stores_blank_chunks=has_no_fill)
+
+
+def as_image(array: Array) -> Array:
+    axes = array.description.axes
+    space = sum(axis.role is Role.SPACE for axis in axes)
+    channels = sum(axis.role is Role.CHANNEL for axis in axes)
+    if space not in (2, 3) or channels > 1 or len(axes) - space - channels > 1:
+        raise ViewError(
+            "OME-Zarr takes two or three space axes, and perhaps one of time and one of channels, "
+            f"not {', '.join(array.description.names)}; a view such as axes_t+z+y+x renames them"
+        )
+    if array.dtype.kind not in "biuf" or 0 in array.shape:
+        raise ViewError(f"OME-Zarr cannot hold {array.dtype} values of shape {array.shape}")
+    return in_standard_order(array)
+
+
+def pyramid(array: Array, choices: Choices) -> Blueprint:
+    """OME-Zarr 0.5."""
+    if choices.levels is not None and not 1 <= choices.levels <= _MOST_LEVELS:
+        raise ViewError(f"levels must be 1 to {_MOST_LEVELS}")
+    description = array.description
+    axes = tuple(map(_calibrated, description.axes))
+    choices = replace(choices, chunks=chunks_for(description, choices.chunks))
+    levels, datasets = [NewLevel("0")], []
+    documents: Documents = {}
+    while True:
+        path = levels[-1].path
+        own = _array(replace(description, axes=axes), choices, 3)
+        documents |= {join(path, name): content for name, content in own.items()}
+        steps = [
+            {"type": "scale", "scale": [axis.scale for axis in axes]},
+            {"type": "translation", "translation": [axis.origin for axis in axes]},
+        ]
+        datasets.append({"path": path, "coordinateTransformations": steps})
+        longest = max(axis.size for axis in axes if axis.role is Role.SPACE)
+        if longest <= (1 if choices.levels else _COARSEST_EDGE) or len(levels) == choices.levels:
+            break
+        levels.append(NewLevel(str(len(levels)), _next_factors(axes)))
+        axes = tuple(map(Axis.bin, axes, levels[-1].factors))
+    method = "mode" if description.is_label else "mean"
+    multiscale = {"axes": [*map(_ome_axis, axes)], "datasets": datasets, "type": method}
+    ome: dict[str, Any] = {"version": "0.5", "multiscales": [multiscale]}
+    if description.is_label:
+        ome["image-label"] = {}
+    if channels := next((axis.channels for axis in axes if axis.channels), None):
+        ome["omero"] = {"channels": [_ome_channel(channel, array.dtype) for channel in channels]}
+    documents |= group_documents(3, {"ome": ome})
+    return Blueprint(encode_documents(documents), tuple(levels), method)
+
+
+def _array(description: Description, choices: Choices, version: int) -> Documents:
+    dtype, chunks = description.dtype, chunks_for(description, choices.chunks)
+    attributes = portable_attributes(description)
+    settings = {"chunks": chunks, "compressors": _compressor(choices, version, dtype)}
+    if (fill := choices.fill_for(description)) is not None:
+        settings["fill_value"] = fill
+    if (missing := description.missing_value) is not None:  # as xarray spells it in each version
+        attributes.pop("_FillValue", None)
+        if version == 3 and dtype.kind == "f":
+            attributes["_FillValue"] = base64.b64encode(np.float64(missing).tobytes()).decode()
+        elif version == 3 or missing == 0:
+            attributes["_FillValue"] = missing.item()
+    if choices.shards is not None:
+        shards = settings["shards"] = extents(choices.shards, description.axes, chunks, "shards")
+        if any(shard % chunk for shard, chunk in zip(shards, chunks, strict=True)):
+            raise ViewError(f"shards {list(shards)} are not whole chunks of {list(chunks)}")
+        if math.prod(shards) * dtype.itemsize > MAX_CHUNK_BYTES:
+            raise ViewError(f"a decoded shard of {list(shards)} is over the limit of 2 GiB")
+    axes = tuple(map(_calibrated, description.axes))
+    try:
+        return array_documents(version, description.shape, dtype, axes, attributes, **settings)
+    except MetadataError as error:
+        raise ViewError(str(error)) from None
+
+
+def _compressor(choices: Choices, version: int, dtype: np.dtype) -> Any:
+    name, level = choices.codec_among(CODECS)
+    level = USUAL_LEVEL if level is None else level
+    inner: Any = name.removeprefix("blosc-")
+    if name == "none":
+        return None
+    if version == 2:
+        if inner != name:
+            return numcodecs.Blosc(inner, level)
+        return numcodecs.get_codec({"id": name, "level": level})
+    if inner != name:
+        return BloscCodec(cname=inner, clevel=level, shuffle="shuffle", typesize=dtype.itemsize)
+    return ZstdCodec(level=level) if name == "zstd" else GzipCodec(level=level)
+
+
+def _calibrated(axis: Axis) -> Axis:
+    """A flipped or uneven axis starts again from 0."""
+    scale, unit = pixel_size(axis)
+    origin = (axis.origin or 0.0) if scale == axis.scale else 0.0
+    return replace(axis, scale=scale, unit=unit, origin=origin, coordinate=None)
+
+
+def _next_factors(axes: tuple[Axis, ...]) -> tuple[int, ...]:
+    """Thick slices are left alone until the other axes have caught up."""
+    sizes = {
+        at: (axis.scale or 1.0) * (units.microns_per(axis.unit) or 1.0)
+        for at, axis in enumerate(axes)
+        if axis.role is Role.SPACE and axis.size > 1
+    }
+    finest = min(sizes.values())
+    return tuple(2 if sizes.get(at, math.inf) < 2 * finest else 1 for at in range(len(axes)))
+
+
+def _ome_axis(axis: Axis) -> dict[str, str]:
+    stated = {"name": axis.name, "type": (Role.TIME if axis.role is Role.ROW else axis.role).value}
+    for size_of, names in ((units.microns_per, _OME_LENGTHS), (units.seconds_per, _OME_TIMES)):
+        if name := {size_of(name): name for name in names}.get(size_of(axis.unit)):
+            return stated | {"unit": name}
+    return stated | ({"unit": axis.unit} if axis.unit else {})
+
+
+def _ome_channel(channel: Channel, dtype: np.dtype) -> dict[str, Any]:
+    """The specification wants a colour and a window for each."""
+    least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
+    start, end = channel.display_range or (least, most)
+    window = {"min": min(least, start), "max": max(most, end), "start": start, "end": end}
+    stated = {"color": bytes(channel.colour or (255, 255, 255)).hex().upper(), "window": window}
+    return stated | ({"label": channel.name} if channel.name else {})

@@ -1,0 +1,332 @@
+"""Object stores and plain HTTP, through obstore."""
+
+import base64
+import contextlib
+import functools
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import obstore
+from obstore import exceptions
+from obstore.store import HTTPStore
+
+from fsmount.store.codecs.compression import inflate
+from fsmount.store.errors import (
+    AccessDeniedError,
+    ConflictError,
+    CorruptDataError,
+    NotWritableError,
+    StalledError,
+    StoreError,
+)
+from fsmount.store.keys import derive_key
+from fsmount.store.kv.base import (
+    ANYTHING,
+    Bytes,
+    Expected,
+    KeyValueStore,
+    Listing,
+    Stat,
+    StoreOptions,
+    Value,
+)
+from fsmount.store.location import join, public_url, redact, split_user
+from fsmount.store.runtime.jobs import current_job
+
+Connect = Callable[..., Any]
+"""Makes an obstore store for a bucket or host, given `client_options` and `retry_config`."""
+
+PROBE_PREFIX = ".fsmount-probe-"
+_SLOWEST_UPLOAD_BYTES_PER_SECOND = 1 << 19
+_RESENDS = 8
+_STREAM_PIECE_BYTES = 1 << 16
+_LARGEST_OBJECT_WITHOUT_RANGES = 64 << 20
+_LARGEST_INFLATED_OBJECT = 1 << 31
+# Otherwise Google inflates a gzipped object itself, and sends it with no length.
+AS_STORED = {"Accept-Encoding": "gzip"}
+
+
+class ObjectStore(KeyValueStore):
+    _headers: Mapping[str, str] = {}
+
+    def __init__(self, url: str, prefix: str, connect: Connect, options: StoreOptions) -> None:
+        super().__init__(url)
+        self._prefix = prefix.strip("/")
+        self._options = options
+        self._use(connect)
+
+    def _use(self, connect: Connect) -> None:
+        self._connect = connect
+        # A little under `timeout`, so that the error which names the key comes first.
+        quiet = timedelta(seconds=self._options.timeout * 0.8)
+        with self._translating(""):
+            self._client = self._new_client(read_timeout=quiet, timeout=timedelta(days=1))
+        self._upload_client = functools.cache(
+            lambda seconds: self._new_client(timeout=timedelta(seconds=seconds))
+        )
+
+    def can_compare_and_swap(self) -> bool:
+        """Tried rather than assumed: some S3 clones accept a condition and ignore it."""
+        key = PROBE_PREFIX + uuid.uuid4().hex
+        self._write(key, b"1", ANYTHING)
+        try:
+            first = self._stat(key)
+            if first is None or first.version is None:
+                return False
+            # Judged by its effect, since a resent write may have collided with itself.
+            with contextlib.suppress(ConflictError, _UnimplementedError):
+                self._write(key, b"22", first.version)
+            if (second := self._stat(key)) is None or second.size != 2:
+                return False
+            return self._refuses(key, first.version) and self._refuses(key, None)
+        finally:
+            with contextlib.suppress(StoreError), self._translating(key):
+                obstore.delete(self._client, self._path(key))
+
+    def _refuses(self, key: str, expect: Expected) -> bool:
+        try:
+            self._write(key, b"333", expect)
+        except (ConflictError, _UnimplementedError) as error:
+            return isinstance(error, ConflictError)
+        return False
+
+    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+        with self._translating(key), self._allowing_absence():
+            response = self._get(key, part)
+            stat = self._stat_of(response.meta)
+            start, stop = response.range
+            self._check_size(key, stop - start, limit)
+            encoding = response.attributes.get("Content-Encoding", "identity")
+            data = _receive(response)
+            if len(data) != stop - start:
+                raise StoreError(f"{self.describe(key)}: got {len(data)} of {stop - start} bytes")
+            if encoding == "gzip":
+                return Value(self._gunzip(key, part, data, limit), stat)
+            return Value(data, stat)
+        return None
+
+    def _gunzip(self, key: str, part: slice | None, data: bytes, limit: int | None) -> bytes:
+        if part:
+            raise StoreError(f"{self.describe(key)} is served gzipped, which breaks range reads")
+        try:
+            return inflate(data, limit or _LARGEST_INFLATED_OBJECT)
+        except CorruptDataError as error:
+            raise CorruptDataError(f"{self.describe(key)}: {error}") from None
+
+    def _stat(self, key: str) -> Stat | None:
+        if not self._path(key):
+            return None
+        with self._translating(key), self._allowing_absence():
+            return self._stat_of(obstore.head(self._client, self._path(key)))
+        return None
+
+    def _list(self, folder: str) -> Listing | None:
+        path = self._path(folder)
+        try:
+            with self._translating(folder):
+                found = obstore.list_with_delimiter(self._client, path or None)
+        except StoreError as error:
+            if re.search(
+                "AccessDenied|AuthorizationPermissionMismatch", str(error)
+            ):  # public buckets often allow reading only
+                return None
+            raise
+        files = {
+            meta["path"].rpartition("/")[2]: self._stat_of(meta)
+            for meta in found["objects"]
+            if meta["path"] != path  # a console's marker for the folder itself
+        }
+        return Listing(
+            {prefix.rpartition("/")[2] for prefix in found["common_prefixes"]},
+            {name: stat for name, stat in files.items() if not name.startswith(PROBE_PREFIX)},
+        )
+
+    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
+        mode: Any = "overwrite" if expect is ANYTHING else self._condition(key, expect)
+        # obstore reports no upload progress, so allow time by size; one client per power of two.
+        extra = (1 << (len(data) // _SLOWEST_UPLOAD_BYTES_PER_SECOND).bit_length()) - 1
+        current_job().note_progress(quiet_for=extra)
+        with self._translating(key):
+            client = self._upload_client(self._options.timeout * 0.8 + extra)
+            for resends_left in reversed(range(_RESENDS + 1)):
+                try:
+                    obstore.put(client, self._path(key), data, mode=mode, use_multipart=False)
+                    return
+                except exceptions.GenericError as error:
+                    # MinIO hangs up after a refusal, which cuts off the connection's next write.
+                    if not (resends_left and "kind: Interrupted" in str(error)):
+                        raise
+
+    def _delete(self, key: str) -> None:
+        with self._translating(key), contextlib.suppress(FileNotFoundError):
+            obstore.delete(self._client, self._path(key))
+
+    def _condition(self, key: str, expect: str | None) -> Any:
+        return "create" if expect is None else {"e_tag": expect}
+
+    def _get(self, key: str, part: slice | None) -> Any:
+        options: Any = {}
+        if part:
+            options["range"] = (
+                (part.start, part.stop) if part.start >= 0 else {"suffix": -part.start}
+            )
+        return obstore.get(self._client, self._path(key), options=options)
+
+    def _stat_of(self, meta: Any) -> Stat:
+        modified_ns = int(meta["last_modified"].timestamp()) * 10**9
+        return Stat(meta["size"], meta["e_tag"], modified_ns)
+
+    def _path(self, key: str) -> str:
+        return join(self._prefix, key)
+
+    def _new_client(self, **client_options: timedelta) -> Any:
+        timeout = timedelta(seconds=self._options.timeout)
+        return self._connect(
+            client_options={
+                "allow_http": True,
+                "connect_timeout": timeout / 3,
+                "default_headers": dict(self._headers),
+                **client_options,
+            },
+            retry_config={
+                "max_retries": 5,
+                "retry_timeout": timeout / 3,
+                "backoff": {
+                    "init_backoff": timedelta(milliseconds=50),
+                    "max_backoff": max(timeout / 10, timedelta(milliseconds=100)),
+                    "base": 3,
+                },
+            },
+        )
+
+    @contextlib.contextmanager
+    def _allowing_absence(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            if 404 not in self._options.missing:
+                raise
+        except exceptions.PermissionDeniedError:
+            if 403 not in self._options.missing:
+                raise
+
+    @contextlib.contextmanager
+    def _translating(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.BaseError, OSError, ValueError, NotImplementedError) as error:
+            if re.search(r"kind: Timeout|TimedOut", str(error)):
+                raise StalledError(f"{self.describe(key)}: the server stopped answering") from None
+            kind = _ERROR_KINDS.get(type(error), StoreError)
+            if re.search(r"status code: (400|501)", str(error)):
+                kind = _UnimplementedError
+            elif "redirect without LOCATION" in str(error):
+                kind = BareRedirectError
+            raise kind(f"{self.describe(key)}: {_cause(error)}") from None
+
+
+class BareRedirectError(StoreError):
+    """S3's answer for a bucket that is in another region."""
+
+
+class _RangesUnsupportedError(StoreError):
+    pass
+
+
+class _UnimplementedError(StoreError):
+    """The server did not understand the request."""
+
+
+_ERROR_KINDS: dict[type[Exception], type[StoreError]] = {
+    exceptions.PermissionDeniedError: AccessDeniedError,
+    exceptions.UnauthenticatedError: AccessDeniedError,
+    exceptions.PreconditionError: ConflictError,
+    exceptions.AlreadyExistsError: ConflictError,
+    exceptions.NotSupportedError: _RangesUnsupportedError,
+}
+
+
+class HttpStore(ObjectStore):
+    """A web server: no listing and no writes."""
+
+    def __init__(self, url: str, options: StoreOptions) -> None:
+        user, address = split_user(url)
+        try:
+            parts = urlsplit(address)
+        except ValueError as error:
+            raise StoreError(f"{public_url(url)}: {error}") from None
+        host = parts._replace(path="", fragment="").geturl()
+        connect = functools.partial(HTTPStore.from_url, host)
+        if parts.hostname == "storage.googleapis.com":
+            self._headers = AS_STORED
+        if user:  # obstore would drop it
+            token = base64.b64encode(unquote_to_bytes(user if ":" in user else f"{user}:"))
+            self._headers = {**self._headers, "Authorization": f"Basic {token.decode()}"}
+        super().__init__(url, unquote(parts.path), connect, options)
+        self.login = derive_key(user, parts.query) if user or parts.query else ""
+
+    def allow_writes(self, *, single_writer: bool) -> None:
+        raise NotWritableError(f"{self.url} is a web server, which cannot be written to")
+
+    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+        try:
+            return super()._read(key, part, limit)
+        except _RangesUnsupportedError:  # as with `python -m http.server`
+            stat = self._stat(key)
+            if part is None or (stat and stat.size > _LARGEST_OBJECT_WITHOUT_RANGES):
+                raise
+        value = super()._read(key, None, _LARGEST_OBJECT_WITHOUT_RANGES)
+        return value and Value(value.data[part], value.stat)
+
+    def _delete(self, key: str) -> None:
+        self.allow_writes(single_writer=True)
+
+    def _list(self, folder: str) -> None:
+        return None
+
+
+def split_bucket(url: str) -> tuple[str, str]:
+    """The bucket and the prefix of an S3 or GCS URL."""
+    if public_url(url) != url:
+        raise StoreError(f"{public_url(url)}: give credentials in the environment, not in the URL")
+    bucket, _, prefix = url.partition("://")[2].partition("/")
+    if not bucket:
+        raise StoreError(f"{url} names no bucket")
+    return bucket, prefix
+
+
+def public_settings(**settings: str | bool | None) -> dict[str, str]:
+    """For `KeyValueStore.settings`."""
+    return {
+        name: public_url(value) if isinstance(value, str) else "true"
+        for name, value in settings.items()
+        if value
+    }
+
+
+def _receive(response: Any) -> bytes:
+    job = current_job()
+    pieces = []
+    for piece in response.stream(_STREAM_PIECE_BYTES):
+        pieces.append(piece)
+        job.note_progress()
+    return b"".join(pieces)
+
+
+def _cause(error: Exception) -> str:
+    """The useful part of obstore's many-line message, without secrets."""
+    summary, _, details = str(error).partition("\n\nDebug source:")
+    if "Error performing token request" in summary:
+        return "no credentials were found or accepted; for a public bucket add -o anon"
+    if "Content-Length Header missing" in summary:
+        return "the server does not say how long its answers are (no Content-Length)"
+    if status := re.search(r"status code: (\d{3}[\w ]*)", summary):
+        code = re.search(r"<Code>(\w+)</Code>", summary)
+        return f"the server answered {status[1].strip()}" + (f" ({code[1]})" if code else "")
+    if reason := re.search(r'message: "([^"]+)"|error: "([^"]+)"', details):
+        return redact(reason[1] or reason[2])
+    return redact(" ".join(summary.split()))

@@ -1,0 +1,3 @@
+"""Icechunk repositories. Recognising one must not import the library."""
+
+ICECHUNK_BRANCH = "refs/branch.main/ref.json"

@@ -1,0 +1,215 @@
+"""An Icechunk repository: its main branch, with earlier snapshots under `.history/`.
+
+The library writes chunks, manifests and snapshots, but we move the branch ourselves, by
+compare-and-swap on its one small file. On a local disk the library would take no lock for that
+and sync nothing, and anywhere it could not say whether a commit that failed had landed.
+"""
+
+import ctypes
+import functools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+
+import icechunk
+
+from fsmount.store.errors import AccessDeniedError, CorruptDataError, NotWritableError, StoreError
+from fsmount.store.kv.backoff import attempts
+from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
+from fsmount.store.kv.icechunk.session import Library, SessionStore
+from fsmount.store.kv.layer import Layer, Pinned, ask_below
+from fsmount.store.location import join
+from fsmount.store.runtime.evidence import gather
+from fsmount.store.runtime.jobs import current_job
+
+HISTORY = ".history"
+_LOG = "log.txt"
+_PAUSE_SECONDS = 0.25
+_OPEN_SNAPSHOTS = 16
+_PATIENCE_FOR_MANIFESTS = 10
+"""In timeouts: writing an array's manifest is one step, however many chunks it has."""
+
+
+class IcechunkStore(Layer):
+    is_atomic = True
+    unlisted_folders = frozenset({HISTORY})
+
+    def __init__(
+        self,
+        files: KeyValueStore,
+        cached: KeyValueStore,
+        options: StoreOptions,
+        cache_snapshot: Callable[[KeyValueStore], KeyValueStore],
+    ) -> None:
+        """`files` is the repository's own folder, and `cached` the same behind any disk cache."""
+        super().__init__(cached)
+        self._files = files
+        self._cache_snapshot = cache_snapshot
+        self._library = Library(files, options)
+        self._tip = Pinned(lambda: self._read_branch(self.below)[0])
+        self._visited: set[str] = set()
+        self._snapshot = functools.lru_cache(_OPEN_SNAPSHOTS)(self._open_snapshot)
+
+    def allow_writes(self, *, single_writer: bool) -> None:
+        self.below.allow_writes(single_writer=single_writer)
+
+    def can_compare_and_swap(self) -> bool:
+        return self._files.can_compare_and_swap()
+
+    def why_read_only(self, path: str) -> str | None:
+        return "it is an earlier snapshot" if path.partition("/")[0] == HISTORY else None
+
+    def change_atomically(self, change: Callable[[KeyValueStore], None], message: str) -> None:
+        message = message.encode(errors="replace").decode()
+        try:
+            for _ in attempts(self.url, first_pause=0.005):
+                if gather(None, functools.partial(self._try_commit, change, message)):
+                    return
+        finally:
+            self._tip.forget()
+
+    def _try_commit(self, change: Callable[[KeyValueStore], None], message: str) -> bool:
+        """False if another commit came first and `change` has to run again."""
+        library, repository = self._library, self._library.repository
+        session = library.call(self.url, lambda: repository.writable_session_async("main"))
+        draft = SessionStore(library, self.url, session.snapshot_id, session)
+        change(draft)
+        if not draft.written:
+            return True
+        if reason := next(filter(None, map(self.why_read_only, draft.written)), None):
+            raise NotWritableError(f"{self.describe(HISTORY)} cannot be written: {reason}")
+        tip, version = self._read_branch(self._files)
+        if tip != session.snapshot_id and not self._rebase(session, draft, tip):
+            return False
+        patience = _PATIENCE_FOR_MANIFESTS * library.timeout
+        snapshot = library.call(
+            self.url, lambda: session.flush_async(message), extra_seconds=patience
+        )
+        if not self.is_remote:
+            _sync_disk(self._files.url)
+        return self._move_branch(tip, version, snapshot)
+
+    def _rebase(self, session: icechunk.Session, draft: SessionStore, tip: str) -> bool:
+        """Spares a large save from being uploaded again because of a commit elsewhere."""
+        try:
+            self._library.call(self.url, lambda: session.rebase_async(icechunk.ConflictDetector()))
+        except icechunk.RebaseFailedError:
+            return False
+        if session.snapshot_id != tip:
+            return False
+        # Icechunk compares only what was written, but the change also rests on what it read.
+        now = SessionStore(self._library, self.url, tip)
+        return all(
+            (stat.version if (stat := now.stat(key)) else None) == version
+            for key, version in draft.seen.items()
+            if key not in draft.written or key.endswith("zarr.json")
+        )
+
+    def _move_branch(self, parent: str, version: str | None, snapshot: str) -> bool:
+        """A failed write may have landed, or may yet: only a branch that has moved settles it."""
+        content = json.dumps({"snapshot": snapshot}, separators=(",", ":")).encode()
+        deadline, is_in_doubt = time.monotonic() + self._library.timeout, False
+        while True:
+            try:
+                self.below.write(ICECHUNK_BRANCH, content, expect=version)
+            except StoreError as error:
+                if isinstance(error, AccessDeniedError) and not is_in_doubt:
+                    raise
+                failure, is_in_doubt = error, True
+            else:
+                return True
+            try:
+                tip, version = self._read_branch(self._files)
+                if tip != parent:
+                    return snapshot in self._ancestors(tip, until=parent)
+            except StoreError as error:
+                failure = error
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"{failure}; the commit has landed if {HISTORY}/{_LOG} comes to list {snapshot}"
+                )
+            time.sleep(_PAUSE_SECONDS)
+
+    def _read_branch(self, files: KeyValueStore) -> tuple[str, str | None]:
+        """The main branch's snapshot, and the version of the file that names it."""
+        where, value = files.describe(ICECHUNK_BRANCH), files.read(ICECHUNK_BRANCH, limit=1 << 16)
+        if value is None:
+            raise StoreError(f"{where} has vanished")
+        try:
+            snapshot = json.loads(bytes(value.data))["snapshot"]
+            if not snapshot.isalnum():
+                raise ValueError
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise CorruptDataError(f"{where} does not name a snapshot") from None
+        return snapshot, value.stat.version or ""
+
+    def _ancestors(self, snapshot: str | None, *, until: str | None = None) -> Iterator[str]:
+        while snapshot and snapshot != until:
+            yield snapshot
+            snapshot = self._library.snapshot(snapshot).parent_id
+            current_job().note_progress()
+
+    def _open_snapshot(self, snapshot: str) -> KeyValueStore:
+        store = SessionStore(self._library, self.describe(join(HISTORY, snapshot)), snapshot)
+        return self._cache_snapshot(store)
+
+    def _locate(self, key: str) -> tuple[KeyValueStore | None, str]:
+        """The snapshot that `key` is in, and the key within it."""
+        first, _, rest = key.partition("/")
+        if first != HISTORY:
+            return self._snapshot(self._tip.get()), key
+        name, _, rest = rest.partition("/")
+        if name not in self._visited and name not in self._ancestors(self._tip.get()):
+            return None, rest
+        self._visited.add(name)
+        return self._snapshot(name), rest
+
+    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+        if key == join(HISTORY, _LOG):
+            log = self._log()
+            return Value(self._cut(key, log.data, part, limit), log.stat)
+        snapshot, within = self._locate(key)
+        return ask_below(lambda: snapshot.read(within, part, limit=limit)) if snapshot else None
+
+    def _stat(self, key: str) -> Stat | None:
+        if key == join(HISTORY, _LOG):
+            return self._log().stat
+        snapshot, within = self._locate(key)
+        return ask_below(lambda: snapshot.stat(within)) if snapshot else None
+
+    def _list(self, folder: str) -> Listing | None:
+        if folder == HISTORY:
+            return Listing(set(self._ancestors(self._tip.get())), {_LOG: self._log().stat})
+        snapshot, within = self._locate(folder)
+        return ask_below(lambda: snapshot.list(within)) if snapshot else Listing()
+
+    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
+        self.change_atomically(
+            lambda draft: draft.write(key, data, expect=expect), f"fsmount: {key}"
+        )
+
+    def _log(self) -> Value:
+        """A line for each snapshot, newest first: its name, time and message."""
+        commits = [self._library.snapshot(name) for name in self._ancestors(self._tip.get())]
+        text = "".join(
+            f"{commit.id}  {commit.written_at:%FT%TZ}  {' '.join(commit.message.split())}\n"
+            for commit in commits
+        ).encode()
+        modified_ns = int(commits[0].written_at.timestamp()) * 10**9
+        return Value(text, Stat(len(text), commits[0].id, modified_ns))
+
+
+def _sync_disk(folder: str) -> None:
+    """The whole file system, since the library does not say which files it wrote."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise StoreError(f"{folder}: {error.strerror}") from None
+    current_job().note_progress()

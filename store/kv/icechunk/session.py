@@ -1,0 +1,239 @@
+"""The Icechunk library behind blocking calls, and one of its sessions as a key-value store."""
+
+import asyncio
+import hashlib
+import itertools
+import json
+import math
+import re
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import icechunk
+from zarr.abc.store import RangeByteRequest
+from zarr.core.buffer import cpu
+from zarr.core.sync import sync
+
+from fsmount.store.errors import AccessDeniedError, CorruptDataError, StalledError, StoreError
+from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
+from fsmount.store.kv.layer import Layer, ask_below
+from fsmount.store.kv.local import LocalStore
+from fsmount.store.location import join, redact
+from fsmount.store.runtime.jobs import current_job
+
+T = TypeVar("T")
+
+METADATA = "zarr.json"
+_SLOWEST_BYTES_PER_SECOND = 1 << 19
+_CHUNK_KEY = re.compile(r"(^|/)c(/\d+)*$")
+_OTHER_CHUNK_KEY = re.compile(r"(^|/)(c\.)?\d[\d.]*$")
+
+
+class Library:
+    """Opens the repository on first use, so that a warm disk cache needs no server."""
+
+    def __init__(self, files: KeyValueStore, options: StoreOptions) -> None:
+        self.files = files
+        self.timeout = options.timeout
+        self._repository: icechunk.Repository | None = None
+        self._snapshots: dict[str, icechunk.SnapshotInfo] = {}
+        icechunk.set_logs_filter("off")  # it would warn of the lost commits that our lock prevents
+
+    @property
+    def repository(self) -> icechunk.Repository:
+        if self._repository is None:
+            storage, config = _storage(self.files, self.timeout)
+            self._repository = self.call(
+                self.files.url, lambda: icechunk.Repository.open_async(storage, config)
+            )
+        return self._repository
+
+    def snapshot(self, name: str) -> icechunk.SnapshotInfo:
+        if name not in self._snapshots:
+            repository = self.repository
+            self._snapshots[name] = self.call(
+                self.files.url, lambda: repository.lookup_snapshot_async(name)
+            )
+        return self._snapshots[name]
+
+    def call(self, where: str, start: Callable[[], Awaitable[T]], *, extra_seconds: float = 0) -> T:
+        """The library reports no progress, so slow steps say how much longer they may take."""
+
+        async def run() -> T:
+            # A little under `timeout`, so that the error which names the key comes first.
+            return await asyncio.wait_for(start(), self.timeout * 0.8 + extra_seconds)
+
+        current_job().note_progress(quiet_for=extra_seconds)
+        try:
+            return sync(run())
+        except TimeoutError:
+            raise StalledError(f"{where}: the server stopped answering") from None
+        except icechunk.RebaseFailedError:
+            raise
+        except (icechunk.IcechunkError, ValueError) as error:
+            cause = redact(" ".join(str(error).partition("context:")[0].replace("|", " ").split()))
+            kind = AccessDeniedError if "AccessDenied" in str(error) else StoreError
+            raise kind(f"{where}: {cause.removeprefix('x ')[:300]}") from None
+
+
+def _storage(files: Any, timeout: float) -> tuple[icechunk.Storage, icechunk.RepositoryConfig]:
+    if isinstance(files, LocalStore):
+        storage = icechunk.local_filesystem_storage(files.root)
+    else:
+        ask_below(lambda: files.stat(ICECHUNK_BRANCH))  # settles the bucket's region
+        provider = files.access.get("credential_provider")
+        storage = icechunk.s3_storage(
+            bucket=files.bucket,
+            prefix=files.prefix.strip("/") or None,
+            region=files.access["region"],
+            endpoint_url=files.access.get("endpoint"),
+            allow_http=True,
+            force_path_style="endpoint" in files.access,
+            network_stream_timeout_seconds=math.ceil(timeout),
+            anonymous=provider is None or None,
+            get_credentials=provider and _Credentials(provider),
+        )
+    settings = icechunk.StorageSettings(
+        retries=icechunk.StorageRetriesSettings(5, 50, math.ceil(100 * timeout))
+    )
+    if not files.is_remote:  # by default it reads each file in five pieces
+        settings = icechunk.StorageSettings(icechunk.StorageConcurrencySettings(1))
+    return storage, icechunk.RepositoryConfig(storage=settings)
+
+
+class _Credentials:
+    """Icechunk pickles what it is to call, so this holds only a number."""
+
+    _providers: dict[int, Callable[[], dict[str, Any]]] = {}  # noqa: RUF012
+
+    def __init__(self, provider: Callable[[], dict[str, Any]]) -> None:
+        self._number = id(provider)
+        self._providers[self._number] = provider
+
+    def __call__(self) -> icechunk.S3StaticCredentials:
+        found = self._providers[self._number]()
+        return icechunk.S3StaticCredentials(
+            found["access_key_id"], found["secret_access_key"], found["token"], found["expires_at"]
+        )
+
+
+class SessionStore(Layer):
+    """One snapshot or, given a writable `session`, a commit being drafted on top of it.
+
+    Icechunk does not show a chunk's own version, so the snapshot's name stands for it.
+    """
+
+    def __init__(
+        self, library: Library, url: str, snapshot: str, session: icechunk.Session | None = None
+    ) -> None:
+        super().__init__(library.files, url)
+        self._library = library
+        self._snapshot = snapshot
+        self._opened = session.store if session else None
+        self._is_draft = session is not None
+        self.seen: dict[str, str | None] = {}
+        """In a draft, the version first found at each key that was read."""
+        self.written: dict[str, str] = {}
+        self._write_numbers = itertools.count()
+        self._key_locks: dict[str, threading.Lock] = {}
+
+    @property
+    def _store(self) -> icechunk.IcechunkStore:
+        if self._opened is None:
+            repository = self._library.repository
+            self._opened = self._library.call(
+                self.url, lambda: repository.readonly_session_async(snapshot_id=self._snapshot)
+            ).store
+        return self._opened
+
+    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+        if _is_metadata(key):
+            value = self._metadata(key)
+            return value and Value(self._cut(key, value.data, part, limit), value.stat)
+        if (stat := self._stat(key)) is None:
+            return None
+        # Clipped here, because Icechunk answers a range past the end with the last byte.
+        start, stop, _ = (part or slice(None)).indices(stat.size)
+        self._check_size(key, stop - start, limit)
+        if start >= stop:
+            return Value(b"", stat)
+        data = self._get(key, RangeByteRequest(start, stop), stop - start)
+        if data is None or len(data) != stop - start:
+            raise CorruptDataError(f"{self.describe(key)} is shorter than its manifest says")
+        self._count(requests=1, bytes_read=len(data))
+        return Value(data, stat)
+
+    def _stat(self, key: str) -> Stat | None:
+        if _is_metadata(key):
+            value = self._metadata(key)
+            return value.stat if value else None
+        if not _CHUNK_KEY.search(key):
+            if _OTHER_CHUNK_KEY.search(key):  # "absent" would be taken for the fill value
+                raise StoreError(f"{self.describe(key)}: Icechunk holds only keys like c/0/0")
+            return None
+        store = self._store
+
+        async def size_if_any() -> int:
+            try:
+                return await store.getsize(key)
+            except KeyError:
+                return 0
+
+        size = self._library.call(self.describe(key), size_if_any)
+        return self._found(key, size, self.written.get(key, self._snapshot) if size else None)
+
+    def _metadata(self, key: str) -> Value | None:
+        """Versioned by content, so that commits elsewhere leave it valid."""
+        data = self._get(key, None, 0)
+        version = None if data is None else hashlib.blake2b(data, digest_size=16).hexdigest()
+        stat = self._found(key, len(data or b""), version)
+        return Value(data or b"", stat) if stat else None
+
+    def _found(self, key: str, size: int, version: str | None) -> Stat | None:
+        if self._is_draft:
+            self.seen.setdefault(key, version)
+        if version is None:
+            return None
+        written_at = self._library.snapshot(self._snapshot).written_at
+        return Stat(size, version, round(written_at.timestamp() * 1e6) * 1000)
+
+    def _get(self, key: str, span: RangeByteRequest | None, size: int) -> Bytes | None:
+        store = self._store
+        found = self._library.call(
+            self.describe(key),
+            lambda: store.get(key, cpu.buffer_prototype, span),
+            extra_seconds=size // _SLOWEST_BYTES_PER_SECOND,
+        )
+        return None if found is None else found.as_numpy_array().data
+
+    def _list(self, folder: str) -> Listing:
+        """Groups and arrays only: listing chunks would read every manifest."""
+        listing, store = Listing(), self._store
+        if own := self._metadata(join(folder, METADATA)):
+            listing.files[METADATA] = own.stat
+            if json.loads(bytes(own.data)).get("node_type") == "array":
+                return listing
+
+        async def names() -> set[str]:
+            return {name async for name in store.list_dir(folder)}
+
+        listing.folders = self._library.call(self.describe(folder), names) - {METADATA}
+        return listing
+
+    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
+        store, value = self._store, cpu.Buffer.from_bytes(data)
+        with self._key_locks.setdefault(key, threading.Lock()):
+            self._check_version(key, expect)
+            self._library.call(
+                self.describe(key),
+                lambda: store.set(key, value),
+                extra_seconds=len(data) // _SLOWEST_BYTES_PER_SECOND,
+            )
+            self.written[key] = f"draft-{next(self._write_numbers)}"
+        self._count(requests=1, bytes_written=len(data))
+
+
+def _is_metadata(key: str) -> bool:
+    return key.rpartition("/")[2] == METADATA

@@ -1,0 +1,125 @@
+"""From a path or URL to its store."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+from dataclasses import replace
+from urllib.parse import unquote
+
+from fsmount.store.errors import AccessDeniedError, StoreError
+from fsmount.store.kv.base import KeyValueStore, StoreOptions
+from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
+from fsmount.store.kv.local import LocalStore
+from fsmount.store.location import public_url
+
+_AZURE_SCHEMES = ("az", "azure", "abfs", "abfss")
+# Neuroglancer names the format before or after the URL. We detect it.
+_FORMAT_NAME = re.compile(
+    r"^(precomputed|zarr[23]?|n5)://|/?\|(neuroglancer-precomputed|zarr[23]?|n5|icechunk):?$"
+)
+_INSIDE_ZIP = re.compile(
+    r"(?P<outer>[^?]*?[^/?]\.(zip|ozx))(/(?P<folder>[^?]*))?(?P<query>\?.*)?", re.I
+)
+
+
+def open_store(source: str, options: StoreOptions) -> KeyValueStore:
+    """The store that a path or URL names."""
+    source = _plain_source(source)
+    if archive := _open_zip(source, options):
+        return archive
+    store = _open_files(source, options)
+    cached = _with_disk_cache(store, options, source)
+    if _is_icechunk(cached):
+        try:
+            from fsmount.store.kv.icechunk.repository import IcechunkStore
+        except ModuleNotFoundError as error:
+            raise StoreError(
+                f"{store.url} is an Icechunk repository, which needs {error.name}: "
+                "pip install 'fsmount[icechunk]'"
+            ) from None
+        for_ever = functools.partial(_with_disk_cache, options=replace(options, ttl=math.inf))
+        return IcechunkStore(store, cached, options, for_ever)
+    return cached
+
+
+def url_of(source: str) -> str:
+    """The `url` that the store of this source would have, without opening it."""
+    source = _plain_source(source)
+    scheme, is_url, rest = source.partition("://")
+    if not is_url:
+        return os.path.realpath(source)
+    if scheme in _AZURE_SCHEMES:
+        source = "az://" + re.sub(r"^([^/:@]*)@[^/?]*", r"\1", rest)
+    return public_url(source).rstrip("/")
+
+
+def _with_disk_cache(
+    store: KeyValueStore, options: StoreOptions, source: str = ""
+) -> KeyValueStore:
+    """`source` as it was given: a query or a user's name may change what a server answers."""
+    if not store.is_remote or (options.cache_dir is None and options.cache_size is None):
+        return store
+    from fsmount.store.kv.cached import CachedStore
+
+    return CachedStore(store, options, source if public_url(source) != source else "")
+
+
+def _plain_source(source: str) -> str:
+    source = _FORMAT_NAME.sub("", source)
+    source = re.sub(r"^\w+://", lambda scheme: scheme[0].lower(), source)
+    return unquote(source.removeprefix("file://")) if source.startswith("file://") else source
+
+
+def _open_files(source: str, options: StoreOptions) -> KeyValueStore:
+    scheme, is_url, _ = source.partition("://")
+    if not is_url:
+        return LocalStore(source, options)
+    if scheme in ("s3", "s3a"):
+        from fsmount.store.kv.cloud.s3 import S3Store
+
+        return S3Store(source, options)
+    if scheme in ("gs", "gcs"):
+        from fsmount.store.kv.cloud.gcs import GcsStore
+
+        return GcsStore(source, options)
+    if scheme in _AZURE_SCHEMES:
+        from fsmount.store.kv.cloud.azure import AzureStore
+
+        return AzureStore(source, options)
+    if scheme in ("http", "https"):
+        from fsmount.store.kv.cloud.objects import HttpStore
+
+        return HttpStore(source, options)
+    if scheme == "memory":
+        from fsmount.store.kv.memory import MemoryStore
+
+        return MemoryStore(source)
+    from fsmount.store.kv.fsspec import FsspecStore
+
+    return FsspecStore(source)
+
+
+def _open_zip(source: str, options: StoreOptions) -> KeyValueStore | None:
+    """None unless a file that is named like a zip lies on the path: it could be a folder."""
+    match = _INSIDE_ZIP.fullmatch(source)
+    if not match or "::" in source:  # fsspec's own way into archives
+        return None
+    outer = match["outer"] + (match["query"] or "")
+    if "://" not in outer and not os.path.isfile(outer):
+        return None
+    files = _with_disk_cache(_open_files(outer, options), options, outer)
+    if files.stat("") is None:
+        return None
+    from fsmount.store.kv.zipped import ZipStore
+
+    return ZipStore(files, (match["folder"] or "").strip("/"))
+
+
+def _is_icechunk(store: KeyValueStore) -> bool:
+    """Costs one `stat`. S3 answers 403 for an absent key where listing is denied."""
+    if isinstance(store, LocalStore) or store.url.startswith(("s3://", "s3a://")):
+        with contextlib.suppress(AccessDeniedError if store.is_remote else StoreError):
+            return store.stat(ICECHUNK_BRANCH) is not None
+    return False

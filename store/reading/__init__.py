@@ -1,0 +1,1 @@
+"""Reading an array in the order of a file."""

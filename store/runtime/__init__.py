@@ -1,0 +1,1 @@
+"""What all datasets share: the memory budget, the caches, spill space, threads and deadlines."""

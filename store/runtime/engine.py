@@ -1,0 +1,63 @@
+"""The resources that all datasets of one mount share: memory, threads, spill space and time."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from fsmount.store.location import Location
+from fsmount.store.runtime.cache import Cache
+from fsmount.store.runtime.expiry import Expiries
+from fsmount.store.runtime.memory import Allowance, Buffers
+from fsmount.store.runtime.spill import SpillArea
+from fsmount.store.runtime.workers import Workers
+
+MIB = 1 << 20
+
+
+class Engine:
+    """However many datasets are open, they must stay within one budget.
+
+    A quarter of `memory` is for work in flight, a sixteenth for metadata, and the rest caches.
+    """
+
+    def __init__(
+        self,
+        *,
+        memory: int,
+        state_dir: Path,
+        spill_size: int = 0,
+        ttl: float = 60.0,
+        timeout: float = 30.0,
+    ) -> None:
+        self.memory = memory
+        self.state_dir = state_dir
+        self.ttl = ttl
+        self.timeout = timeout
+        self.workers = Workers(timeout)
+        self.spill = SpillArea(state_dir / "spill", spill_size)
+        self.working_memory = memory // 4
+        self.reserve = Allowance(self.working_memory).reserve
+        self.reserve_ahead = Allowance(self.working_memory).reserve
+        """For read-ahead, which would otherwise outrun the disk that its tiles spill to."""
+        self.largest_slab = min(memory // 8, 256 * MIB)
+        self.reserve_slab = Allowance(self.largest_slab).reserve
+        """Apart from `reserve`, which making a slab may call for its chunks."""
+        self.buffers = Buffers(self.largest_slab)
+        self.metadata = Cache(memory // 16, self.workers)
+        self.cache = Cache(memory * 11 // 16, self.workers, self.spill)
+        self._expiries = Expiries()
+
+    def not_before(self, sources: Iterable[Location]) -> float:
+        """Cached data of these datasets counts only if it was true at this time or later."""
+        return self._expiries.not_before(sources)
+
+    def expire_all(self) -> None:
+        self._expiries.expire_all(time.monotonic())
+
+    def expire(self, sources: Iterable[Location], *, older_than: float) -> None:
+        """Have data cached more than `older_than` seconds ago checked before its next use."""
+        self._expiries.expire(sources, time.monotonic() - older_than)
+
+    def close(self) -> None:
+        self.workers.close()
+        self.spill.close()

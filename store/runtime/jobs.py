@@ -1,0 +1,112 @@
+"""Deadlines, and waiting for other jobs under them."""
+
+import contextlib
+import contextvars
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from fsmount.store.errors import StalledError
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+
+
+class Job:
+    """One caller's request, which must end even if its store never answers.
+
+    A large read may rightly take an hour, so a job fails only when nothing has moved for
+    `patience` seconds. It follows its work into helper threads as a context variable.
+    """
+
+    def __init__(self, patience: float = math.inf, *, background: bool = False) -> None:
+        self.patience = patience
+        self.background = background
+        self._started = time.monotonic()
+        self._advancing = threading.Lock()
+        self.last_progress = -math.inf
+        """Waiters share this. If starting counted, a series of stalling jobs could hold one up."""
+        self.is_abandoned = False
+        """Its caller has been given an error, so no late answer may bring it back to life."""
+
+    def note_progress(self, *, quiet_for: float = 0.0) -> None:
+        """`quiet_for` covers a step that cannot report progress, such as one large upload."""
+        self._advance(time.monotonic() + quiet_for)
+
+    def seconds_left(self) -> float:
+        return 0 if self.is_abandoned else self.patience - self.quiet_seconds()
+
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - max(self._started, self.last_progress)
+
+    def check(self) -> None:
+        if self.seconds_left() <= 0:
+            raise StalledError(f"no progress for {self.patience:.3g} s")
+
+    def wait_on(
+        self, is_over: Callable[[float], object], holders: "Callable[[], Iterable[Job]]"
+    ) -> None:
+        """Wait for something that other jobs are doing, and count their progress as ours.
+
+        `is_over` waits for at most the seconds it is given, as `Event.wait` does.
+        """
+        is_done: object = False
+        while not is_done:
+            earlier = list(holders())
+            is_done = is_over(_POLL_SECONDS)
+            # Once the wait is over, so is any quiet step that a holder had announced.
+            latest = time.monotonic() if is_done else math.inf
+            for holder in (*earlier, *holders()):
+                self._advance(min(holder.last_progress, latest))
+            if not is_done:
+                self.check()
+
+    def run(self, function: Callable[[], T]) -> T:
+        """Call `function` as this job, inheriting nothing from the caller's context."""
+        context = contextvars.Context()
+        context.run(_current_job.set, self)
+        return context.run(function)
+
+    def _advance(self, moment: float) -> None:
+        with self._advancing:  # its helper threads all report
+            self.last_progress = max(self.last_progress, moment)
+
+
+_current_job = contextvars.ContextVar("job", default=Job())  # noqa: B039 - shared, never expires
+current_job = _current_job.get
+
+
+class JobLock:
+    """A lock whose waiters live on its holder's progress, and give up when that stops."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holder = current_job()
+
+    def acquire_nowait(self) -> bool:
+        if is_ours := self._lock.acquire(blocking=False):
+            self._holder = current_job()
+        return is_ours
+
+    def acquire(self) -> None:
+        current_job().wait_on(lambda s: self._lock.acquire(timeout=s), lambda: [self._holder])
+        self._holder = current_job()
+
+    def release(self) -> None:
+        self._lock.release()
+
+    @contextlib.contextmanager
+    def however_long(self) -> Iterator[None]:
+        """For tidying up, which must happen even if it has to wait."""
+        with self._lock:
+            self._holder = current_job()
+            self._holder.note_progress()
+            yield
+
+    __enter__ = acquire
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

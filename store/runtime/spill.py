@@ -1,0 +1,98 @@
+"""Arrays moved out of memory, a file each, in a folder that dies with its process."""
+
+import contextlib
+import fcntl
+import itertools
+import logging
+import mmap
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+log = logging.getLogger(__name__)
+
+
+class SpilledArray:
+    """The file lasts as long as this object. Arrays already loaded outlive both."""
+
+    def __init__(self, path: Path, like: np.ndarray) -> None:
+        self._path = path
+        self._shape = like.shape
+        self._dtype = like.dtype
+
+    def load(self) -> np.ndarray:
+        """Mapped, not read: callers usually want a single plane of it."""
+        with self._path.open("rb", buffering=0) as file:
+            pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        return np.frombuffer(pages, self._dtype).reshape(self._shape)
+
+
+class SpillArea:
+    """A layer of chunks can outgrow memory, and a disk is nearer than the store."""
+
+    def __init__(self, parent: Path, capacity: int) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self._lock = threading.RLock()  # finalizers can run inside our own critical section
+        self._names = itertools.count()
+        parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        # Holding the parent keeps a sweep from meeting our folder before it is locked.
+        parent_lock = _lock_folder(parent, fcntl.LOCK_EX)
+        try:
+            _sweep(parent)
+            self.folder = Path(tempfile.mkdtemp(dir=parent))
+            self._folder_lock = _lock_folder(self.folder, fcntl.LOCK_EX)
+        finally:
+            os.close(parent_lock)
+
+    def has_room(self, nbytes: int) -> bool:
+        return self.used + nbytes <= self.capacity
+
+    def save(self, array: np.ndarray) -> SpilledArray | None:
+        """None if there is no room, which only costs a second fetch."""
+        with self._lock:
+            if not self.has_room(array.nbytes):
+                return None
+            self.used += array.nbytes
+        path = self.folder / str(next(self._names))
+        spilled = SpilledArray(path, array)
+        weakref.finalize(spilled, self._delete, path, array.nbytes)
+        try:
+            path.write_bytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        except OSError as error:
+            log.warning("cannot spill to %s: %s", self.folder, error.strerror)
+            return None
+        return spilled
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        os.close(self._folder_lock)
+
+    def _delete(self, path: Path, nbytes: int) -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        with self._lock:
+            self.used -= nbytes
+
+
+def _lock_folder(folder: Path, how: int) -> int:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, how)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _sweep(parent: Path) -> None:
+    """Remove what killed processes left behind."""
+    for folder in parent.iterdir():
+        with contextlib.suppress(OSError):
+            os.close(_lock_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            shutil.rmtree(folder)

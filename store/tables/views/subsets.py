@@ -1,0 +1,174 @@
+"""Views that keep some columns or rows of a table, in their order."""
+
+import abc
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from fsmount.store.errors import ViewError
+from fsmount.store.keys import derive_key
+from fsmount.store.tables.table import Bounds, Table, whole
+from fsmount.store.tables.views.conditions import Condition
+
+
+class View(Table):
+    """By default, each block is the same block of `base`."""
+
+    def __init__(self, base: Table, *identity: object, schema: pa.Schema | None = None) -> None:
+        key = derive_key(base.key, type(self).__name__, identity)
+        super().__init__(base.schema if schema is None else schema, base.origin, key, base.declared)
+        self.base = base
+
+    @property
+    def block_count(self) -> int:
+        return self.base.block_count
+
+    def rows_in(self, block: int) -> int:
+        return self.base.rows_in(block)
+
+    def read(self, block: int, names: Sequence[str]) -> pa.Table:
+        return self.base.read(block, names)
+
+    def group_of(self, block: int) -> int:
+        return self.base.group_of(block)
+
+    def bounds(self, block: int, name: str) -> Bounds:
+        return self.base.bounds(block, name)
+
+    def estimate_bytes(self, names: Sequence[str]) -> int:
+        return self.base.estimate_bytes(names)
+
+    @property
+    def is_counted(self) -> bool:
+        return self.base.is_counted
+
+    @property
+    def stored(self) -> Table:
+        return self.base.stored
+
+
+class Columns(View):
+    def __init__(self, base: Table, names: Sequence[str]) -> None:
+        if not names:
+            raise ViewError("no column would be left")
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise ViewError(f"column {repeated[0]!r} is named twice")
+        super().__init__(base, *names, schema=pa.schema([base.field(name) for name in names]))
+
+
+class Filtered(View):
+    def __init__(self, base: Table, condition: Condition) -> None:
+        super().__init__(base, condition.identity)
+        self._condition = condition
+
+    @property
+    def is_counted(self) -> bool:
+        return False
+
+    def rows_in(self, block: int) -> int:
+        if self._is_ruled_out(block) or not self.base.rows_in(block):
+            return 0
+        return self._matches(block).true_count
+
+    def read(self, block: int, names: Sequence[str]) -> pa.Table:
+        rows, matches = self.base.read(block, names), self._matches(block)
+        return rows if matches.true_count == len(matches) else rows.filter(matches)
+
+    def bounds(self, block: int, name: str) -> Bounds:
+        bounds = self.base.bounds(block, name)
+        if name == self._condition.name and not self._condition.keeps_nulls:
+            return replace(bounds, may_have_nulls=False)
+        return bounds
+
+    def _is_ruled_out(self, block: int) -> bool:
+        return not self._condition.could_match(self.base.bounds(block, self._condition.name))
+
+    def _matches(self, block: int) -> pa.BooleanArray:
+        def test() -> pa.BooleanArray:
+            values = whole(self.base.read(block, [self._condition.name]).column(0))
+            return self._condition.matches(values)
+
+        return self.engine.cache.get((self.key, "matches", block), test)
+
+
+class _Run(View):
+    """Evenly spaced rows of `base`."""
+
+    @property
+    @abc.abstractmethod
+    def _rows(self) -> range: ...
+
+    @property
+    def _base_starts(self) -> np.ndarray:
+        return self.base.starts(self._rows.stop)
+
+    @property
+    def _blocks(self) -> range:
+        if not (rows := self._rows):
+            return range(0)
+        first, last = np.searchsorted(self._base_starts, [rows[0], rows[-1]], "right") - 1
+        return range(first, last + 1)
+
+    @property
+    def block_count(self) -> int:
+        return len(self._blocks)
+
+    def rows_in(self, block: int) -> int:
+        return len(self._within(block))
+
+    def read(self, block: int, names: Sequence[str]) -> pa.Table:
+        rows, wanted = self.base.read(self._blocks[block], names), self._within(block)
+        if wanted.step == 1:
+            return rows.slice(wanted.start, len(wanted))
+        return rows.take(np.arange(wanted.start, wanted.stop, wanted.step))
+
+    def group_of(self, block: int) -> int:
+        return self.base.group_of(self._blocks[block])
+
+    def bounds(self, block: int, name: str) -> Bounds:
+        return self.base.bounds(self._blocks[block], name)
+
+    def _within(self, block: int) -> range:
+        number, rows = self._blocks[block], self._rows
+        start, stop = map(int, self._base_starts[number : number + 2])
+        first = rows.start - start if rows.start >= start else (rows.start - start) % rows.step
+        return range(first, min(stop, rows.stop) - start, rows.step)
+
+
+class Rows(_Run):
+    def __init__(self, base: Table, rows: range) -> None:
+        """`rows` must ascend, and lie within `base`."""
+        super().__init__(base, rows)
+        self._range = rows
+
+    @property
+    def _rows(self) -> range:
+        return self._range
+
+    @property
+    def is_counted(self) -> bool:
+        return True
+
+    def estimate_bytes(self, names: Sequence[str]) -> int:
+        return self.base.estimate_bytes(names) * self.block_count // max(self.base.block_count, 1)
+
+
+class Shard(_Run):
+    def __init__(self, base: Table, index: int, count: int, *, even: bool = False) -> None:
+        if not 0 <= index < count:
+            raise ViewError(f"there is no shard {index} of {count}: they count from 0")
+        super().__init__(base, index, count, even)
+        self._index, self._count, self._even = index, count, even
+
+    @property
+    def _rows(self) -> range:
+        length, extra = divmod(self.base.row_count, self._count)
+        extra = 0 if self._even else extra
+        start = self._index * length + min(self._index, extra)
+        return range(start, start + length + (self._index < extra))
+
+    def estimate_bytes(self, names: Sequence[str]) -> int:
+        return self.base.estimate_bytes(names) // self._count

@@ -1,0 +1,1 @@
+"""Changing stores: by transactions, or in bulk for a dataset that nobody sees yet."""

@@ -1,0 +1,170 @@
+"""Copying an array in blocks of whole destination objects, so that no two writers meet."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from fsmount.store.arrays.array import Array, first_element, is_uniform
+from fsmount.store.arrays.blocks import grow
+from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays.selection import Box, cell_range, everything
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays.views import reduce
+from fsmount.store.drivers.blueprint import Blueprint
+from fsmount.store.drivers.registry import open_catalog
+from fsmount.store.keys import derive_key
+from fsmount.store.kv.base import Bytes, KeyValueStore, Listing, Stat, Value
+from fsmount.store.location import Location
+from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.runtime.workers import REQUESTS_IN_FLIGHT
+from fsmount.store.writing.bulk.site import Site, write_documents
+
+_BLOCK_BYTES = 32 * MIB
+_MOST_BLOCK_BYTES = 256 * MIB
+_FEWEST_BLOCKS = 32
+_LOCAL_WRITERS = 8  # each mostly waits for fsync
+
+Division = list[list[int]]
+"""The shape of each level's blocks."""
+
+
+class _Unpublished(KeyValueStore):
+    """A store as it will be once these documents are in it."""
+
+    def __init__(self, below: KeyValueStore, documents: Mapping[str, bytes]) -> None:
+        super().__init__(below.url)
+        self.url, self.is_remote = below.url, below.is_remote
+        self.settings, self.login = below.settings, below.login
+        self.below: KeyValueStore | None = None
+        """Set once the arrays are open: until then an old dataset's metadata could mislead."""
+        self._documents = {k: Value(v, Stat(len(v), None, 0)) for k, v in documents.items()}
+
+    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+        if key in self._documents or self.below is None:
+            return self._documents.get(key)
+        return self.below.read(key, part, limit=limit)
+
+    def _stat(self, key: str) -> Stat | None:
+        if key in self._documents:
+            return self._documents[key].stat
+        return self.below.stat(key) if self.below else None
+
+    def _list(self, folder: str) -> Listing | None:
+        return None
+
+
+class ArrayCopy:
+    """Stage 0 copies the source. Each later stage makes a level from the one before."""
+
+    def __init__(self, source: Array, store: KeyValueStore, blueprint: Blueprint) -> None:
+        self.engine: Engine = source.engine
+        self.blueprint = blueprint
+        self._store = store
+        self._levels: list[StoredArray] = []
+        self._sources = [source]
+        unpublished = _Unpublished(store, blueprint.documents)
+        catalog = open_catalog(unpublished, self.engine)
+        for level in blueprint.levels:
+            if self._levels:
+                finer = self._levels[-1]
+                self._sources.append(reduce.downsample(finer, level.factors, blueprint.method))
+            stored = catalog.open_stored(level.path)
+            assert stored
+            self._levels.append(stored)
+        unpublished.below = store
+
+    @property
+    def fingerprint(self) -> str:
+        return derive_key(self._sources[0].key, dict(self.blueprint.documents))
+
+    @property
+    def locations(self) -> list[Location]:
+        return [level.location for level in self._levels]
+
+    def divide(self) -> Division:
+        return [list(_block_shape(*pair)) for pair in zip(self._sources, self._levels, strict=True)]
+
+    def pieces(self, division: Division, stage: int) -> Iterator[int]:
+        """The size of each, in bytes."""
+        level = self._levels[stage]
+        lengths = [
+            [min(edge, size - start) for start in range(0, size, edge)]
+            for size, edge in zip(level.shape, division[stage], strict=True)
+        ]
+        return (math.prod(shape) * level.dtype.itemsize for shape in itertools.product(*lengths))
+
+    def begin(self, site: Site) -> None:
+        site.clear()
+
+    def publish(self) -> None:
+        write_documents(self._store, self.blueprint.documents)
+
+    def copy(
+        self, division: Division, stage: int, number: int, *, before_writing: Callable[[], None]
+    ) -> None:
+        level, block = self._levels[stage], division[stage]
+        counts = [-(-size // edge) for size, edge in zip(level.shape, block, strict=True)]
+        cell = np.unravel_index(number, counts)
+        box: Box = tuple(
+            cell_range(int(at), edge, 0, size)
+            for at, edge, size in zip(cell, block, level.shape, strict=True)
+        )
+        self.engine.expire(self.locations, older_than=0)  # an earlier dataset may have lain here
+        values = self._sources[stage].read(box)
+        before_writing()
+        if is_uniform(values) and self._is_left_out(level, first_element(values)):
+            return
+        objects: dict[ChunkIndex, list[tuple[ChunkIndex, np.ndarray]]] = {}
+        per_object = [a // b for a, b in zip(level.object_shape, level.chunk_shape, strict=True)]
+        for index, _, place in level.chunks_under(box):
+            holder = tuple(at // count for at, count in zip(index, per_object, strict=True))
+            objects.setdefault(holder, []).append((index, values[*place, ...]))
+        self.engine.workers.run_all(
+            lambda chunks: self._write_object(level, chunks),
+            list(objects.values()),
+            waits=True,
+            width=REQUESTS_IN_FLIGHT if self._store.is_remote else _LOCAL_WRITERS,
+        )
+
+    def _write_object(
+        self, level: StoredArray, chunks: Sequence[tuple[ChunkIndex, np.ndarray]]
+    ) -> None:
+        encoded: dict[ChunkIndex, Bytes] = {}
+
+        def encode(chunk: tuple[ChunkIndex, np.ndarray]) -> None:
+            values = np.asarray(chunk[1], level.dtype, order="C")
+            if not self._is_left_out(level, values):
+                encoded[chunk[0]] = level.encode_chunk(chunk[0], values)
+
+        self.engine.workers.run_all(encode, chunks, waits=False)
+        if encoded:
+            self._store.write(level.object_key(chunks[0][0]), level.pack_object(encoded))
+
+    def _is_left_out(self, level: StoredArray, values: np.ndarray) -> bool:
+        """Bit for bit, so that -0.0 is not taken for 0."""
+        if self.blueprint.stores_blank_chunks or level.dtype.hasobject:
+            return False
+        fill = np.array(level.fill_value, level.dtype).tobytes()
+        return first_element(values).tobytes() == fill and values.tobytes() == fill * values.size
+
+
+def _block_shape(source: Array, level: StoredArray) -> tuple[int, ...]:
+    """Large enough, if memory allows, that few source chunks are needed by two blocks."""
+    unit, shape, itemsize = level.object_shape, level.shape, level.dtype.itemsize
+    if 0 in shape:
+        return tuple(unit)
+    axes = source.description.axes
+    counts = [-(-min(axis.chunk, axis.size) // edge) for axis, edge in zip(axes, unit, strict=True)]
+    most = min(_MOST_BLOCK_BYTES, source.engine.working_memory)
+    while math.prod([*counts, *unit, itemsize]) > most and max(counts, default=1) > 1:
+        counts[counts.index(max(counts))] = -(-max(counts) // 2)
+
+    def work(sizes: Sequence[int]) -> int:
+        cost = source.cost(everything(sizes))
+        return max(math.prod(sizes) * itemsize, cost.chunks * cost.chunk_bytes)
+
+    wanted = min(_BLOCK_BYTES, most, work(shape) // _FEWEST_BLOCKS)
+    least = [count * edge for count, edge in zip(counts, unit, strict=True)]
+    return grow(least, shape, lambda sizes: work(sizes) <= wanted)

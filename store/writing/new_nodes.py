@@ -1,0 +1,115 @@
+"""New Zarr arrays and groups, staged in a transaction so that they appear only once complete."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fsmount.store.arrays.description import Axis
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.catalog import Catalog
+from fsmount.store.drivers.zarr.documents import (
+    Documents,
+    array_documents,
+    group_documents,
+    open_new_array,
+)
+from fsmount.store.errors import ConflictError
+from fsmount.store.group import Group
+from fsmount.store.kv.base import Listing
+from fsmount.store.kv.walking import require_listing
+from fsmount.store.location import join
+from fsmount.store.writing.transactions.amendments import CLAIM, Amendment, JsonEdit, encode_json
+from fsmount.store.writing.transactions.transaction import Transaction
+
+
+def create_array(
+    transaction: Transaction,
+    catalog: Catalog,
+    path: str,
+    shape: Sequence[int],
+    dtype: np.dtype,
+    axes: Sequence[Axis] | None = None,
+    attributes: Mapping[str, Any] | None = None,
+) -> StoredArray:
+    """In its parent's version of Zarr. Write its values into the same transaction."""
+    version = _prepare_parent(transaction, catalog, path)
+    documents = array_documents(version, shape, dtype, axes, attributes)
+    put_new_nodes(transaction, catalog, {path: documents})
+    array = open_new_array(catalog, path, documents)
+    transaction.create(array)
+    return array
+
+
+def create_group(transaction: Transaction, catalog: Catalog, path: str) -> None:
+    version = _prepare_parent(transaction, catalog, path)
+    put_new_nodes(transaction, catalog, {path: group_documents(version)})
+
+
+def require_free(catalog: Catalog, path: str) -> Listing:
+    """Gives what is beside `path` now."""
+    catalog.refresh()
+    folder, _, name = path.rpartition("/")
+    listing = require_listing(catalog.store, folder)
+    if name in listing.folders or name in listing.files:
+        raise ConflictError(f"{catalog.store.describe(path)} exists already")
+    return listing
+
+
+def _prepare_parent(transaction: Transaction, catalog: Catalog, path: str) -> int:
+    """The version of Zarr to use there. An empty folder becomes a group."""
+    listing, folder = require_free(catalog, path), path.rpartition("/")[0]
+    parent = catalog.open(folder)
+    if parent is None and not listing.folders and not listing.files:
+        edits: list[JsonEdit] = [("default", [], group_documents(3)["zarr.json"])]
+        amend_node(transaction, catalog, folder, "zarr.json", edits)
+    is_v2 = isinstance(parent, Group) and ".zgroup" in listing.files
+    return 2 if is_v2 and "zarr.json" not in listing.files else 3
+
+
+def put_new_nodes(transaction: Transaction, catalog: Catalog, nodes: dict[str, Documents]) -> None:
+    """By path, in the order given. The last node is the one that holds any others."""
+    store, (top, documents) = catalog.store, [*nodes.items()][-1]
+    if not store.is_atomic:
+        # Of two who make one name at once, the loser must stop before writing any chunk. The
+        # winner's claim stops it or, once that is gone, the winner's metadata does.
+        name, content = [*documents.items()][-1]
+        for guard in (
+            Amendment(join(top, CLAIM), "claim", [uuid.uuid4().hex]),
+            Amendment(join(top, name), "absent", [encode_json(content).decode()]),
+        ):
+            transaction.amend(store, guard, is_early=True)
+    for path, documents in nodes.items():
+        for name, content in documents.items():
+            transaction.put_document(store, join(path, name), encode_json(content))
+    files = [(path, *file) for path, documents in nodes.items() for file in documents.items()]
+    amend_copies(transaction, catalog, [(p, name, ("put", [], doc)) for p, name, doc in files])
+
+
+def amend_node(
+    transaction: Transaction, catalog: Catalog, path: str, name: str, edits: list[JsonEdit]
+) -> None:
+    transaction.amend(catalog.store, Amendment(join(path, name), "json", edits))
+    amend_copies(transaction, catalog, [(path, name, edit) for edit in edits])
+
+
+def amend_copies(
+    transaction: Transaction, catalog: Catalog, edits: Sequence[tuple[str, str, JsonEdit]]
+) -> None:
+    """Make edits, each to a node's document of some name, in the consolidated metadata above it.
+
+    Where there is any, zarr-python and xarray see only what it lists.
+    """
+    by_key: dict[str, list[JsonEdit]] = {}
+    for path, name, (verb, within, value) in edits:
+        steps, is_v3 = path.split("/") if path else [], name == "zarr.json"
+        holder = ["consolidated_metadata", "metadata"] if is_v3 else ["metadata"]
+        for depth in range(len(steps)):
+            root, below = "/".join(steps[:depth]), "/".join(steps[depth:])
+            document = catalog.document(root, name if is_v3 else ".zmetadata")
+            if document and isinstance(document.content.get(holder[0]), dict):
+                entry = [*holder, below if is_v3 else join(below, name), *within]
+                by_key.setdefault(document.key, []).append((verb, entry, value))
+    for key, together in by_key.items():
+        transaction.amend(catalog.store, Amendment(key, "json", together))

@@ -1,0 +1,1 @@
+"""New Parquet parts, and the rows that go into them."""

@@ -1,0 +1,72 @@
+"""Reading a file of new rows, in batches that have a table's own columns and types."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fsmount.store.drivers.parquet.schema import plain_schema, plain_values
+from fsmount.store.errors import CorruptDataError
+from fsmount.store.tables.table import Table, whole
+from fsmount.store.tables.values import fits_nanoseconds
+from fsmount.store.writing.tables import fitting
+from fsmount.store.writing.tables.incoming_csv import open_csv
+
+SUFFIXES = ("parquet", "arrow", "csv")
+
+
+def read_rows(path: Path, suffix: str, table: Table) -> Iterator[pa.Table]:
+    """Raises `MisfitError`, or `CorruptDataError` if the file is not whole."""
+    convert: fitting.Convert = fitting.from_typed
+    try:
+        if suffix == "csv":
+            batches, convert = open_csv(path, table)
+        else:
+            batches = _open_typed(path, suffix, table)
+        first_row = 0
+        for rows in filter(len, batches):
+            columns = [convert(whole(rows[f.name]), f, first_row) for f in table.schema]
+            for values, field in zip(columns, table.schema, strict=True):
+                fitting.check_values(values, field, table.declared.get(field.name), first_row)
+            yield pa.Table.from_arrays(columns, schema=table.schema)
+            first_row += len(rows)
+    except UnicodeError:
+        raise CorruptDataError("it is not UTF-8 text; save it as CSV UTF-8") from None
+    except (pa.ArrowException, OSError, csv.Error) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise CorruptDataError(f"it cannot be read as a .{suffix} file: {cause}") from None
+
+
+def _open_typed(path: Path, suffix: str, table: Table) -> Iterator[pa.Table]:
+    schema, batches = _open_parquet(path) if suffix == "parquet" else _open_arrow(path)
+    fitting.check_names(schema.names, table.names)
+    for rows in filter(len, batches):
+        rows.validate(full=True)
+        plain = plain_schema(rows.schema)
+        yield pa.table([plain_values(whole(rows[f.name]), f.type) for f in plain], schema=plain)
+
+
+def _open_parquet(path: Path) -> tuple[pa.Schema, Iterator[pa.Table]]:
+    coarse, fine = (
+        pq.ParquetFile(path, coerce_int96_timestamp_unit=unit, page_checksum_verification=True)
+        for unit in ("us", "ns")
+    )
+    pairs = zip(coarse.schema_arrow, fine.schema_arrow, strict=True)
+    int96_names = [a.name for a, b in pairs if a != b and pa.types.is_timestamp(a.type)]
+
+    def read(number: int) -> pa.Table:
+        rows = coarse.read_row_group(number)
+        for name in int96_names:
+            if fits_nanoseconds(whole(rows[name])):
+                exact = fine.read_row_group(number, [name])[name]
+                rows = rows.set_column(rows.schema.get_field_index(name), name, exact)
+        return rows
+
+    return coarse.schema_arrow, map(read, range(coarse.num_row_groups))
+
+
+def _open_arrow(path: Path) -> tuple[pa.Schema, Iterator[pa.Table]]:
+    file = pa.ipc.open_file(pa.OSFile(str(path)))
+    return file.schema, (pa.table(file.get_batch(n)) for n in range(file.num_record_batches))

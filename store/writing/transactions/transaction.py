@@ -1,0 +1,183 @@
+"""Staged writes: for each chunk, the patches that touch it. Nothing reaches a store from here."""
+
+import mmap
+import os
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import numpy as np
+
+from fsmount.store.arrays.array import Patch, first_element, is_uniform
+from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays.multiscale.pyramid import Step
+from fsmount.store.arrays.selection import Selection, as_index, shape_of
+from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.kv.base import Bytes, KeyValueStore
+from fsmount.store.location import Location
+from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.runtime.memory import SteadyMapping
+from fsmount.store.writing.transactions.amendments import Amendment
+
+_SPILL_FILE_BYTES = 256 * MIB
+_MAPPED_BYTES_BETWEEN_RELEASES = 16 * MIB
+
+_Piece = tuple[Patch, tuple[Any, ...], tuple[Any, ...]]
+"""A patch, the positions in the chunk that it sets, and where their values are in the patch."""
+
+
+@dataclass
+class StagedArray:
+    array: StoredArray
+    is_new: bool = False
+    pieces: dict[ChunkIndex, list[_Piece]] = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass(frozen=True)
+class StagedDocument:
+    store: KeyValueStore
+    key: str
+    change: Bytes | Amendment
+    replaces: str | None = None
+    is_early: bool = False
+    """It goes before the chunks, and not after them."""
+
+
+class Transaction:
+    """A save reaches many chunks through many views, and must be written whole or not at all.
+
+    So its writes wait here. Fill it with `Array.write`, give it to `Committer.commit`, close it.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.arrays: dict[tuple[Location, str], StagedArray] = {}
+        self.documents: list[StagedDocument] = []
+        self.pyramids: dict[Location, list[Step]] = {}
+        self.only_within: Location | None = None
+        """A folder, if the documents change nothing about those around it."""
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._held_bytes = 0
+        self._spill: tuple[IO[bytes], mmap.mmap] | None = None
+        self._mappings: set[mmap.mmap] = set()
+        self._touched_bytes = 0
+
+    def __enter__(self) -> "Transaction":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._engine.cache.lend(-self._held_bytes)
+        self._held_bytes = 0
+        self.arrays.clear()
+        self._mappings.clear()
+        if self._spill:
+            self._spill[0].close()
+            self._spill = None
+
+    def stage(self, stored: StoredArray, selection: Selection, patch: Patch) -> None:
+        """Later patches win. Values are copied, unless they lie in a `SteadyMapping`."""
+        with self._lock:
+            patch = patch.rearranged(self._keep)
+            staged = self.staged(stored)
+            for index, within, place in stored.chunks_under(selection):
+                staged.pieces[index].append((patch, within, place))
+
+    def create(self, array: StoredArray) -> None:
+        """Say that `array` does not exist yet: its chunks must overwrite nothing."""
+        self.staged(array).is_new = True
+
+    def keep_true(self, finest: Location, make_pyramid: Callable[[], list[Step]]) -> None:
+        """Have the commit update an image's coarser levels."""
+        if finest not in self.pyramids:
+            for step in self.pyramids.setdefault(finest, make_pyramid()):
+                self.staged(step.fine)
+                self.staged(step.coarse)
+
+    def put_document(
+        self, store: KeyValueStore, key: str, data: Bytes, *, replaces: str | None = None
+    ) -> None:
+        """Write metadata after every chunk, in the order given, over that version or nothing."""
+        self.documents.append(StagedDocument(store, key, data, replaces))
+
+    def amend(self, store: KeyValueStore, amendment: Amendment, *, is_early: bool = False) -> None:
+        """In turn with `put_document`."""
+        self.documents.append(StagedDocument(store, amendment.key, amendment, is_early=is_early))
+
+    def merge(self, staged: StagedArray, index: ChunkIndex) -> tuple[np.ndarray, np.ndarray | None]:
+        """The chunk's new values, and a mask of those that are set (None: all)."""
+        array = staged.array
+        shape = shape_of(array.chunk_box(index))
+        pieces = staged.pieces[index]
+        if any(p.mask is None and p.values[(*place, ...)].shape == shape for p, _, place in pieces):
+            values, mask = np.empty(shape, array.dtype), None
+        else:
+            values, mask = np.zeros(shape, array.dtype), np.zeros(shape, bool)
+        for patch, within, place in pieces:
+            part, where = patch.values[(*place, ...)], as_index(within, shape)
+            if patch.mask is not None:
+                chosen = patch.mask[(*place, ...)]
+                merged = values[where]
+                merged[chosen] = _convert(patch, part[chosen])
+                values[where] = merged
+                if mask is not None:
+                    mask[where] |= chosen
+            else:
+                values[where] = _convert(patch, part)
+                if mask is not None:
+                    mask[where] = True
+        self._release_mapped_pages(values.nbytes)
+        return values, None if mask is None or mask.all() else mask
+
+    def staged(self, array: StoredArray) -> StagedArray:
+        return self.arrays.setdefault((array.location, array.encoding), StagedArray(array))
+
+    def _keep(self, values: np.ndarray) -> np.ndarray:
+        if (mapping := _mapping_under(values)) is not None:
+            self._mappings.add(mapping)
+            return values
+        if is_uniform(values):
+            return np.broadcast_to(first_element(values), values.shape)
+        is_full = self._held_bytes + values.nbytes > self._engine.cache.capacity // 2
+        if is_full and not values.dtype.hasobject:  # the bytes of strings are only pointers
+            return self._move_to_disk(values)
+        self._held_bytes += values.nbytes
+        self._engine.cache.lend(values.nbytes)
+        return values.copy()
+
+    def _move_to_disk(self, values: np.ndarray) -> np.ndarray:
+        if self._spill is None or self._spill[0].tell() + values.nbytes > len(self._spill[1]):
+            if self._spill:
+                self._spill[0].close()
+            file = tempfile.TemporaryFile(dir=self._engine.spill.folder)  # noqa: SIM115
+            os.ftruncate(file.fileno(), max(values.nbytes, _SPILL_FILE_BYTES))
+            self._spill = file, SteadyMapping(file.fileno())
+            self._mappings.add(self._spill[1])
+        offset = self._spill[0].tell()
+        # Written rather than stored through the mapping, where a full disk would be SIGBUS.
+        self._spill[0].write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        self._spill[0].flush()
+        return np.ndarray(values.shape, values.dtype, self._spill[1], offset)
+
+    def _release_mapped_pages(self, nbytes: int) -> None:
+        """Pages of a mapped file count as our memory until we let go of them."""
+        self._touched_bytes += nbytes
+        if self._touched_bytes >= _MAPPED_BYTES_BETWEEN_RELEASES:
+            self._touched_bytes = 0
+            for mapping in self._mappings:
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _convert(patch: Patch, values: np.ndarray) -> np.ndarray:
+    for conversion in patch.conversions:
+        values = conversion(values)
+    return values
+
+
+def _mapping_under(values: np.ndarray) -> mmap.mmap | None:
+    base: Any = values
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    return base if isinstance(base, SteadyMapping) else None
