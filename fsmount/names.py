@@ -1,4 +1,4 @@
-"""The spelling that all view names share: escapes, numbers, ranges and lists."""
+"""How names and numbers are spelled in a mount: escapes, suffixes, ranges and sizes."""
 
 import hashlib
 import re
@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from urllib.parse import quote, unquote
 
 from fsmount.store.errors import ViewError
+
+_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 
 NUMBER = r"-?[0-9]+(?:\.[0-9]+)?"
 _INDEX_RANGE = re.compile(r"([0-9]+)(?:-([0-9]*)|to([0-9]+))(?:_step([0-9]+))?")
@@ -88,3 +90,8 @@ def pad(number: int, count: int) -> str:
 
 def split_view(view: str) -> tuple[str, ...]:
     return tuple(step for step in view.strip().split("/") if step not in ("", "."))
+
+
+def spell_size(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{nbytes / 1024**power:.1f} {_UNITS[power]}" if power else f"{nbytes} bytes"

@@ -1,5 +1,6 @@
-"""Where a dataset is: keys, URLs without their secrets, and the servers behind them."""
+"""Telling datasets apart: their locations, without secrets, and the keys derived from them."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -68,3 +69,8 @@ def split_user(url: str) -> tuple[str, str]:
 def urls_overlap(first: str, second: str) -> bool:
     first, second = first.rstrip("/") + "/", second.rstrip("/") + "/"
     return first.startswith(second) or second.startswith(first)
+
+
+def derive_key(*parts: object) -> str:
+    """A short, stable key. The parts' `repr`s must be complete, so no NumPy arrays."""
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()

@@ -38,8 +38,10 @@ class Address:
 
     @classmethod
     def parse(
-        cls, source: str | os.PathLike[str], view: str, keywords: Mapping[str, Any]
+        cls, source: "str | os.PathLike[str] | Address", view: str, keywords: Mapping[str, Any]
     ) -> "Address":
+        if isinstance(source, Address):
+            return source
         with public_errors():
             return cls.of(os.fspath(source), view, session.parse_keywords(keywords))
 

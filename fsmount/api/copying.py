@@ -1,61 +1,48 @@
 """`fsmount.copy`: pieces of work, run on threads or on Dask, that survive an interruption."""
 
-import concurrent.futures
-import contextlib
 import functools
 import itertools
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fsmount.api import session
 from fsmount.api.addresses import Address, open_destination
 from fsmount.api.arrays.array import Array
-from fsmount.api.arrays.creating import ChunkSizes, choices_of
+from fsmount.api.arrays.creating import ChunkSizes, chunking
 from fsmount.api.errors import StoreError, UsageError, public_errors
 from fsmount.api.per_process import PerProcess
 from fsmount.store.arrays.array import Origin
 from fsmount.store.drivers.blueprint import Choices
 from fsmount.store.drivers.registry import driver_named_by, driver_to_create
 from fsmount.store.errors import AccessDeniedError
-from fsmount.store.keys import derive_key
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.opening import url_of
-from fsmount.store.location import Location, urls_overlap
-from fsmount.store.runtime.engine import Engine
+from fsmount.store.location import Location, derive_key, urls_overlap
 from fsmount.store.runtime.workers import CORES
 from fsmount.store.writing.bulk.array_copy import ArrayCopy
 from fsmount.store.writing.bulk.site import Claim, Site, claim_site
 
 if TYPE_CHECKING:
     from fsmount.api.tables.table import Table
+    from fsmount.store.writing.bulk.table_copy import TableCopy
 
 _PIECES_FOR_EACH_THREAD = 2
 _REMOTE_PIECES_AT_ONCE = 8
 
 
-class _Work(Protocol):
-    """A stage's pieces can run in any order, again if need be, once earlier stages are done."""
-
-    engine: Engine
-
-    @property
-    def fingerprint(self) -> str: ...
-    @property
-    def locations(self) -> list[Location]: ...
-    def divide(self) -> list[Any]: ...
-    def pieces(self, division: Any, stage: int) -> Iterator[int]: ...
-    def begin(self, site: Site) -> None: ...
-    def copy(
-        self, division: Any, stage: int, number: int, *, before_writing: Callable[[], None]
-    ) -> None: ...
-    def publish(self) -> None: ...
+_Runner = tuple[Executor, Callable[[], int]]
+"""Where pieces run, and how many it should be given at once."""
+_Work: TypeAlias = "ArrayCopy | TableCopy"
+"""A stage's pieces can run in any order, again if need be, once earlier stages are done."""
 
 
 def copy(
     source: "Array | Table",
-    destination: str | os.PathLike[str],
+    destination: str | os.PathLike[str] | Address,
     *,
     format: str | None = None,
     chunks: ChunkSizes | None = None,
@@ -73,29 +60,18 @@ def copy(
     much. The options are the destination's.
     """
     address = Address.parse(destination, "", options)
-    choices = choices_of(chunks, shards, codec, levels)
-    copy_to(source, address, format, choices, overwrite, scheduler, progress or (lambda *_: None))
-
-
-def copy_to(
-    source: "Array | Table",
-    address: Address,
-    format: str | None,
-    choices: Choices,
-    overwrite: bool,
-    scheduler: Any,
-    report: Callable[[int, int], object],
-) -> None:
+    choices = Choices(*chunking(chunks, shards), codec, levels)
+    report = progress or (lambda *_: None)
     with public_errors(str(address)):
         origin, handle = _plan(source, address, format, choices)
     refuse_overlap(origin.sources, address)
-    with contextlib.ExitStack() as stack:
-        dask = _Dask(scheduler, address, stack) if scheduler else None
+    with ExitStack() as stack:
+        dask = _dask(scheduler, address, stack) if scheduler else None
         work = address.run(handle.get)
-        site = address.run(lambda: _claim(work, origin, address, overwrite))
+        site = address.run(lambda: _claim(work, address, overwrite))
         notes, division = address.run(site.notes), site.claim.division
         stages = address.run(lambda: [[*work.pieces(division, n)] for n in range(len(division))])
-        runner = dask or _Threads(origin, address, max(stages[0], default=0), stack)
+        runner = dask or _threads(origin, address, max(stages[0], default=0), stack)
         waiting = [
             [number for number in range(len(sizes)) if _note(stage, number) not in notes]
             for stage, sizes in enumerate(stages)
@@ -103,11 +79,9 @@ def copy_to(
         total = sum(map(sum, stages))
         left = sum(stages[stage][n] for stage, numbers in enumerate(waiting) for n in numbers)
         report(total - left, total)
+        piece = functools.partial(copy_piece, handle, address, site.claim)
         for stage, numbers in enumerate(waiting):
-            piece = functools.partial(
-                copy_piece, handle, origin.sources, address, site.claim, stage
-            )
-            for number in _run(runner, piece, numbers):
+            for number in _run(runner, functools.partial(piece, stage), numbers):
                 left -= stages[stage][number]
                 report(total - left, total)
     address.run(lambda: site.finish(work.publish))
@@ -115,15 +89,12 @@ def copy_to(
 
 
 def refuse_overlap(sources: Iterable[Location], destination: Address) -> None:
-    url = url_of(destination.source)
-
-    def refuse(source: Location) -> None:
-        if "://" not in url or _are_on_one_server(source, open_destination(destination)):
-            raise UsageError(f"{destination} overlaps its source, {source}")
-
-    for source in sorted(sources):
-        if urls_overlap(url_of(source.url), url):
-            destination.run(functools.partial(refuse, source))
+    url, store = url_of(destination.source), functools.partial(open_destination, destination)
+    with public_errors(str(destination)):
+        for source in sorted(sources):
+            is_alike = urls_overlap(url_of(source.url), url)
+            if is_alike and ("://" not in url or _are_on_one_server(source, store())):
+                raise UsageError(f"{destination} overlaps its source, {source}")
 
 
 def _are_on_one_server(source: Location, destination: KeyValueStore) -> bool:
@@ -141,9 +112,10 @@ def _are_on_one_server(source: Location, destination: KeyValueStore) -> bool:
         destination.delete(key)
 
 
-def _claim(work: _Work, origin: Origin, address: Address, overwrite: bool) -> Site:
+def _claim(work: _Work, address: Address, overwrite: bool) -> Site:
     # Of changes to the source's values, those that can be seen without reading them.
-    changed = origin.modified_ns, session.committer_of(work.engine).last_commit_ns(origin.sources)
+    origin = work.origin
+    changed = origin.modified_ns, session.committer_of(origin.engine).last_commit_ns(origin.sources)
     store, fingerprint = open_destination(address), derive_key(work.fingerprint, changed)
     site = claim_site(store, origin, fingerprint, work.divide(), overwrite=overwrite)
     work.begin(site)
@@ -151,20 +123,15 @@ def _claim(work: _Work, origin: Origin, address: Address, overwrite: bool) -> Si
 
 
 def copy_piece(
-    handle: PerProcess[_Work],
-    sources: frozenset[Location],
-    address: Address,
-    claim: Claim,
-    stage: int,
-    number: int,
+    handle: PerProcess[_Work], address: Address, claim: Claim, stage: int, number: int
 ) -> int:
     """Runs on a worker, whose Dask names the task after this function."""
 
     def run() -> None:
         work = handle.get()
-        site = Site(open_destination(address), work.engine, claim)
+        site = Site(open_destination(address), work.origin.engine, claim)
         site.check_claim()  # early too, to spare a superseded copy the reading
-        session.expire(sources, after_ttl=True)
+        session.expire(work.origin.sources, after_ttl=True)
         work.copy(claim.division, stage, number, before_writing=site.check_claim)
         site.note(_note(stage, number))
 
@@ -199,53 +166,37 @@ def _note(stage: int, number: int) -> str:
     return f"{stage}-{number}"
 
 
-class _Threads:
-    def __init__(
-        self, origin: Origin, address: Address, piece_bytes: int, stack: contextlib.ExitStack
-    ) -> None:
-        waits = origin.is_remote or "://" in address.source
-        threads = max(CORES + 1, _REMOTE_PIECES_AT_ONCE if waits else 0)
-        threads = max(1, min(threads, origin.engine.memory // 2 // max(1, piece_bytes)))
-        self.executor: concurrent.futures.Executor = stack.enter_context(
-            concurrent.futures.ThreadPoolExecutor(threads, "copy")
-        )
-        self._threads = threads
-
-    def room(self) -> int:
-        return self._threads
+def _threads(origin: Origin, address: Address, piece_bytes: int, stack: ExitStack) -> _Runner:
+    waits = origin.is_remote or "://" in address.source
+    threads = max(CORES + 1, _REMOTE_PIECES_AT_ONCE if waits else 0)
+    threads = max(1, min(threads, origin.engine.memory // 2 // max(1, piece_bytes)))
+    return stack.enter_context(ThreadPoolExecutor(threads, "copy")), lambda: threads
 
 
-class _Dask:
-    def __init__(self, scheduler: Any, address: Address, stack: contextlib.ExitStack) -> None:
-        distributed = session.import_extra("distributed", "dask")
-        self._client = scheduler
-        if isinstance(scheduler, str):
-            patience = address.options.timeout
-            try:
-                made = distributed.Client(scheduler, set_as_default=False, timeout=patience)
-            except (OSError, ValueError) as error:
-                raise StoreError(f"cannot reach the Dask scheduler {scheduler}: {error}") from None
-            self._client = stack.enter_context(made)
-        self.executor: concurrent.futures.Executor = self._client.get_executor(pure=False)
-
-    def room(self) -> int:
-        """Follows workers as they come and go."""
-        return _PIECES_FOR_EACH_THREAD * max(1, sum(self._client.nthreads().values()))
+def _dask(client: Any, address: Address, stack: ExitStack) -> _Runner:
+    """Its room follows workers as they come and go."""
+    distributed = session.import_extra("distributed", "dask")
+    if isinstance(client, str):
+        try:
+            made = distributed.Client(client, set_as_default=False, timeout=address.options.timeout)
+        except (OSError, ValueError) as error:
+            raise StoreError(f"cannot reach the Dask scheduler {client}: {error}") from None
+        client = stack.enter_context(made)
+    executor = client.get_executor(pure=False)
+    return executor, lambda: _PIECES_FOR_EACH_THREAD * max(1, sum(client.nthreads().values()))
 
 
-def _run(
-    runner: _Threads | _Dask, piece: Callable[[int], int], numbers: Sequence[int]
-) -> Iterator[int]:
+def _run(runner: _Runner, piece: Callable[[int], int], numbers: Sequence[int]) -> Iterator[int]:
     """Gives each number as its piece ends. Only a few are handed out at a time."""
-    remaining = iter(numbers)
-    running: set[concurrent.futures.Future[int]] = set()
+    (executor, room), remaining = runner, iter(numbers)
+    running: set[Future[int]] = set()
     try:
         while True:
-            more = itertools.islice(remaining, max(0, runner.room() - len(running)))
-            running.update(runner.executor.submit(piece, number) for number in more)
+            more = itertools.islice(remaining, max(0, room() - len(running)))
+            running.update(executor.submit(piece, number) for number in more)
             if not running:
                 return
-            ended, running = concurrent.futures.wait(running, 1, "FIRST_COMPLETED")
+            ended, running = wait(running, 1, "FIRST_COMPLETED")
             yield from (future.result() for future in ended)
     finally:
         for future in running:

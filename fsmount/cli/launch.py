@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fsmount import mount_table
-from fsmount.config.mount_file import MountPlan, absolute_source
-from fsmount.config.options import Options
+from fsmount.config.mount_file import MountPlan
 from fsmount.errors import UsageError
 from fsmount.fuse import logs, unmounting
 from fsmount.store.errors import EngineError
@@ -20,10 +19,6 @@ from fsmount.store.location import redact
 
 OnReady = Callable[[list[str]], None]
 """Given what is wrong with a mount that works all the same."""
-
-
-def mount(source: str, folder: str | Path, options: Options, *, foreground: bool = False) -> None:
-    start(MountPlan(absolute_source(source), options), folder, foreground=foreground)
 
 
 def start(plan: MountPlan, folder: str | Path, *, foreground: bool = False) -> None:

@@ -197,13 +197,9 @@ class Options:
             spill_size = self.spill_size
             if spill_size is None:
                 spill_size = min(shutil.disk_usage(self.state_dir).free // 4, 32 * GIB)
-            return Engine(
-                memory=self.memory,
-                state_dir=self.state_dir,
-                spill_size=spill_size,
-                ttl=self.ttl,
-                timeout=self.timeout,
-            )
+            shared = {spec.name: getattr(self, spec.name) for spec in fields(Engine)}
+            shared["spill_size"] = spill_size
+            return Engine(**shared)
         except OSError as error:
             raise UsageError(f"cannot use state_dir {self.state_dir}: {error.strerror}") from None
 

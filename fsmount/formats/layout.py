@@ -114,6 +114,10 @@ class Layout:
             if end > offset:
                 yield self.segments[number], offset, max(start - offset, 0), min(stop, end) - offset
 
+    @property
+    def headers(self) -> list[bytes]:
+        return [segment.data for segment in self.segments if isinstance(segment, Literal)]
+
     def pixels(self) -> list[tuple[int, Pixels]]:
         """The array segments, with their offsets."""
         placed = zip(self._starts, self.segments, strict=False)

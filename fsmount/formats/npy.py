@@ -23,11 +23,8 @@ def raw_layout(array: Array) -> Layout:
 
 def npy_layout(array: Array) -> Layout:
     pixels = raw_layout(array).segments
-    fields = {
-        "descr": npy.dtype_to_descr(array.dtype),
-        "fortran_order": False,
-        "shape": array.shape,
-    }
+    descr = npy.dtype_to_descr(array.dtype)
+    fields = {"descr": descr, "fortran_order": False, "shape": array.shape}
     start = npy.magic(1, 0) + struct.pack("<H", HEADER_BYTES - 10)
     header = (start + ascii(fields).encode()).ljust(HEADER_BYTES - 1) + b"\n"
     if len(header) > HEADER_BYTES:
@@ -59,6 +56,3 @@ class SavedNpy(SavedFile):
         if self.spool.size > size:
             raise RefusedSaveError(f"it has {self.spool.size - size} bytes after its array")
         return transpose(array, range(len(self.shape))[::-1]) if self._is_fortran else array
-
-    def axes(self) -> None:
-        return None

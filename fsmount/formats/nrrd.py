@@ -7,14 +7,11 @@ from fsmount.formats.calibration import spacing
 from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels, round_up
 from fsmount.names import escape
 from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.casts import INTEGER_TYPES
 from fsmount.store.arrays.description import Axis, Role
 from fsmount.store.arrays.views.values import exact
 
-_TYPES = {
-    **{f"{sign}int{bits}": f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", "")},
-    "float32": "float",
-    "float64": "double",
-}
+_TYPES = {name: name for name in INTEGER_TYPES} | {"float32": "float", "float64": "double"}
 _KINDS = {Role.SPACE: "domain", Role.TIME: "time", Role.CHANNEL: "list", Role.ROW: "list"}
 _MOST_AXES = 16
 _ALIGNMENT = 64

@@ -12,7 +12,7 @@ from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.casts import NUMBER_KINDS
 from fsmount.store.arrays.description import Channel, Role
 from fsmount.store.arrays.selection import Box
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
 
 LONGEST_EDGE = 512

@@ -32,21 +32,17 @@ class SavedFile(abc.ABC):
     def arranged(self, array: Array) -> Array:
         """`array` with its elements in the order of this file's. Raises if it does not fit."""
 
-    @abc.abstractmethod
     def axes(self) -> tuple[Axis, ...] | None:
         """Names and calibration, if the file has any."""
+        return None
 
     def encoded(self, array: Array) -> Array:
         """`array` with its values as this file stores them."""
         if array.dtype == self.dtype:
             return array
-        return ValueView(
-            array,
-            replace(array.description, dtype=self.dtype),
-            ("saved as", self.dtype.descr),
-            functools.partial(exact_cast, dtype=self.dtype),
-            functools.partial(exact_cast, dtype=array.dtype),
-        )
+        described = replace(array.description, dtype=self.dtype)
+        there, back = (functools.partial(exact_cast, dtype=to) for to in (self.dtype, array.dtype))
+        return ValueView(array, described, ("saved as", self.dtype.descr), there, back)
 
     def pixels(self, like: Array) -> np.ndarray:
         assert self.offset is not None
@@ -78,11 +74,8 @@ class SavedCopy(SavedFile):
 
     def __init__(self, spool: Spool, layout: Layout) -> None:
         ((self.offset, self._served),) = layout.pixels()
-        self.spool, self.shape, self.dtype = (
-            spool,
-            self._served.array.shape,
-            self._served.array.dtype,
-        )
+        self.spool, served = spool, self._served.array
+        self.shape, self.dtype = served.shape, served.dtype
         self.is_big_endian = self._served.dtype != self.dtype
         stop = self.offset + self._served.size
         spool.require_pixels(self.offset, stop)
@@ -94,6 +87,3 @@ class SavedCopy(SavedFile):
 
     def arranged(self, array: Array) -> Array:
         return self._served.array
-
-    def axes(self) -> None:
-        return None

@@ -44,10 +44,8 @@ class Spool:
         stop = offset + len(data)
         # One zero byte out beyond the end is how NumPy and tifffile extend a file.
         if not (offset > self.size and data == b"\0"):
-            low, high = (
-                bisect.bisect_left(self._edges, offset),
-                bisect.bisect_right(self._edges, stop),
-            )
+            low = bisect.bisect_left(self._edges, offset)
+            high = bisect.bisect_right(self._edges, stop)
             self._edges[low:high] = [offset] * (low % 2 == 0) + [stop] * (high % 2 == 0)
         self.size = max(self.size, stop)
 

@@ -169,7 +169,7 @@ class Filesystem:
         now = time.monotonic()
         if inode.resolved_at <= max(now - self._brief_seconds, self.saving.changed_at):
             node = self.child(inode.parent, inode.name) if inode.parent else self.root.folder()
-            inode.node, inode.resolved_at = node.opened() if isinstance(node, Folder) else node, now
+            inode.node, inode.resolved_at = node, now
         if not isinstance(inode.node, Folder):
             inode.node, inode.resolved_at = Folder(), -math.inf
             raise StaleError(f"{inode.path} is no longer a folder")

@@ -8,15 +8,13 @@ import numpy as np
 from fsmount import names
 from fsmount.paths.coordinate_views import positions_at
 from fsmount.store.arrays.array import Array
+from fsmount.store.arrays.casts import INTEGER_TYPES
 from fsmount.store.arrays.description import Axis, Role
 from fsmount.store.arrays.selection import Indices
 from fsmount.store.arrays.views import index, reduce, values
 from fsmount.store.errors import ViewError
 
-_NUMBER_TYPES = (
-    *(f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)),
-    *("float16", "float32", "float64", "complex64", "complex128"),
-)
+_NUMBER_TYPES = (*INTEGER_TYPES, "float16", "float32", "float64", "complex64", "complex128")
 
 
 def apply_view(array: Array, name: str) -> Array:

@@ -72,9 +72,9 @@ class ArrayPath(DatasetPath):
 class UnreadablePath(DatasetPath):
     """A dataset whose metadata we cannot use. It says why, and spares its neighbours."""
 
-    def __init__(self, reason: str, parts: DatasetPath) -> None:
+    def __init__(self, reason: str, parts: DatasetPath, modified_ns: int) -> None:
         """A broken table's `parts` can still be entered, each as a table of its own."""
-        self.reason, self._parts = reason, parts
+        self.reason, self._parts, self.modified_ns = reason, parts, modified_ns
 
     def member(self, name: str) -> DatasetPath | Blob | None:
         return self._parts.member(name)

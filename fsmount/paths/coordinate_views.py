@@ -29,10 +29,9 @@ def positions_at(axis: Axis, text: str) -> Indices | int:
     A range keeps the axis's own order, whichever way its ends are given.
     """
     ruler = _ruler(axis)
-    bound = ruler.bound
-    if bound and (
-        span := re.fullmatch(f"({bound})(?:-({bound})?|to({bound}))(?:_step(.+))?", text)
-    ):
+    bound = f"({ruler.bound})"
+    form = f"{bound}(?:-{bound}?|to{bound})(?:_step(.+))?"
+    if ruler.bound and (span := re.fullmatch(form, text)):
         found = ruler.between(span[1], span[2] or span[3], includes_end=bool(span[3]))
         if not (step := names.parse_count(span[4] or "1")):
             raise ViewError("a step must be 1 or more")
@@ -103,11 +102,9 @@ class _Voxels(_Ruler):
             return np.flatnonzero((voxels >= low) & (voxels < high))
         ascending = voxels if voxels.step > 0 else voxels[::-1]
         start, stop = bisect.bisect_left(ascending, low), bisect.bisect_left(ascending, high)
-        return (
-            range(start, stop)
-            if voxels.step > 0
-            else range(len(voxels) - stop, len(voxels) - start)
-        )
+        if voxels.step < 0:
+            start, stop = len(voxels) - stop, len(voxels) - start
+        return range(start, stop)
 
 
 class _Numbers(_Ruler):
@@ -132,16 +129,12 @@ class _Numbers(_Ruler):
         return nearest[[centres[nearest].argmax()]]  # ties go as in xarray's "nearest"
 
     def between(self, start: str, end: str | None, *, includes_end: bool) -> Indices:
-        if end is None:
-            chosen = ~self._before(start)
-        elif self._value(start) <= self._value(end):
-            chosen = ~self._before(start) & (
-                ~self._after(end) if includes_end else self._before(end)
-            )
-        else:
-            chosen = ~self._after(start) & (
-                ~self._before(end) if includes_end else self._after(end)
-            )
+        past, short = self._after, self._before
+        if end is not None and self._value(start) > self._value(end):
+            past, short = short, past
+        chosen = ~short(start)
+        if end is not None:
+            chosen &= ~past(end) if includes_end else short(end)
         return np.flatnonzero(chosen & self._is_known)
 
     def extent(self) -> str:

@@ -13,7 +13,7 @@ from fsmount.config.recipes import Recipe
 from fsmount.errors import UsageError
 from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.views import computed, mosaic
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import JobLock
 

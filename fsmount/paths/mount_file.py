@@ -75,9 +75,8 @@ class MountFilePath(DatasetPath):
             found = follow(show(self._top(entry)), entry.view)
         except EngineError as error:
             key = "view" if isinstance(error, NoSuchPathError | ViewError) else "source"
-            self.errors[name] = (
-                f"[datasets.{name}] {entry.recipe.kind if entry.recipe else key}: {error}"
-            )
+            key = entry.recipe.kind if entry.recipe else key
+            self.errors[name] = f"[datasets.{name}] {key}: {error}"
             raise StoreError(self.errors[name]) from None
         self.errors[name] = None
         return found
@@ -91,9 +90,7 @@ class MountFilePath(DatasetPath):
                 "source": entry.origin,
                 "view": "/".join(entry.view),
                 "writable": entry.options.can_write,
-                "error": self.errors.get(
-                    name, None if self.is_connected(name) else "no answer yet"
-                ),
+                "error": self.errors.get(name, "no answer yet"),
             }
             for name, entry in self.entries.items()
         }

@@ -71,12 +71,9 @@ class GroupPath(DatasetPath):
 
     def members(self) -> dict[str, Blob | None]:
         folders, files = self._contents()
-        return {
-            name: None
-            if name in folders or has_parquet_suffix(name)
-            else self._blob(name, files[name])
-            for name in sorted(folders | files.keys())
-        }
+        plain = {name for name in files.keys() - folders if not has_parquet_suffix(name)}
+        listed = sorted(folders | files.keys())
+        return {name: self._blob(name, files[name]) if name in plain else None for name in listed}
 
     def member(self, name: str) -> DatasetPath | Blob | None:
         """Stored names are accepted as they are, or escaped."""
@@ -115,10 +112,8 @@ class GroupPath(DatasetPath):
             if dataset := self._open(key):
                 return dataset
         with contextlib.suppress(AccessDeniedError):
-            if stat := catalog.remember(
-                ("stat", key), lambda: catalog.store.stat(key), lambda _: 0
-            ):
-                return self._blob(name, stat)
+            stat = catalog.remember(("stat", key), lambda: catalog.store.stat(key), lambda _: 0)
+            return self._blob(name, stat) if stat else None
         return None
 
     def _open(self, key: str) -> DatasetPath | None:
@@ -126,11 +121,8 @@ class GroupPath(DatasetPath):
             return _dataset_at(self.source, key)
         except MetadataError as error:
             is_table = isinstance(error, BrokenTableError)
-            broken = UnreadablePath(
-                str(error), GroupPath(self.source, key) if is_table else DatasetPath()
-            )
-            broken.modified_ns = self.modified_ns
-            return broken
+            parts = GroupPath(self.source, key) if is_table else DatasetPath()
+            return UnreadablePath(str(error), parts, self.modified_ns)
 
     def _contents(self) -> tuple[set[str], dict[str, Stat]]:
         listing = self._catalog.list(self.key)

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,9 +36,16 @@ class CommitLog:
 
     def commit(self, stage: Callable[[Transaction], None], path: str, writer: Writer) -> None:
         """Commit whatever `stage` puts into a transaction."""
-        with self._counted(), Transaction(self.engine) as transaction:
-            stage(transaction)
-            self.committer.commit(transaction, {"path": path, **writer.about()})
+        with self._lock:
+            self.active += 1
+        try:
+            with Transaction(self.engine) as transaction:
+                stage(transaction)
+                self.committer.commit(transaction, {"path": path, **writer.about()})
+        finally:
+            with self._lock:
+                self.active -= 1
+                self._lock.notify_all()
         log.info("committed %s for %s (pid %d)", path, writer.program, writer.pid)
 
     def refuse(
@@ -71,28 +78,11 @@ class CommitLog:
             self._lock.wait_for(lambda: not self.active)
 
     def status(self) -> dict[str, Any]:
-        pending = [
-            {
-                **entry.journal.header["about"],
-                "time": entry.journal.header["time"],
-                "reason": entry.reason,
-            }
-            for entry in list(self.committer.pending)
-        ]
+        headers = [(each.journal.header, each.reason) for each in list(self.committer.pending)]
+        pending = [{**h["about"], "time": h["time"], "reason": reason} for h, reason in headers]
         return {
             "committed": self.committer.committed,
             "active": self.active,
             "pending": pending,
             "refused": list(self._refused),
         }
-
-    @contextlib.contextmanager
-    def _counted(self) -> Iterator[None]:
-        with self._lock:
-            self.active += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self.active -= 1
-                self._lock.notify_all()

@@ -8,14 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fsmount.errors import (
-    ExistsError,
-    ForbiddenError,
-    NoSuchPathError,
-    ProtectedError,
-    RefusedSaveError,
-    StaleError,
-)
+from fsmount import errors
 from fsmount.formats.registry import formats_with
 from fsmount.paths.base import Source
 from fsmount.saving import rules
@@ -89,7 +82,7 @@ class Saving:
             self.closing.wait(lambda handle: handle.inode.node is before.file)
         if override := self._names.get(parent, name):
             if override.file is None:
-                raise NoSuchPathError("it was unlinked, and will be back in a moment")
+                raise errors.NoSuchPathError("it was unlinked, and will be back in a moment")
             if override.array is None:
                 return override.file
             now = self._rules.existing(self._folder_of(parent), name)
@@ -97,7 +90,7 @@ class Saving:
                 return override.file
             self._names.expire(override)
         if self._is_being_created(parent, name):
-            raise NoSuchPathError("it is being saved, and appears once complete")
+            raise errors.NoSuchPathError("it is being saved, and appears once complete")
         return stored()
 
     def listing(
@@ -127,7 +120,7 @@ class Saving:
             return
         if file.destination and file.destination.array and (override := self._names.of(file)):
             self._names.expire(override)
-            raise StaleError("the name means the array again")
+            raise errors.StaleError("the name means the array again")
 
     def open_to_write(self, inode: Inode, flags: int, thread: int, valid_since: float) -> Handle:
         file, parent = inode.node, inode.parent
@@ -153,7 +146,7 @@ class Saving:
             if deadline < now:
                 self._promised.pop(key, None)
         self._promised[thread, parent.number, inode.name] = draft, now + REOPEN_SECONDS
-        raise StaleError("a save takes a new inode")
+        raise errors.StaleError("a save takes a new inode")
 
     def create(self, parent: Inode, name: str, thread: int) -> Draft:
         draft = self._new_draft(parent, name, thread)
@@ -164,10 +157,10 @@ class Saving:
         if isinstance(file, Draft):
             with file.lock:
                 if file.is_retired or (file.is_committed and not file.writers):
-                    raise ProtectedError("a saved file cannot be resized")
+                    raise errors.ProtectedError("a saved file cannot be resized")
                 file.change(lambda spool: spool.truncate(size))
         elif self._rules.require_writable(file).layout.size != size:
-            raise ProtectedError("an array's file cannot be resized")
+            raise errors.ProtectedError("an array's file cannot be resized")
 
     def unlink(self, parent: Inode, name: str, node: Node) -> None:
         if isinstance(node, Draft):
@@ -178,12 +171,12 @@ class Saving:
             if self._rules.existing(self._folder_of(parent), name) is None:
                 return
         elif not isinstance(node, File) or not self.can_write(node):
-            raise ProtectedError("stored data is never removed")
+            raise errors.ProtectedError("stored data is never removed")
         self._names.hide(parent, name)
 
     def rename(self, draft: Node, parent: Inode, name: str, flags: int) -> None:
         if not isinstance(draft, Draft) or draft.is_committed or flags & ~RENAME_NOREPLACE:
-            raise ProtectedError("stored data is never renamed")
+            raise errors.ProtectedError("stored data is never renamed")
         self.closing.wait(lambda handle: handle.inode.node is draft)
         folder = self._folder_of(parent)
         destination = self._rules.destination(folder, name)
@@ -193,7 +186,7 @@ class Saving:
             draft.path = parent.path_of(name)
             try:
                 draft.commit_renamed()
-            except RefusedSaveError:
+            except errors.RefusedSaveError:
                 draft.destination, draft.source, draft.path = before
                 raise
             except PendingCommitError:
@@ -209,10 +202,10 @@ class Saving:
         folder = self._folder_of(parent)
         source, found = rules.writable_source(folder), rules.group_shown_by(folder)
         if found is None:
-            raise ForbiddenError("folders can be made only in a group")
+            raise errors.ForbiddenError("folders can be made only in a group")
         rules.require_writable_key(source, found.key)
         if found.group and name in found.group.own_files:
-            raise ExistsError("that is the name of the group's metadata")
+            raise errors.ExistsError("that is the name of the group's metadata")
         stage = functools.partial(stage_group, found, name)
         self.commits.commit(stage, parent.path_of(name), self._writer_of(thread))
 
@@ -224,7 +217,7 @@ class Saving:
 
     def _open_draft(self, inode: Inode, draft: Draft, flags: int, thread: int) -> Handle:
         if draft.is_retired:
-            raise StaleError("the save is over")
+            raise errors.StaleError("the save is over")
         self._names.reopened(draft)
         return DraftHandle(inode, draft, flags, self._writer_of(thread), self._names.closed)
 
@@ -232,7 +225,7 @@ class Saving:
         file = self._rules.require_writable(inode.node)
         placed = file.layout.pixels()
         if len(placed) != 1 or placed[0][1].array.why_read_only():
-            raise ForbiddenError("this format can be saved over, but not written in place")
+            raise errors.ForbiddenError("this format can be saved over, but not written in place")
         writer = self._writer_of(thread)
         while True:
             with self._edits_lock:

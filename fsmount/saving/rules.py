@@ -15,8 +15,7 @@ from fsmount.store.errors import ViewError
 from fsmount.store.location import Location
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.folders import DatasetFolder
-from fsmount.tree.nodes import Folder, Node
-from fsmount.tree.tables.append import AppendFolder
+from fsmount.tree.nodes import AppendFolder, Folder, Node
 
 # A name like these is somebody's finished file, unless it is also marked as temporary.
 _FINAL_SUFFIXES = (

@@ -19,14 +19,9 @@ from fsmount.store.errors import EngineError, ViewError
 from fsmount.store.runtime.workers import Workers
 from fsmount.tree.arrays.contents import ArrayContents
 from fsmount.tree.arrays.files import ArrayFile
-from fsmount.tree.groups import (
-    GroupContents,
-    MountFileContents,
-    PlainFile,
-    UnreadableContents,
-    VariablesContents,
-)
-from fsmount.tree.nodes import Contents, Folder, Node
+from fsmount.tree.groups import GroupContents, VariablesContents, plain_file
+from fsmount.tree.nodes import Contents, FixedContents, Folder, Node, json_file, text_file
+from fsmount.tree.readme import README, introduce_datasets
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +39,9 @@ class DatasetFolder(Folder):
     def entries(self) -> Iterator[tuple[str, Node]]:
         members = self.path.members()
         yield from (entry for entry in self.own.entries() if entry[0] not in members)
-        yield from ((name, PlainFile(blob) if blob else Folder()) for name, blob in members.items())
+        yield from (
+            (name, plain_file(blob) if blob else Folder()) for name, blob in members.items()
+        )
 
     def child(self, name: str) -> Node:
         finders = (
@@ -58,10 +55,10 @@ class DatasetFolder(Folder):
     def member(self, name: str) -> Node | None:
         if (found := self.path.member(name)) is None:
             return None
-        return PlainFile(found) if isinstance(found, Blob) else DatasetFolder(found)
+        return plain_file(found) if isinstance(found, Blob) else DatasetFolder(found)
 
     def lists_folder(self, name: str) -> bool:
-        return self.path.lists_dataset(name)
+        return self.path.lists_dataset(name) or self.own.lists_folder(name)
 
     def explain(self) -> dict[str, Any]:
         return self.own.explain()
@@ -127,9 +124,13 @@ def _contents_of(path: DatasetPath) -> Contents:
     if isinstance(path, VariablesPath):
         return VariablesContents(path)
     if isinstance(path, UnreadablePath):
-        return UnreadableContents(path)
+        info = json_file({"error": path.reason}, path.modified_ns)
+        return FixedContents(
+            {"info.json": info}, {"kind": "unreadable dataset", "reason": path.reason}
+        )
     if isinstance(path, MountFilePath):
-        return MountFileContents(path)
+        readme = text_file(introduce_datasets([*path.entries.values()]), path.modified_ns)
+        return FixedContents({README: readme}, {"kind": "mount file", "datasets": [*path.entries]})
     if isinstance(path, ArrayPath) and not path.is_column:
         return ArrayContents(path.source, path.array)
     from fsmount.tree.tables.contents import contents_in_table  # loads pyarrow

@@ -6,20 +6,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fsmount.errors import NoSuchPathError
-from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels
+from fsmount.formats.layout import Layout, NotOfferedError, Pixels
 from fsmount.formats.netcdf.file import dataset_layout
-from fsmount.paths.base import UnreadablePath
-from fsmount.paths.mount_file import MountFilePath
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
 from fsmount.store.arrays.blob import Blob
 from fsmount.store.arrays.variables import Variables
 from fsmount.store.errors import EngineError
 from fsmount.store.group import Group
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.jobs import Job, current_job
-from fsmount.tree.nodes import Contents, File, Node, TextFile, json_file
-from fsmount.tree.readme import README, introduce_datasets
+from fsmount.tree.nodes import Contents, File, FixedFile, Node, json_file
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +79,7 @@ class VariablesContents(Contents):
             "notes": [*self._group.notes, *variables.notes],
         }
         try:
-            files[NETCDF] = _NetcdfFile(variables)
+            files[NETCDF] = _netcdf_file(variables)
         except NotOfferedError as refusal:
             facts["not_offered"] = {NETCDF: {"reason": str(refusal), "view": refusal.view}}
         yield "info.json", json_file(facts, variables.modified_ns)
@@ -92,7 +89,7 @@ class VariablesContents(Contents):
         if name != NETCDF:
             return super().find(name) if name == "info.json" else None
         try:
-            return _NetcdfFile(self._variables)
+            return _netcdf_file(self._variables)
         except NotOfferedError as refusal:
             raise NoSuchPathError(str(refusal)) from None
 
@@ -101,56 +98,16 @@ class VariablesContents(Contents):
         return {"kind": "xarray group", "axes": sizes, "variables": list(self._variables.arrays)}
 
 
-class UnreadableContents(Contents):
-    def __init__(self, path: UnreadablePath) -> None:
-        self._path = path
-
-    def entries(self) -> Iterator[tuple[str, Node]]:
-        yield "info.json", json_file({"error": self._path.reason}, self._path.modified_ns)
-
-    def explain(self) -> dict[str, Any]:
-        return {"kind": "unreadable dataset", "reason": self._path.reason}
-
-
-class MountFileContents(Contents):
-    def __init__(self, path: MountFilePath) -> None:
-        self._path = path
-        self._readme = TextFile(introduce_datasets([*path.entries.values()]), path.modified_ns)
-
-    def entries(self) -> Iterator[tuple[str, Node]]:
-        yield README, self._readme
-
-    def explain(self) -> dict[str, Any]:
-        return {"kind": "mount file", "datasets": list(self._path.entries)}
-
-
 def _facts(group: Group) -> dict[str, Any]:
     return {"format": group.format, "attributes": group.attributes, "notes": group.notes}
 
 
-class _NetcdfFile(File):
-    def __init__(self, variables: Variables) -> None:
-        self._layout = layout = dataset_layout(variables)
-        headers = [segment.data for segment in layout.segments if isinstance(segment, Literal)]
-        self.identity = derive_key(variables.key, headers)
-        self.modified_ns, self.sources = variables.modified_ns, variables.sources
-
-    def content(self) -> Layout:
-        return self._layout
-
-    def explain(self) -> dict[str, Any]:
-        return {"kind": "netCDF file of an xarray group", "size": self._layout.size}
+def _netcdf_file(variables: Variables) -> File:
+    layout, facts = dataset_layout(variables), {"kind": "netCDF file of an xarray group"}
+    identity = derive_key(variables.key, layout.headers)
+    return FixedFile(layout, identity, variables.modified_ns, facts, variables.sources)
 
 
-class PlainFile(File):
-    def __init__(self, blob: Blob) -> None:
-        self._layout = Layout(Pixels(blob))
-        self.identity = blob.key
-        self.modified_ns = blob.origin.modified_ns
-        self.sources = blob.origin.sources
-
-    def content(self) -> Layout:
-        return self._layout
-
-    def explain(self) -> dict[str, Any]:
-        return {"kind": "plain file", "source": min(self.sources).url, "size": self._layout.size}
+def plain_file(blob: Blob) -> File:
+    facts = {"kind": "plain file", "source": min(sources := blob.origin.sources).url}
+    return FixedFile(Layout(Pixels(blob)), blob.key, blob.origin.modified_ns, facts, sources)

@@ -58,8 +58,11 @@ class Handle:
     """A file open for reading. Methods that take `wait` give None rather than block without it."""
 
     bypasses_page_cache = False
+    lost_write: str | None = None
     changes: frozenset[Location] = frozenset()
     """The datasets that closing it may change."""
+    may_commit = False
+    """Whether `flush`, `fsync` and `release` have work that can wait."""
 
     def __init__(
         self, inode: Inode, content: Content, flags: int, *, pages_valid_since: float = -math.inf
@@ -116,11 +119,7 @@ class Handle:
 
     def note_lost_write(self, reason: str) -> None:
         """The program was told that a write failed, so the rest must not be committed."""
-
-    @property
-    def may_commit(self) -> bool:
-        """Whether `flush`, `fsync` and `release` have work that can wait."""
-        return False
+        self.lost_write = reason
 
     def flush(self) -> None:
         """One descriptor was closed, which need not be the last."""

@@ -7,15 +7,18 @@ import abc
 import json
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fsmount.errors import NoSuchPathError
 from fsmount.formats.layout import Content, Literal
 from fsmount.paths.base import Source
-from fsmount.store.keys import derive_key
-from fsmount.store.location import Location
+from fsmount.store.location import Location, derive_key
+
+if TYPE_CHECKING:
+    from fsmount.store.drivers.parquet.table import StoredTable
 
 
 class Node:
@@ -54,24 +57,17 @@ class Folder(Node):
     modified_ns = 0
     """Only the root's is used: other folders are listed before their metadata is read."""
 
-    def opened(self) -> "Folder":
-        """The folder itself, if this stands in for one. May wait, which a lookup must not."""
-        return self
-
     def entries(self) -> Iterable[tuple[str, Node]]:
         """What is listed, in a stable order. May be lazy."""
         return ()
 
     def child(self, name: str) -> Node:
         """Listed or not. Raises `NoSuchPathError` or `ViewError`, saying why."""
-        for listed, node in self.entries():
-            if listed == name:
-                return node
         raise NoSuchPathError("there is no such file or folder")
 
     def enter(self, name: str) -> "Folder | None":
         child = self.child(name)
-        return child.opened() if isinstance(child, Folder) else None
+        return child if isinstance(child, Folder) else None
 
     def lists_folder(self, name: str) -> bool:
         """Whether the name is surely a folder, without reading anything about the folder itself."""
@@ -91,25 +87,46 @@ class Contents(Folder):
 
     def find(self, name: str) -> Node | None:
         """Raises `NoSuchPathError` for a name that is ours, but cannot be offered."""
-        return next((node for listed, node in self.entries() if listed == name), None)
+        return dict(self.entries()).get(name)
 
 
-class TextFile(File):
-    def __init__(self, text: str, modified_ns: int) -> None:
-        self._content = Literal(text.encode(errors="backslashreplace"))
-        self.identity = derive_key(text)
-        self.modified_ns = modified_ns
+@dataclass
+class FixedContents(Contents):
+    files: Mapping[str, Node]
+    facts: dict[str, Any]
 
-    def content(self) -> Content:
-        return self._content
+    def entries(self) -> Iterable[tuple[str, Node]]:
+        return self.files.items()
 
     def explain(self) -> dict[str, Any]:
-        return {"kind": "text", "size": self._content.size}
+        return self.facts
 
 
-def json_file(document: Mapping[str, Any], modified_ns: int) -> TextFile:
+@dataclass(eq=False)
+class FixedFile(File):
+    """One whose size is known as soon as it is named."""
+
+    layout: Content
+    identity: str
+    modified_ns: int
+    facts: Mapping[str, Any]
+    sources: frozenset[Location] = frozenset()
+
+    def content(self) -> Content:
+        return self.layout
+
+    def explain(self) -> dict[str, Any]:
+        return {**self.facts, "size": self.layout.size}
+
+
+def text_file(text: str, modified_ns: int) -> File:
+    content = Literal(text.encode(errors="backslashreplace"))
+    return FixedFile(content, derive_key(text), modified_ns, {"kind": "text"})
+
+
+def json_file(document: Mapping[str, Any], modified_ns: int) -> File:
     text = json.dumps(_plain(document), indent=2, ensure_ascii=False, allow_nan=False)
-    return TextFile(text + "\n", modified_ns)
+    return text_file(text + "\n", modified_ns)
 
 
 def _plain(value: Any) -> Any:
@@ -123,3 +140,14 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return value
+
+
+@dataclass(kw_only=True)
+class AppendFolder(Folder):
+    """A file saved here becomes new rows of the table, and then leaves the folder."""
+
+    source: Source
+    table: "StoredTable"
+
+    def explain(self) -> dict[str, Any]:
+        return {"kind": "folder that appends .parquet, .arrow and .csv files to the table"}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from fsmount.errors import NoSuchPathError
+from fsmount.paths.base import Source
 from fsmount.tree.nodes import Folder, Node
 
 MOST_LISTED_FLAT = 100_000
@@ -13,8 +14,11 @@ _SUBFOLDER = re.compile(r"([0-9]{1,19})-([0-9]{1,19})")
 
 
 class NumberedFiles(Protocol):
+    count: int
+
     @property
-    def count(self) -> int: ...
+    def source(self) -> Source | None:
+        """Given if they can be saved over, so that their folder takes temporary files."""
 
     def listed(self, numbers: range) -> Iterable[tuple[str, Node]]:
         """The names and files for these numbers, in order. A number may have none."""
@@ -27,13 +31,13 @@ class NumberedFolder(Folder):
     """With `numbers`, one sub-folder. The top folder resolves every name, listed or not."""
 
     def __init__(self, files: NumberedFiles, numbers: range | None = None) -> None:
-        self._files = files
+        self.files, self.source = files, files.source
         self._numbers = range(files.count) if numbers is None else numbers
         self._is_divided = numbers is None and files.count > MOST_LISTED_FLAT
 
     def entries(self) -> Iterable[tuple[str, Node]]:
         if not self._is_divided:
-            return self._files.listed(self._numbers)
+            return self.files.listed(self._numbers)
         spans = map(self._span_from, self._numbers[::FILES_PER_SUBFOLDER])
         return ((f"{span.start}-{span.stop}", Folder()) for span in spans)
 
@@ -42,8 +46,8 @@ class NumberedFolder(Folder):
             span = self._span_from(int(match[1]))
             if not span or span.start % FILES_PER_SUBFOLDER or span.stop != int(match[2]):
                 raise NoSuchPathError(f"sub-folders hold {FILES_PER_SUBFOLDER} numbers each")
-            return NumberedFolder(self._files, span)
-        number, node = self._files.find(name)
+            return NumberedFolder(self.files, span)
+        number, node = self.files.find(name)
         if number not in self._numbers:
             first, stop = self._numbers.start, self._numbers.stop
             raise NoSuchPathError(f"this folder holds only the numbers {first}-{stop}")
@@ -53,4 +57,4 @@ class NumberedFolder(Folder):
         return {"kind": "folder of numbered files", "numbers": len(self._numbers)}
 
     def _span_from(self, start: int) -> range:
-        return range(start, min(start + FILES_PER_SUBFOLDER, self._files.count))
+        return range(start, min(start + FILES_PER_SUBFOLDER, self.files.count))

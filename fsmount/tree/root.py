@@ -8,7 +8,7 @@ from fsmount.errors import NoSuchPathError
 from fsmount.store.errors import ViewError
 from fsmount.store.runtime.workers import Workers
 from fsmount.tree.folders import DatasetFolder
-from fsmount.tree.nodes import Folder, Node, TextFile
+from fsmount.tree.nodes import Folder, Node, text_file
 from fsmount.tree.readme import README, Readme
 
 # Object stores have no folder times. A constant is at least the same at every mount.
@@ -32,4 +32,4 @@ class Root:
             return folder.child(name)
         with contextlib.suppress(NoSuchPathError, ViewError):
             return folder.child(name)
-        return TextFile(self._readme.text(self.folder().path), self.modified_ns)
+        return text_file(self._readme.text(self.folder().path), self.modified_ns)

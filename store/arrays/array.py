@@ -98,7 +98,11 @@ class Array(abc.ABC):
 
     def write(self, transaction: Staging, selection: Selection, patch: Patch) -> None:
         """Stage `patch`, whose values (once converted) have this array's dtype."""
-        raise NotWritableError(f"this array cannot be written: {self.why_read_only()}")
+        self.require_writable()
+
+    def require_writable(self) -> None:
+        if reason := self.why_read_only():
+            raise NotWritableError(f"this array cannot be written: {reason}")
 
     def not_before(self) -> float:
         return self.engine.not_before(self.origin.sources)

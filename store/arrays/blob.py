@@ -5,9 +5,8 @@ import numpy as np
 from fsmount.store.arrays.array import Origin
 from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
 from fsmount.store.arrays.description import Axis, Description, Role
-from fsmount.store.errors import ConflictError
-from fsmount.store.keys import derive_key
 from fsmount.store.kv.base import KeyValueStore, Stat
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB, Engine
 
 
@@ -21,18 +20,8 @@ class Blob(ChunkedArray):
             Origin(engine, frozenset({location}), store.is_remote, stat.modified_ns),
             derive_key(location, stat),
         )
-        self._store = store
-        self._object_key = key
-        self._stat = stat
+        self._store, self._object_key, self._stat = store, key, stat
 
     def load_chunk(self, index: ChunkIndex) -> np.ndarray:
         (span,) = self.chunk_box(index)
-        part = slice(span.start, span.stop) if len(span) < self._stat.size else None
-        value = self._store.read(self._object_key, part)
-        if value is None or len(value.data) != len(span) or not self._is_ours(value.stat):
-            raise ConflictError(f"{self._store.describe(self._object_key)} changed while open")
-        return np.frombuffer(value.data, np.uint8)
-
-    def _is_ours(self, stat: Stat) -> bool:
-        # A listing and a GET can round the same time differently, so a version comes first.
-        return stat.version == self._stat.version if stat.version else stat == self._stat
+        return np.frombuffer(self._store.read_version(self._object_key, span, self._stat), np.uint8)

@@ -4,12 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from fsmount.store.arrays.description import (
-    Axis,
-    Description,
-    Role,
-    check_limits,
-)
+from fsmount.store.arrays.description import Axis, Description, Role, check_limits
 from fsmount.store.arrays.selection import Box, cell_range
 from fsmount.store.errors import MetadataError, ViewError
 

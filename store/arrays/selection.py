@@ -54,12 +54,8 @@ def as_index(parts: Sequence[slice | np.ndarray], shape: Sequence[int]) -> Any:
     """A NumPy index that takes each part along its own axis of an array of `shape`."""
     if sum(not isinstance(part, slice) for part in parts) <= 1:
         return (*parts, ...)
-    return np.ix_(
-        *(
-            np.arange(*part.indices(size)) if isinstance(part, slice) else part
-            for part, size in zip(parts, shape, strict=True)
-        )
-    )
+    pairs = zip(parts, shape, strict=True)
+    return np.ix_(*(np.arange(*p.indices(n)) if isinstance(p, slice) else p for p, n in pairs))
 
 
 Overlap = tuple[int, slice | np.ndarray, slice]
@@ -133,3 +129,10 @@ def overlaps_of(
     columns = [[[overlap[field] for overlap in axis] for axis in per_axis] for field in range(3)]
     combinations: list[Any] = [itertools.product(*column) for column in columns]
     return zip(*combinations, strict=True)
+
+
+def share(total: int, index: int, count: int) -> range:
+    """One of `count` runs that cover `total`. The longer ones come first."""
+    length, extra = divmod(total, count)
+    start = index * length + min(index, extra)
+    return range(start, start + length + (index < extra))

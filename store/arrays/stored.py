@@ -5,7 +5,7 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,12 +13,15 @@ from fsmount.store.arrays.array import Origin, Patch, Staging
 from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
 from fsmount.store.arrays.description import Description
 from fsmount.store.arrays.selection import Selection
-from fsmount.store.errors import CorruptDataError, EngineError, NotWritableError, StoreError
-from fsmount.store.keys import derive_key
-from fsmount.store.kv.base import Bytes, KeyValueStore
+from fsmount.store.errors import ConflictError, CorruptDataError, EngineError, StoreError
+from fsmount.store.kv.base import Bytes, KeyValueStore, Stat
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.runtime.jobs import JobLock
 
+ReadIndex = Callable[[], tuple[np.ndarray, Stat] | None]
+
+_SHARD_READ_ATTEMPTS = 8
 _ROW_BYTES = 4 * MIB
 _SMALL_CHUNK_BYTES = 128 << 10
 
@@ -83,6 +86,25 @@ class StoredArray(ChunkedArray):
         value = self.store.read(self.object_key(index), limit=self.encoded_chunk_limit)
         return None if value is None else value.data
 
+    def fetch_indexed(
+        self, key: str, name: object, read_index: ReadIndex, span_in: Callable[..., range | None]
+    ) -> Bytes | None:
+        """A chunk in a shard, whose index is cached under `name` and may have been replaced."""
+        cache, name = self.engine.cache, (self.key, key, name)
+
+        def size(found: tuple[np.ndarray, Stat] | None) -> int:
+            return found[0].nbytes if found else 0
+
+        for _ in range(_SHARD_READ_ATTEMPTS):
+            try:
+                found = cache.get(name, read_index, not_before=self.not_before(), size=size)
+                if found is None or (span := span_in(*found)) is None:
+                    return None
+                return self.store.read_version(key, span, found[1], self.encoded_chunk_limit)
+            except ConflictError:
+                cache.discard(name)
+        raise ConflictError(f"{self.store.describe(key)} keeps changing while it is being read")
+
     def fetch_row(self, leading: ChunkIndex, numbers: range) -> Sequence[Bytes | None]:
         return [self.fetch_chunk((*leading, number)) for number in numbers]
 
@@ -120,8 +142,7 @@ class StoredArray(ChunkedArray):
         return self.store.why_read_only(self.path)
 
     def write(self, transaction: Staging, selection: Selection, patch: Patch) -> None:
-        if reason := self.why_read_only():
-            raise NotWritableError(f"this array cannot be written: {reason}")
+        self.require_writable()
         transaction.stage(self, selection, patch)
 
     def load_chunk(self, index: ChunkIndex) -> np.ndarray | None:

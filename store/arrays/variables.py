@@ -1,4 +1,4 @@
-"""An xarray group: variables that share named axes."""
+"""An xarray group: variables that share named axes, and the coordinates along those."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -6,8 +6,9 @@ from typing import Any
 
 from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.description import Axis
-from fsmount.store.keys import derive_key
-from fsmount.store.location import Location
+from fsmount.store.arrays.selection import Indices
+from fsmount.store.arrays.views import index, reduce, values
+from fsmount.store.location import Location, derive_key
 
 
 @dataclass(frozen=True)
@@ -46,3 +47,32 @@ class Variables:
             if name in (names := array.description.names):
                 arrays[variable] = view(array, names.index(name))
         return replace(self, arrays=arrays)
+
+
+class CoordinateVariable:
+    """Follows its axis through views. Nothing is fetched until `array` is read."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __repr__(self) -> str:
+        """Complete, since files derive their identity from their axes."""
+        return f"CoordinateVariable({self.array.key})"
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(self.array.key)
+
+    def select(self, indices: Indices) -> "CoordinateVariable":
+        return CoordinateVariable(index.take(self.array, 0, indices))
+
+    def bin(self, factor: int) -> "CoordinateVariable | None":
+        """Each block's mean, as in xarray's `coarsen`. Only numbers have one."""
+        if self.array.dtype.kind not in "iuf":
+            return None
+        array = (
+            self.array if self.array.dtype.kind == "f" else values.cast(self.array, values.FLOAT64)
+        )
+        return CoordinateVariable(reduce.downsample(array, [factor], "mean"))

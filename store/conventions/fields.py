@@ -8,12 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fsmount.store.arrays.casts import NUMBER_TYPES
 from fsmount.store.errors import MetadataError
 
-NUMBER_TYPES = (
-    *(f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)),
-    *("float32", "float64"),
-)
 _LARGEST_INTEGER = 1 << 62
 
 

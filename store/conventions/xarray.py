@@ -6,10 +6,9 @@ from typing import Any
 
 from fsmount.store.arrays import cf
 from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.coordinates import CoordinateVariable
 from fsmount.store.arrays.description import Axis, Description, Role
 from fsmount.store.arrays.stored import StoredArray
-from fsmount.store.arrays.variables import Variables
+from fsmount.store.arrays.variables import CoordinateVariable, Variables
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.cf_times import counts_time
 from fsmount.store.errors import AccessDeniedError, MetadataError

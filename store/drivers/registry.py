@@ -52,14 +52,10 @@ def _probe_parquet(catalog: Catalog, path: str) -> "Dataset | None":
     return open_table(catalog, path, contents)
 
 
+_new_zarr2 = partial(new_zarr.plain, version=2)
 DRIVERS = {
     "zarr": Driver(zarr.probe_v3, create=new_zarr.plain, resize=zarr.resized, suffix=".zarr"),
-    "zarr2": Driver(
-        zarr.probe_v2,
-        zarr.probe_consolidated,
-        partial(new_zarr.plain, version=2),
-        resize=zarr.resized,
-    ),
+    "zarr2": Driver(zarr.probe_v2, zarr.probe_consolidated, _new_zarr2, resize=zarr.resized),
     "ome-zarr": Driver(create=new_zarr.pyramid, arrange=new_zarr.as_image, suffix=".ome.zarr"),
     "precomputed": Driver(
         *(precomputed.probe_scale, precomputed.probe_volume),

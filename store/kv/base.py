@@ -2,19 +2,23 @@
 
 import abc
 import enum
+import random
 import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, Literal
 
-from fsmount.store.errors import ConflictError, NotWritableError, StoreError
+from fsmount.store.errors import ConflictError, NotWritableError, StalledError, StoreError
 from fsmount.store.location import Location, is_plain_name, join, public_url, server_of
 from fsmount.store.runtime import evidence
 from fsmount.store.runtime.jobs import current_job
+
+_MOST_ATTEMPTS = 200
+_LONGEST_PAUSE_SECONDS = 0.25
 
 Bytes = bytes | bytearray | memoryview
 
@@ -28,6 +32,12 @@ class Stat:
     """Changes whenever the bytes do. None if the store has nothing that reliable."""
     modified_ns: int
 
+    def is_of(self, other: "Stat | None") -> bool:
+        """A listing and a GET can round the same time differently, so a version comes first."""
+        if other and self.version:
+            return (self.version, self.size) == (other.version, other.size)
+        return self == other
+
     def is_settled(self, seen_at: float) -> bool:
         """Whether any write after that wall-clock time is bound to change `modified_ns`."""
         return 0 < self.modified_ns < (seen_at - _SETTLED_AFTER_SECONDS) * 1e9
@@ -35,9 +45,8 @@ class Stat:
     def has_reliable_version(self, seen_at: float) -> bool:
         """nginx makes its ETag of the size and the second, so two writes can share one."""
         if self.version and self.version.endswith(f'-{self.size:x}"'):
-            return f'"{self.modified_ns // 10**9:x}-' not in self.version or self.is_settled(
-                seen_at
-            )
+            has_second = f'"{self.modified_ns // 10**9:x}-' in self.version
+            return not has_second or self.is_settled(seen_at)
         return self.version is not None
 
 
@@ -115,6 +124,19 @@ class KeyValueStore(abc.ABC):
         value = self._read(check_key(key), part, limit)
         self._note(key, value.stat if value else None, len(value.data) if value else 0)
         return value
+
+    def read_version(self, key: str, span: range, stat: Stat, limit: int | None = None) -> Bytes:
+        """Part of the version that `stat` describes. `ConflictError` if that has been replaced."""
+        part = slice(span.start, span.stop) if len(span) < stat.size else None
+        try:
+            value = self.read(key, part, limit=limit) if span else Value(b"", stat)
+        except StoreError as error:  # an object that shrank refuses the range
+            if isinstance(error, StalledError) or stat.is_of(self.stat(key)):
+                raise
+            value = None
+        if value is None or not stat.is_of(value.stat) or len(value.data) != len(span):
+            raise ConflictError(f"{self.describe(key)} changed while being read")
+        return value.data
 
     def read_siblings(
         self, stem: str, endings: Iterable[int], *, limit: int
@@ -245,3 +267,11 @@ def listing_of(folder: str, objects: Iterable[tuple[str, Stat]]) -> Listing:
             else:
                 listing.files[name] = stat
     return listing
+
+
+def attempts(address: str, *, first_pause: float = 0.002) -> Iterator[int]:
+    """For a compare-and-swap that others may win. It pauses between, and raises after the last."""
+    for attempt in range(_MOST_ATTEMPTS):
+        yield attempt
+        time.sleep(random.uniform(0, min(first_pause * attempt**2, _LONGEST_PAUSE_SECONDS)))
+    raise StoreError(f"{address} changes too often to be written")

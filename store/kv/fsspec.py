@@ -8,16 +8,15 @@ from typing import Any
 import fsspec
 
 from fsmount.store.errors import AccessDeniedError, ConflictError, EngineError, StoreError
-from fsmount.store.keys import derive_key
 from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, Value
-from fsmount.store.location import join, redact, split_user
+from fsmount.store.location import derive_key, join, redact, split_user
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 class FsspecStore(KeyValueStore):
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, options: object = None) -> None:
         super().__init__(url)
         # Journals keep this, so the password stays out of it.
         who = split_user(url)[0].partition(":")[0], url.partition("?")[2]

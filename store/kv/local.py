@@ -15,17 +15,8 @@ import time
 from collections.abc import Iterable, Iterator
 
 from fsmount.store.errors import AccessDeniedError, ConflictError, StoreError
-from fsmount.store.kv.base import (
-    ANYTHING,
-    Bytes,
-    Expected,
-    KeyValueStore,
-    Listing,
-    Stat,
-    StoreOptions,
-    Value,
-    check_key,
-)
+from fsmount.store.kv import base
+from fsmount.store.kv.base import Bytes, KeyValueStore, Listing, Stat, StoreOptions, Value
 from fsmount.store.location import join
 from fsmount.store.runtime import evidence
 from fsmount.store.runtime.jobs import current_job
@@ -56,7 +47,7 @@ class LocalStore(KeyValueStore):
 
     def read_siblings(self, stem: str, endings: Iterable[int], *, limit: int) -> list[Bytes | None]:
         """Checks the path and keeps the accounts once: for a small file they cost more than I/O."""
-        first = check_key(f"{stem}0")
+        first = base.check_key(f"{stem}0")
         try:
             start = self._path(first)[:-1]
         except OSError as error:
@@ -140,13 +131,13 @@ class LocalStore(KeyValueStore):
             raise self._failure(folder, error) from None
         return listing
 
-    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
+    def _write(self, key: str, data: Bytes, expect: base.Expected) -> None:
         try:
             path = self._path(key)
             self._make_folder(os.path.dirname(path))
             with hold_lock_file(path + LOCK_SUFFIX) as descriptor:
                 old = self._stat(key)
-                if expect is not ANYTHING and (old.version if old else None) != expect:
+                if expect is not base.ANYTHING and (old.version if old else None) != expect:
                     raise ConflictError(f"{self.describe(key)} was changed by someone else")
                 if os.fstat(descriptor).st_size:
                     os.ftruncate(descriptor, 0)

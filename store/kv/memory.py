@@ -21,7 +21,7 @@ class MemoryStore(KeyValueStore):
     is_remote = False
     is_atomic = True
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, options: object = None) -> None:
         super().__init__(url)
         self.url = "memory://" + (url.partition("://")[2].strip("/") or "scratch")
         self._objects: MutableMapping[str, Value] = _objects

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import pkgutil
 import re
 from dataclasses import replace
 from urllib.parse import unquote
@@ -15,6 +16,13 @@ from fsmount.store.kv.local import LocalStore
 from fsmount.store.location import public_url
 
 _AZURE_SCHEMES = ("az", "azure", "abfs", "abfss")
+_BY_SCHEME = {
+    **dict.fromkeys(("s3", "s3a"), "cloud.s3:S3Store"),
+    **dict.fromkeys(("gs", "gcs"), "cloud.gcs:GcsStore"),
+    **dict.fromkeys(_AZURE_SCHEMES, "cloud.azure:AzureStore"),
+    **dict.fromkeys(("http", "https"), "cloud.objects:HttpStore"),
+    "memory": "memory:MemoryStore",
+}
 # Neuroglancer names the format before or after the URL. We detect it.
 _FORMAT_NAME = re.compile(
     r"^(precomputed|zarr[23]?|n5)://|/?\|(neuroglancer-precomputed|zarr[23]?|n5|icechunk):?$"
@@ -76,29 +84,8 @@ def _open_files(source: str, options: StoreOptions) -> KeyValueStore:
     scheme, is_url, _ = source.partition("://")
     if not is_url:
         return LocalStore(source, options)
-    if scheme in ("s3", "s3a"):
-        from fsmount.store.kv.cloud.s3 import S3Store
-
-        return S3Store(source, options)
-    if scheme in ("gs", "gcs"):
-        from fsmount.store.kv.cloud.gcs import GcsStore
-
-        return GcsStore(source, options)
-    if scheme in _AZURE_SCHEMES:
-        from fsmount.store.kv.cloud.azure import AzureStore
-
-        return AzureStore(source, options)
-    if scheme in ("http", "https"):
-        from fsmount.store.kv.cloud.objects import HttpStore
-
-        return HttpStore(source, options)
-    if scheme == "memory":
-        from fsmount.store.kv.memory import MemoryStore
-
-        return MemoryStore(source)
-    from fsmount.store.kv.fsspec import FsspecStore
-
-    return FsspecStore(source)
+    kind = pkgutil.resolve_name(f"fsmount.store.kv.{_BY_SCHEME.get(scheme, 'fsspec:FsspecStore')}")
+    return kind(source, options)
 
 
 def _open_zip(source: str, options: StoreOptions) -> KeyValueStore | None:

@@ -53,13 +53,8 @@ class _Archive(io.RawIOBase):
         return join(folder, key)
 
     def fetch(self, start: int, stop: int) -> Bytes:
-        stop = min(stop, self.stat.size)
-        if start >= stop:
-            return b""
-        value = ask_below(lambda: self._store.read("", slice(start, stop)))
-        if value is None or value.stat != self.stat:
-            raise ConflictError(f"{self._store.url} changed while being read")
-        return value.data
+        span = range(start, min(stop, self.stat.size))
+        return ask_below(lambda: self._store.read_version("", span, self.stat))
 
     def read(self, size: int = -1) -> bytes:
         data = self.fetch(self._position, self.stat.size if size < 0 else self._position + size)

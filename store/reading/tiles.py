@@ -10,7 +10,7 @@ import math
 
 from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.selection import Box, Overlap, cell_range, split_axis
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
 
 TileIndex = tuple[int, ...]

@@ -116,7 +116,9 @@ class Cache:
             if entry and self._confirm(entry.evidence, not_before):
                 flight.entry = entry
             else:
-                flight.entry = self._compute(key, compute, keep, size, Evidence(not_before))
+                value = gather(evidence := Evidence(not_before), compute)
+                flight.entry = _Entry(value, size(value) + _overhead(evidence), evidence, keep)
+                self._add(key, flight.entry)
         except EngineError as failure:
             self._remember_failure(key, failure, flight.job)
             raise
@@ -153,6 +155,7 @@ class Cache:
     def discard(self, key: Hashable) -> None:
         with self._lock:
             self._remove(key)
+            self._failures.pop(key, None)
 
     def lend(self, nbytes: int) -> None:
         """Count memory held elsewhere against the capacity; a negative amount returns it."""
@@ -160,23 +163,13 @@ class Cache:
             self.used += nbytes
         self._make_room()
 
-    def _compute(
-        self,
-        key: Hashable,
-        compute: Callable[[], T],
-        keep: Keep,
-        size: Callable[[T], int],
-        evidence: Evidence,
-    ) -> _Entry:
-        value = gather(evidence, compute)
-        entry = _Entry(value, size(value) + _overhead(evidence), evidence, keep)
+    def _add(self, key: Hashable, entry: _Entry) -> None:
         with self._lock:
             self.misses += 1
             self._remove(key)
             self._entries[key] = entry
-            (self._spare if keep is Keep.IF_ROOM else self._wanted)[key] = entry
+            (self._spare if entry.keep is Keep.IF_ROOM else self._wanted)[key] = entry
             self.used += entry.size
-        return entry
 
     def _confirm(self, evidence: Evidence, not_before: float) -> bool:
         """Ask the stores whether everything behind a stale value is unchanged."""
@@ -283,11 +276,8 @@ class Cache:
         # A fresh exception, so that no traceback keeps buffers alive.
         remembered = type(failure)(*failure.args)
         with self._lock:
-            self._failures = {
-                other: record
-                for other, record in self._failures.items()
-                if now - record[0] < FAILURE_MEMORY_SECONDS
-            }
+            oldest = now - FAILURE_MEMORY_SECONDS
+            self._failures = {k: each for k, each in self._failures.items() if each[0] > oldest}
             self._failures[key] = (now, remembered)
 
     def _raise_recent_failure(self, key: Hashable, not_before: float) -> None:

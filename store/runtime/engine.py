@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from fsmount.store.location import Location
@@ -14,27 +15,23 @@ from fsmount.store.runtime.workers import Workers
 MIB = 1 << 20
 
 
+@dataclass(eq=False, kw_only=True)
 class Engine:
     """However many datasets are open, they must stay within one budget.
 
     A quarter of `memory` is for work in flight, a sixteenth for metadata, and the rest caches.
     """
 
-    def __init__(
-        self,
-        *,
-        memory: int,
-        state_dir: Path,
-        spill_size: int = 0,
-        ttl: float = 60.0,
-        timeout: float = 30.0,
-    ) -> None:
-        self.memory = memory
-        self.state_dir = state_dir
-        self.ttl = ttl
-        self.timeout = timeout
-        self.workers = Workers(timeout)
-        self.spill = SpillArea(state_dir / "spill", spill_size)
+    memory: int
+    state_dir: Path
+    spill_size: int = 0
+    ttl: float = 60.0
+    timeout: float = 30.0
+
+    def __post_init__(self) -> None:
+        memory = self.memory
+        self.workers = Workers(self.timeout)
+        self.spill = SpillArea(self.state_dir / "spill", self.spill_size)
         self.working_memory = memory // 4
         self.reserve = Allowance(self.working_memory).reserve
         self.reserve_ahead = Allowance(self.working_memory).reserve

@@ -58,13 +58,13 @@ class Workers:
         self._starting = threading.Lock()
         self._closed = threading.Event()
 
-    def start(self, name: str, task: Callable[[], object], *, waits: bool) -> None:
-        """Queue `task` as a background job."""
+    def start(self, name: str, task: Callable[[], T], *, waits: bool) -> Future[T | None]:
+        """Queue `task` as a background job. A failure is logged, and gives None."""
         pool = self._background_tasks if waits else self._compute
-        pool.submit(lambda: _logged(name, Job(self._patience, background=True), task))
+        return pool.submit(lambda: _logged(name, Job(self._patience, background=True), task))
 
     def spawn(self, name: str, task: Callable[[], T], job: Job | None = None) -> Future[T | None]:
-        """Run `task` at once, for a caller that may stop waiting. A failure gives None."""
+        """Run `task` at once, for a caller that may stop waiting."""
         return start_thread(name, lambda: _logged(name, job or Job(self._patience), task))
 
     def repeat(self, name: str, seconds: float, task: Callable[[], object]) -> None:

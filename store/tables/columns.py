@@ -13,11 +13,11 @@ from pyarrow import types
 from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
 from fsmount.store.arrays.description import Axis, Description, Role, make_axes
 from fsmount.store.errors import CorruptDataError
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables import cells
 from fsmount.store.tables.table import BLOCK_BYTES, Bounds, Table, whole
-from fsmount.store.tables.values import bare_type, is_list
+from fsmount.store.tables.values import bare_type, is_list, without_times_of_day
 
 MOST_BYTES_SURVEYED = 32 * MIB
 """In a larger column the first block sets the shape, and a cell of another shape is an error."""
@@ -248,12 +248,9 @@ def _dtype_of(kind: pa.DataType) -> np.dtype:
 
 
 def _as_numpy(values: pa.Array, dtype: np.dtype) -> np.ndarray:
-    if types.is_time(values.type):
-        ticks = values.view(pa.int64() if types.is_time64(values.type) else pa.int32())
-        values = ticks.cast(pa.int64()).view(pa.duration(values.type.unit))
-    elif types.is_boolean(values.type) and values.null_count:
+    if types.is_boolean(values.type) and values.null_count:
         values = values.cast(pa.uint8())
-    return values.to_numpy(False).astype(dtype, copy=False)
+    return without_times_of_day(values).to_numpy(False).astype(dtype, copy=False)
 
 
 def _list_shape(values: pa.Array) -> tuple[int, ...] | None:
@@ -288,16 +285,12 @@ def _storage(values: pa.Array) -> pa.Array:
 
 def _as_nested_lists(tensors: pa.FixedShapeTensorArray) -> pa.Array:
     kind, storage = tensors.type, tensors.storage
-    order = (
-        np.arange(math.prod(kind.shape))
-        .reshape(kind.shape)
-        .transpose(kind.permutation or range(len(kind.shape)))
-    )
+    order = np.arange(math.prod(kind.shape)).reshape(kind.shape)
+    order = order.transpose(kind.permutation or range(order.ndim))
     nested = storage.values.slice(storage.offset * order.size, len(storage) * order.size)
     if kind.permutation:
-        nested = nested.take(
-            (np.arange(len(storage))[:, None] * order.size + order.ravel()).ravel()
-        )
+        starts = np.arange(len(storage))[:, None] * order.size
+        nested = nested.take((starts + order.ravel()).ravel())
     for length in order.shape[:0:-1]:
         nested = pa.FixedSizeListArray.from_arrays(nested, length)
     return pa.FixedSizeListArray.from_arrays(nested, len(order), mask=storage.is_null())

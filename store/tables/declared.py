@@ -24,6 +24,10 @@ class Declared:
     """Of the files that the cells are, without the dot."""
     nullable: bool
 
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        sizes = zip(shape, self.shape, strict=False)
+        return len(shape) == len(self.shape) and all(want in (None, size) for size, want in sizes)
+
     @property
     def numpy_dtype(self) -> np.dtype | None:
         """None unless it is a number or a boolean."""

@@ -44,6 +44,8 @@ class Table(abc.ABC):
 
     is_folder = False
     """It is a whole folder of parts, and so can take more."""
+    is_counted = True
+    """`row_count` is known without reading any rows."""
 
     def __init__(
         self, schema: pa.Schema, origin: Origin, key: str, declared: Mapping[str, Declared]
@@ -79,11 +81,6 @@ class Table(abc.ABC):
     @abc.abstractmethod
     def estimate_bytes(self, names: Sequence[str]) -> int:
         """Roughly how much must be decoded to read these columns. Reads nothing."""
-
-    @property
-    def is_counted(self) -> bool:
-        """Whether `row_count` is known without reading any rows."""
-        return True
 
     @property
     def stored(self) -> "Table":

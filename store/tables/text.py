@@ -9,7 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from fsmount.store.tables.values import NANOSECONDS, bare, is_bytes, is_list, is_number, is_text
+from fsmount.store.tables.values import (
+    NANOSECONDS,
+    bare,
+    is_bytes,
+    is_list,
+    is_number,
+    is_text,
+    ticks_of,
+)
 
 TEXT = pa.large_string()
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
@@ -118,7 +126,7 @@ def _spell_times_of_day(times: pa.Array) -> pa.Array:
     """SQL databases allow 24:00:00, which Arrow does not."""
     spelled = times.cast(TEXT)
     if (is_outside := pc.starts_with(spelled, "<")).true_count:
-        ticks = times.view(pa.int64() if times.type.bit_width == 64 else pa.int32())
+        ticks = ticks_of(times)
         per_second = NANOSECONDS["s"] // NANOSECONDS[times.type.unit]
 
         def spell(tick: int) -> str:

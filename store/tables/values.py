@@ -47,6 +47,16 @@ def bare(values: pa.Array) -> pa.Array:
     return values.cast(pa.float32()) if types.is_float16(values.type) else values
 
 
+def ticks_of(times: pa.Array) -> pa.Array:
+    return times.view(pa.int64() if times.type.bit_width == 64 else pa.int32())
+
+
+def without_times_of_day(values: pa.Array) -> pa.Array:
+    """NumPy has no time of day, so that becomes the time since midnight."""
+    is_time = types.is_time(kind := values.type)
+    return ticks_of(values).cast(pa.int64()).view(pa.duration(kind.unit)) if is_time else values
+
+
 def fits_nanoseconds(microseconds: pa.Array) -> bool:
     extremes = pc.min_max(microseconds.view(pa.int64())).as_py().values()
     return all(abs(value or 0) < 2**63 // 1000 for value in extremes)
@@ -88,6 +98,6 @@ def comparable(values: pa.Array) -> list[Any]:
     if types.is_date(kind):
         return values.cast(pa.date32()).view(pa.int32()).to_pylist()
     if types.is_temporal(kind):
-        ticks = values.view(pa.int64() if kind.bit_width == 64 else pa.int32()).to_pylist()
+        ticks = ticks_of(values).to_pylist()
         return [None if tick is None else tick * NANOSECONDS[kind.unit] for tick in ticks]
     return values.to_pylist()

@@ -1,8 +1,7 @@
 """New Zarr arrays and groups, staged in a transaction so that they appear only once complete."""
 
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -30,12 +29,11 @@ def create_array(
     path: str,
     shape: Sequence[int],
     dtype: np.dtype,
-    axes: Sequence[Axis] | None = None,
-    attributes: Mapping[str, Any] | None = None,
+    axes: Sequence[Axis] | None,
 ) -> StoredArray:
     """In its parent's version of Zarr. Write its values into the same transaction."""
     version = _prepare_parent(transaction, catalog, path)
-    documents = array_documents(version, shape, dtype, axes, attributes)
+    documents = array_documents(version, shape, dtype, axes, None)
     put_new_nodes(transaction, catalog, {path: documents})
     array = open_new_array(catalog, path, documents)
     transaction.create(array)

@@ -15,7 +15,7 @@ import zarr
 from PIL import Image
 
 from fsmount import mount_table
-from fsmount.cli.demo.tour import SUGGESTIONS
+from fsmount.cli.demo.tour import TOUR
 from tests.support.mounts import COMMAND, fsmount
 from tests.support.needs import long_only, require
 from tests.support.programs.sandbox import Sandbox
@@ -57,7 +57,7 @@ def demo(tmp_path_factory):
 
 
 def suggestion(demo, word):
-    (command,) = (s.command for s in SUGGESTIONS if word in s.command)
+    (command,) = (line.strip() for line in TOUR.splitlines() if line[0] == " " and word in line)
     assert f"    {command}\n" in demo.printed
     return command
 

@@ -43,7 +43,7 @@ def create(
 ) -> Array:
     """A new, blank array, open for writing. `units` are each axis's step, such as "4 nm"."""
     address = Address.parse(destination, "", {**options, "writable": True})
-    choices = choices_of(chunks, shards, codec, levels, fill_value)
+    choices = Choices(*chunking(chunks, shards), codec, levels, fill_value)
     try:
         stated = json.loads(json.dumps(dict(attributes or {})))
     except (TypeError, ValueError) as error:
@@ -72,16 +72,8 @@ def create(
     return array_at(address, address.path())
 
 
-def choices_of(
-    chunks: ChunkSizes | None,
-    shards: ChunkSizes | None,
-    codec: str | None,
-    levels: int | None,
-    fill_value: Any = None,
-) -> Choices:
-    return Choices(
-        extents_of(chunks, "chunks"), extents_of(shards, "shards"), codec, levels, fill_value
-    )
+def chunking(chunks: Any, shards: Any) -> tuple[Extents | None, Extents | None]:
+    return extents_of(chunks, "chunks"), extents_of(shards, "shards")
 
 
 def extents_of(given: ChunkSizes | None, what: str) -> Extents | None:

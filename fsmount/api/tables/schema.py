@@ -94,10 +94,7 @@ class ColumnWriter:
 
     def _check_form(self, shape: tuple[int, ...]) -> None:
         declared, codec = self.declared.shape, self.declared.codec
-        if shape != declared and (
-            len(shape) != len(declared)
-            or any(want not in (None, size) for size, want in zip(shape, declared, strict=True))
-        ):
+        if shape != declared and not self.declared.fits(shape):
             raise ValueError(f"its shape is {shape}, not {declared}")
         if codec in _IMAGE_FORMS:
             if not all(1 <= side <= _LONGEST_SIDE[codec] for side in shape[:2]):

@@ -25,9 +25,8 @@ from fsmount.paths.base import DatasetPath
 from fsmount.paths.table_views import apply_view
 from fsmount.store.tables import table as engine
 from fsmount.store.tables.table import BLOCK_BYTES
-from fsmount.store.tables.views.picked import Picked
 from fsmount.store.tables.views.shuffle import Shuffled
-from fsmount.store.tables.views.subsets import Columns, Rows
+from fsmount.store.tables.views.subsets import Columns, Picked, Rows
 
 T = TypeVar("T")
 

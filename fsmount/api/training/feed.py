@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from fsmount.api.errors import UsageError
 from fsmount.api.training.values import Batch, Row, as_batch, as_columns, as_rows, decode_columns
+from fsmount.store.arrays.selection import share
 from fsmount.store.runtime.workers import CORES
 
 T = TypeVar("T")
@@ -82,13 +83,6 @@ class Cursor:
             taken.append(self._piece.slice(start - self._held.start, rows.stop - start))
             start += len(taken[-1])
         return pa.concat_tables(taken)
-
-
-def share(total: int, index: int, count: int) -> range:
-    """One of `count` runs that cover `total`. The longer ones come first."""
-    length, extra = divmod(total, count)
-    start = index * length + min(index, extra)
-    return range(start, start + length + (index < extra))
 
 
 @dataclass

@@ -12,7 +12,7 @@ from pyarrow import types
 from fsmount.api.errors import DataError, UsageError
 from fsmount.store.tables import cells, images
 from fsmount.store.tables.table import Table, whole
-from fsmount.store.tables.values import is_list, is_text
+from fsmount.store.tables.values import is_list, is_text, without_times_of_day
 
 Row = dict[str, Any]
 Batch = dict[str, np.ndarray]
@@ -84,9 +84,7 @@ def _values_of(values: pa.Array, is_encoded: bool) -> Values:
         if files and all(files) and (decoded := images.decode_plain(files)):
             return decoded
         return _decode(files)
-    if types.is_time(kind):
-        ticks = values.view(pa.int64() if types.is_time64(kind) else pa.int32())
-        values = ticks.cast(pa.int64()).view(pa.duration(kind.unit))
+    values = without_times_of_day(values)
     if types.is_integer(kind) or types.is_boolean(kind):
         if values.null_count:
             present = iter(values.drop_null().to_numpy(False))

@@ -1,5 +1,6 @@
 import functools
 import re
+from typing import Any
 
 import click
 
@@ -43,18 +44,7 @@ def _sizes(
     "-O", "for_destination", multiple=True, metavar="OPTS", help="Those for DEST, if they differ."
 )
 def copy(
-    source: str,
-    destination: str,
-    view: str,
-    format: str | None,
-    chunks: list[int] | dict[str, int] | None,
-    shards: list[int] | dict[str, int] | None,
-    codec: str | None,
-    levels: int | None,
-    overwrite: bool,
-    scheduler: str | None,
-    for_source: tuple[str, ...],
-    for_destination: tuple[str, ...],
+    source: str, destination: str, view: str, for_source: Any, for_destination: Any, **how: Any
 ) -> None:
     """Store an array or table, or a view of one, as a new dataset at DEST.
 
@@ -62,7 +52,6 @@ def copy(
     """
     from fsmount.api import copying, errors, opening
     from fsmount.api.addresses import Address
-    from fsmount.api.arrays import creating
 
     try:
         origin = Address.of(source, view, given_options(for_source))
@@ -73,16 +62,17 @@ def copy(
         if isinstance(opened, opening.Group):
             members = ", ".join(list(opened)[:10]) or "it has none"
             raise UsageError(f"{origin} is a group; name a member with --view ({members})")
-        choices = creating.choices_of(chunks, shards, codec, levels)
         with progress_bar() as bar:
             update = functools.partial(bar.update, bar.add_task("copying", total=None))
-            copying.copy_to(
-                *(opened, target, format, choices, overwrite, scheduler),
-                lambda done, total: update(completed=done, total=total),
+            copying.copy(
+                opened,
+                target,
+                progress=lambda done, total: update(completed=done, total=total),
+                **how,
             )
     except (errors.Error, ImportError) as error:
         raise UsageError(str(error).replace("; overwrite ", "; --overwrite ")) from None
     except KeyboardInterrupt:
-        advice = " without --overwrite" * overwrite
+        advice = " without --overwrite" * how["overwrite"]
         click.echo(f"fsmount: run the same command{advice} to resume", err=True)
         raise

@@ -1,4 +1,5 @@
 import multiprocessing
+import re
 import shlex
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -7,7 +8,8 @@ import click
 
 from fsmount import mount_table
 from fsmount.cli import launch
-from fsmount.cli.demo.tour import SUGGESTIONS
+from fsmount.cli.demo.tour import TOUR
+from fsmount.config.mount_file import MountPlan
 from fsmount.config.options import Options
 from fsmount.fuse import unmounting
 
@@ -26,12 +28,11 @@ def demo(folder: str) -> None:
             # In a process of its own: this one must have no threads when it forks the daemon.
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as helper:
                 helper.submit(_create_samples, source).result()
-        launch.mount(str(source), point, Options(writable=True))
+        launch.start(MountPlan(str(source), Options(writable=True)), point)
     quoted = shlex.quote(click.format_filename(point))
     click.echo("A simulated organoid (Zarr) and a table of shapes (Parquet) are mounted.")
     click.echo(f"Go there:\n\n    cd {quoted}\n")
-    for purpose, command in SUGGESTIONS:
-        click.echo(f"{purpose}:\n    {command}\n")
+    click.echo(re.sub(r"(?m)^    .*\n", r"\g<0>\n", TOUR), nl=False)
     click.echo(f"When you have finished:\n    cd && fsmount unmount {quoted}")
 
 

@@ -4,7 +4,7 @@ import click
 
 from fsmount import mount_table
 from fsmount.errors import UsageError
-from fsmount.sizes import spell_size
+from fsmount.names import spell_size
 
 
 @click.command()

@@ -8,7 +8,7 @@ import click
 
 from fsmount import mount_table
 from fsmount.errors import UsageError
-from fsmount.sizes import spell_size
+from fsmount.names import spell_size
 
 _ANSWER_SECONDS = 10
 _REQUESTS_SHOWN = 5

@@ -12,7 +12,7 @@ import click
 from fsmount import mount_table
 from fsmount.cli.progress import progress_bar
 from fsmount.errors import UsageError
-from fsmount.sizes import spell_size
+from fsmount.names import spell_size
 
 _READ_BYTES = 4 << 20
 _MEASURING_PAUSE_SECONDS = 0.2

@@ -21,7 +21,7 @@ from fsmount.store.arrays.variables import Variables
 from fsmount.store.arrays.views import index
 from fsmount.store.arrays.views.values import FLOAT64, ValueView, exact
 from fsmount.store.errors import InexactValueError
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 
 # Without CDF-5's small unsigned types: widened, they are open to every reader.
 _DTYPES = ("int8", "int16", "int32", "float32", "float64", "int64", "uint64")

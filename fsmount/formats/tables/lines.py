@@ -12,7 +12,7 @@ from pyarrow import types
 from fsmount.formats.tables.base import Renderer
 from fsmount.store.tables.table import whole
 from fsmount.store.tables.text import TEXT, as_text, concatenated, json_objects
-from fsmount.store.tables.values import NANOSECONDS, can_be_empty, is_text
+from fsmount.store.tables.values import NANOSECONDS, can_be_empty, is_text, ticks_of
 
 # Where the list separator is a semicolon, a spreadsheet starts a cell after each one.
 _FORMULA_START = r'((?:^|[;\t\r\n])[\s"]*)([=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])'
@@ -73,8 +73,7 @@ class JsonLines(Renderer):
 
 def _spell_moments(values: pa.Array) -> pa.Array:
     """Arrow's writer spells them as we do, without quotes, unless they are out of its range."""
-    kind = values.type
-    ticks = values.view(pa.int64() if kind.bit_width == 64 else pa.int32())
+    kind, ticks = values.type, ticks_of(values)
     if types.is_date(kind):
         tick = _DAY if types.is_date32(kind) else NANOSECONDS["ms"]
     else:

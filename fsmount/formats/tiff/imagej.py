@@ -10,16 +10,7 @@ from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
 from fsmount.formats.layout import Layout, NotOfferedError, Pixels, padding, round_up
 from fsmount.formats.limits import crops
 from fsmount.formats.tiff import imagej_metadata
-from fsmount.formats.tiff.directories import (
-    ASCII,
-    BYTE,
-    CLASSIC,
-    LONG,
-    RATIONAL,
-    SHORT,
-    Tags,
-    image_tags,
-)
+from fsmount.formats.tiff.ifd import ASCII, BYTE, CLASSIC, LONG, RATIONAL, SHORT, Tags, image_tags
 from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH
 from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.views.values import exact

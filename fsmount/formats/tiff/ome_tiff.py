@@ -13,18 +13,8 @@ from fsmount.formats import limits
 from fsmount.formats.calibration import MICRONS, spacing_in
 from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
 from fsmount.formats.layout import Content, Layout, NotOfferedError, padding, round_up
-from fsmount.formats.tiff import directories as tiff
-from fsmount.formats.tiff import ome_xml, pyramid
-from fsmount.formats.tiff.directories import (
-    ASCII,
-    IFD8,
-    LONG,
-    LONG8,
-    RATIONAL,
-    SHORT,
-    Tags,
-    TagValues,
-)
+from fsmount.formats.tiff import ifd, ome_xml, pyramid
+from fsmount.formats.tiff.ifd import ASCII, IFD8, LONG, LONG8, RATIONAL, SHORT, Tags, TagValues
 from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH, Tiles
 from fsmount.store.arrays.array import Array
 
@@ -100,38 +90,36 @@ class _Directories:
                     _TILE_OFFSETS: (LONG8, [starts[number] + plane * tiles.stride]),
                     _TILE_BYTE_COUNTS: (LONG8, [tiles.tile_bytes]),
                 }
+            offsets = TagValues(count, tables[2 * number + 1] + 8 * count * plane)
             return self._tags[number] | {
-                _TILE_OFFSETS: (
-                    LONG8,
-                    TagValues(count, tables[2 * number + 1] + 8 * count * plane),
-                ),
+                _TILE_OFFSETS: (LONG8, offsets),
                 _TILE_BYTE_COUNTS: (LONG8, TagValues(count, tables[2 * number])),
             }
 
         coarser = range(1, len(self._levels))
-        sizes = [len(tiff.BIG.directory(tags_of(number, 0), 0, 0)) for number in coarser]
+        sizes = [len(ifd.BIG.directory(tags_of(number, 0), 0, 0)) for number in coarser]
 
         def pack(plane: int, address: int, following: int) -> bytes:
             tags = tags_of(0, plane)
             if plane == 0:
                 tags[270] = (ASCII, self._xml + b"\0")
             if not coarser:
-                return tiff.BIG.directory(tags, address, following)
+                return ifd.BIG.directory(tags, address, following)
             tags[_SUB_IFDS] = (IFD8, [0] * len(coarser))
-            first = address + len(tiff.BIG.directory(tags, 0, 0))
+            first = address + len(ifd.BIG.directory(tags, 0, 0))
             places = list(itertools.accumulate(sizes[:-1], initial=first))
             tags[_SUB_IFDS] = (IFD8, places)
-            return tiff.BIG.directory(tags, address, following) + b"".join(
-                tiff.BIG.directory(tags_of(number, plane), place, 0)
+            return ifd.BIG.directory(tags, address, following) + b"".join(
+                ifd.BIG.directory(tags_of(number, plane), place, 0)
                 for number, place in zip(coarser, places, strict=True)
             )
 
-        return tiff.BIG.chain(self._planes, pack)
+        return ifd.BIG.chain(self._planes, pack)
 
 
 def _level_tags(tiles: Tiles, dtype: np.dtype) -> Tags:
     stack = tiles.level.stack
-    tags = tiff.image_tags(stack.size("Y"), stack.size("X"), stack.size("S"), dtype)
+    tags = ifd.image_tags(stack.size("Y"), stack.size("X"), stack.size("S"), dtype)
     tags[254] = (LONG, [int(stack is not tiles.level.full)])  # a reduced copy
     tags[284] = (SHORT, [1])  # samples are interleaved
     tags[322], tags[323] = (LONG, [tiles.width]), (LONG, [tiles.height])

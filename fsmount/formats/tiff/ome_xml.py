@@ -8,13 +8,11 @@ import numpy as np
 from fsmount.formats import attributes
 from fsmount.formats.calibration import MICRONS, SECONDS, spacing_in
 from fsmount.formats.hyperstack import Hyperstack
+from fsmount.store.arrays.casts import INTEGER_TYPES
 from fsmount.store.arrays.description import Channel
 
-PIXEL_TYPES = {
-    **{f"{sign}int{bits}": f"{sign}int{bits}" for bits in (8, 16, 32) for sign in ("u", "")},
-    "float32": "float",
-    "float64": "double",
-}
+PIXEL_TYPES = {name: name for name in INTEGER_TYPES if "64" not in name}
+PIXEL_TYPES |= {"float32": "float", "float64": "double"}
 _SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
 _MOST_CHANNEL_ELEMENTS = 4096
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")

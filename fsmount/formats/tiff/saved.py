@@ -53,11 +53,7 @@ class SavedTiff(SavedFile):
             stack = as_hyperstack(array)
         except NotOfferedError as error:
             raise RefusedSaveError(f"no TIFF fits the view: {error}") from None
-        saved = [
-            (letter, size)
-            for letter, size in zip(self._letters, self.shape, strict=True)
-            if size > 1
-        ]
+        saved = [each for each in zip(self._letters, self.shape, strict=True) if each[1] > 1]
         roles = {role: axis for role, axis in stack.positions.items() if array.shape[axis] > 1}
         for either, other in ("CS", "SC"):  # colour samples are channels by another name
             if either in roles and other not in roles and either not in dict(saved):
@@ -89,12 +85,9 @@ class SavedTiff(SavedFile):
         if not self._names_axes and "S" in self._letters:
             return None
         names = [letter.lower() if letter in ROLE_ORDER else None for letter in letters]
-        return tuple(
-            replace(axis, scale=self._sizes[axis.name][0], unit=self._sizes[axis.name][1])
-            if axis.name in self._sizes
-            else axis
-            for axis in make_axes(self.shape, self.shape, names)
-        )
+        axes = make_axes(self.shape, self.shape, names)
+        sizes = (self._sizes.get(axis.name, (axis.scale, axis.unit)) for axis in axes)
+        return tuple(replace(a, scale=s, unit=u) for a, (s, u) in zip(axes, sizes, strict=True))
 
     def encoded(self, array: Array) -> Array:
         array = super().encoded(array)

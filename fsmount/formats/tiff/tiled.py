@@ -15,7 +15,7 @@ import numpy as np
 from fsmount.formats.layout import Content, Generated, round_up
 from fsmount.formats.tiff.pyramid import TiffLevel
 from fsmount.store.arrays.description import Axis
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.cache import Keep
 from fsmount.store.runtime.engine import MIB
 
@@ -94,11 +94,8 @@ class Tiles:
         if missing and not wait:
             return None
         self._read_ahead(numbers)
-        engine.workers.run_all(
-            lambda number: tiles.update({number: self._tile(number)}),
-            missing,
-            waits=self._array.origin.is_remote,
-        )
+        waits = self._array.origin.is_remote
+        engine.workers.run_all(lambda n: tiles.update({n: self._tile(n)}), missing, waits=waits)
         result = np.zeros(stop - start, np.uint8)
         for number, tile in tiles.items():
             assert tile is not None

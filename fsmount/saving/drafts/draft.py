@@ -144,6 +144,8 @@ class Draft(File):
 
 
 class DraftHandle(Handle):
+    may_commit = True
+
     def __init__(
         self,
         inode: Inode,
@@ -164,10 +166,6 @@ class DraftHandle(Handle):
         if draft.destination and draft.destination.array:
             self.changes = draft.destination.array.origin.sources
 
-    @property
-    def may_commit(self) -> bool:
-        return True
-
     def write(self, offset: int, data: bytes, *, wait: bool) -> int | None:
         if not wait and (self._can_map or not self._draft.lock.acquire_nowait()):
             return None
@@ -186,12 +184,9 @@ class DraftHandle(Handle):
         self._draft.lost_write = reason
 
     def flush(self) -> None:
-        with self._draft.lock:
+        with (draft := self._draft).lock:
             self._refuse_if_killed()
-            is_finished = self._draft.writers == 1 and not self._writer.still_writes(
-                self.inode.number
-            )
-            draft = self._draft
+            is_finished = draft.writers == 1 and not self._writer.still_writes(self.inode.number)
             if is_finished and (draft.commits_on_close or draft.is_synced or draft.refusal):
                 draft.commit()
 

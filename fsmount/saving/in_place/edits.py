@@ -54,20 +54,19 @@ class Edit:
     def amend(self, offset: int, data: Bytes, generation: int, *, is_cached: bool) -> Bytes | None:
         """Stored bytes, read in that `generation`, with the changes on top. None: read again."""
         with self.lock:
-            return self._amend(offset, data, is_cached) if generation == self.generation else None
-
-    def _amend(self, offset: int, data: Bytes, is_cached: bool) -> Bytes:
-        amended = _array(data).copy()
-        for layer in (*(handle.written for handle in self.handles), self.mapped):
-            if layer.nbytes and layer.overlay(offset, amended).any():
-                self._inode.pages_true_at = -math.inf
-        if is_cached and self.can_be_mapped:
-            self._note_given(offset, amended)
-        return amended.data
+            if generation != self.generation:
+                return None
+            amended = np.frombuffer(data, np.uint8).copy()
+            for layer in (*(handle.written for handle in self.handles), self.mapped):
+                if layer.nbytes and layer.overlay(offset, amended).any():
+                    self._inode.pages_true_at = -math.inf
+            if is_cached and self.can_be_mapped:
+                self._note_given(offset, amended)
+            return amended.data
 
     def write(self, handle: "EditHandle", offset: int, data: bytes) -> None:
         self._inode.pages_true_at = -math.inf  # until committed, they are not the array's
-        written = _array(data)
+        written = np.frombuffer(data, np.uint8)
         try:
             if reason := self._map.why_not(offset, data):
                 handle.written.write(offset, written)
@@ -162,6 +161,8 @@ class Edit:
 
 
 class EditHandle(Handle):
+    may_commit = True
+
     def __init__(
         self, inode: Inode, edit: Edit, flags: int, writer: Writer, pages_valid_since: float
     ) -> None:
@@ -174,14 +175,9 @@ class EditHandle(Handle):
         self.writer = writer
         self.written = edit.new_bytes()
         self.refusal: str | None = None
-        self.lost_write: str | None = None
         self._edit = edit
         self._commits_on_close = edit.file.source.options.commit == "close"
         edit.handles.append(self)
-
-    @property
-    def may_commit(self) -> bool:
-        return True
 
     def write(self, offset: int, data: bytes, *, wait: bool) -> int | None:
         if not wait:
@@ -193,9 +189,6 @@ class EditHandle(Handle):
             if self.can_map:
                 self._refuse_if_killed()
         return len(data)
-
-    def note_lost_write(self, reason: str) -> None:
-        self.lost_write = reason
 
     def flush(self) -> None:
         with self._edit.lock:
@@ -235,7 +228,3 @@ class EditHandle(Handle):
     def _raise_refusal(self) -> None:
         if self.refusal:
             raise RefusedSaveError(self.refusal)
-
-
-def _array(data: Bytes) -> np.ndarray:
-    return np.frombuffer(data, np.uint8)

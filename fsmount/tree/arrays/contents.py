@@ -16,8 +16,9 @@ from fsmount.store.errors import EngineError
 from fsmount.tree.arrays.advice import view_that_fits
 from fsmount.tree.arrays.facts import fetch_cost, info, summary
 from fsmount.tree.arrays.files import ArrayFile, PreviewFile
-from fsmount.tree.arrays.planes import Planes, PlanesFolder
+from fsmount.tree.arrays.planes import Planes
 from fsmount.tree.nodes import Contents, File, Folder, Node, json_file
+from fsmount.tree.numbered import NumberedFolder
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class ArrayContents(Contents):
             if isinstance(offer, NotOfferedError):
                 if offer.listed and name != PLANES:
                     listed_views[offer.listed] = Folder()
-            elif not isinstance(offer, PlanesFolder) or offer.planes.count <= MOST_LISTED_PLANES:
+            elif not isinstance(offer, NumberedFolder) or offer.files.count <= MOST_LISTED_PLANES:
                 yield name, offer
         yield from listed_views.items()
 
@@ -66,7 +67,7 @@ class ArrayContents(Contents):
         if name == PREVIEW:
             return PreviewFile(self.source, array, "png", preview.layout(array))
         if name == PLANES:
-            return PlanesFolder(Planes(self.source, array))
+            return NumberedFolder(Planes(self.source, array))
         suffix = name.removeprefix("data.")
         layout = self._layouts[suffix](array)
         limits.require_file_size(layout, array)

@@ -4,8 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from fsmount.names import escape
-from fsmount.sizes import spell_size
+from fsmount.names import escape, spell_size
 from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.selection import everything

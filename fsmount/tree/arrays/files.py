@@ -3,10 +3,10 @@
 from typing import Any
 
 from fsmount.formats import preview
-from fsmount.formats.layout import Layout, Literal
+from fsmount.formats.layout import Layout
 from fsmount.paths.base import Source
 from fsmount.store.arrays.array import Array
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.tree.arrays.facts import fetch_cost, summary
 from fsmount.tree.nodes import File
 
@@ -16,15 +16,13 @@ class ArrayFile(File):
     """Reached as `NAME.tif` beside a stored array, where `ls` does not show it."""
 
     def __init__(self, source: Source, array: Array, suffix: str, layout: Layout) -> None:
-        self.source = source
-        self.array = array
-        self.suffix = suffix
-        self.layout = layout
+        self.source, self.array, self.suffix, self.layout = source, array, suffix, layout
         self.bypasses_page_cache = layout.bypasses_page_cache
         arrays = (array, *layout.also_reads)
-        headers = [segment.data for segment in layout.segments if isinstance(segment, Literal)]
         keys = [each.key for each in arrays]
-        self.identity = derive_key(keys, suffix, array.description.axes, layout.size, headers)
+        self.identity = derive_key(
+            keys, suffix, array.description.axes, layout.size, layout.headers
+        )
         self.modified_ns = array.origin.modified_ns
         self.sources = frozenset().union(*(each.origin.sources for each in arrays))
 

@@ -13,10 +13,8 @@ from fsmount.names import pad
 from fsmount.paths.base import Source
 from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.views import index
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.tree.arrays.files import ArrayFile
-from fsmount.tree.nodes import Node
-from fsmount.tree.numbered import NumberedFolder
 
 
 class Planes:
@@ -80,21 +78,6 @@ class Planes:
         in_plane = {positions.get(role) for role in "YXS"}
         axes = reversed(range(len(self.stack.array.shape)))
         return [(axis, indices.get(axis, 0)) for axis in axes if axis not in in_plane]
-
-
-class PlanesFolder(NumberedFolder):
-    """It has a `source`, and so takes the temporary files of rename-style saves."""
-
-    def __init__(self, planes: Planes, numbers: range | None = None) -> None:
-        super().__init__(planes, numbers)
-        self.planes = planes
-        self.source = planes.source
-
-    def child(self, name: str) -> Node:
-        node = super().child(name)
-        return (
-            PlanesFolder(self.planes, node._numbers) if isinstance(node, NumberedFolder) else node
-        )
 
 
 class PlaneFile(ArrayFile):

@@ -23,6 +23,8 @@ _CELL_NAME = re.compile(r"([0-9]{1,30})\.(\w+)")
 class CellFiles:
     """With `rows`, only those."""
 
+    source = None
+
     def __init__(self, table: Table, name: str, rows: np.ndarray | None = None) -> None:
         self.table = table
         self.name = name

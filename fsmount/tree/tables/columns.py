@@ -1,8 +1,10 @@
 """A column as cells and, where its values make one, as an array."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
+
+import pyarrow as pa
 
 from fsmount import names
 from fsmount.errors import NoSuchPathError
@@ -16,22 +18,6 @@ from fsmount.tree.numbered import NumberedFolder
 from fsmount.tree.tables.cells import CellFiles, LabelsFolder
 
 _VALID = "valid.npy"
-
-
-class _SlowFolder(Folder):
-    """Stands in for a folder that has to read rows before it can be entered."""
-
-    def __init__(self, make: Callable[[], Folder]) -> None:
-        self._make = make
-
-    def opened(self) -> Folder:
-        return self._make()
-
-    def child(self, name: str) -> Node:
-        return self._make().child(name)
-
-    def explain(self) -> dict[str, Any]:
-        return self._make().explain()
 
 
 class ColumnContents(Contents):
@@ -48,15 +34,15 @@ class ColumnContents(Contents):
             yield _VALID, valid
         yield "cells", Folder()
 
+    def lists_folder(self, name: str) -> bool:
+        """These read rows before they can be entered."""
+        return name == "cells" or bool(self._label_in(name))
+
     def find(self, name: str) -> Node | None:
-        table = self._table
         if name == "cells":
-            return _SlowFolder(lambda: NumberedFolder(CellFiles(table, self._name)))
-        if name.startswith("by_"):
-            text = name.removeprefix("by_")
-            label = table.field(text if text in table.names else names.unescape(text))
-            require_label_type(label)
-            return _SlowFolder(lambda: LabelsFolder(table, self._name, label.name))
+            return NumberedFolder(CellFiles(self._table, self._name))
+        if label := self._label_in(name):
+            return LabelsFolder(self._table, self._name, label.name)
         if name == _VALID:
             if valid := self._valid():
                 return valid
@@ -69,6 +55,13 @@ class ColumnContents(Contents):
         facts = {"kind": "column", "type": str(self._table.field(self._name).type)}
         refusal = self._refusal()
         return facts | {"no array": str(refusal)} if refusal else self._array().explain() | facts
+
+    def _label_in(self, name: str) -> pa.Field | None:
+        if (text := name.removeprefix("by_")) == name:
+            return None
+        label = self._table.field(text if text in self._table.names else names.unescape(text))
+        require_label_type(label)
+        return label
 
     def _array(self) -> ArrayContents:
         return ArrayContents(self._source, self._path.array)

@@ -6,14 +6,13 @@ from typing import Any
 
 from fsmount.errors import NoSuchPathError
 from fsmount.formats.registry import formats_with, is_listed
+from fsmount.names import spell_size
 from fsmount.paths.base import DatasetPath, Source
 from fsmount.paths.tables import ColumnPath, TablePath
-from fsmount.sizes import spell_size
 from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables.table import Table
-from fsmount.tree.nodes import Contents, File, Folder, Node, json_file
-from fsmount.tree.tables.append import AppendFolder
+from fsmount.tree.nodes import AppendFolder, Contents, File, Folder, Node, json_file
 from fsmount.tree.tables.columns import ColumnContents
 from fsmount.tree.tables.rendered import MeasuredFile, rendered_file
 
@@ -65,7 +64,7 @@ class _TableContents(Contents):
             raise NoSuchPathError("only a folder of parts takes new rows, not a file or a view")
         if not self.source.options.can_write:
             raise NoSuchPathError("mount it with the writable option to append rows")
-        return AppendFolder(self.source, self.table)
+        return AppendFolder(source=self.source, table=self.table)
 
     def _is_large(self) -> bool:
         return self.table.estimate_bytes(self.table.names) > MOST_BYTES_WITH_LISTED_FILES
@@ -81,15 +80,11 @@ class _TableContents(Contents):
         notes = list(stored.notes)
         if self._is_large():
             notes.append("the data.* files are unlisted, as their sizes take long to measure")
-        schema = [
-            {"name": field.name, "type": str(field.type), "nullable": field.nullable}
-            | (
-                {stored.declared_by.lower(): asdict(declared)}
-                if (declared := table.declared.get(field.name))
-                else {}
-            )
-            for field in table.schema
-        ]
+        fields = table.schema
+        schema = [{"name": f.name, "type": str(f.type), "nullable": f.nullable} for f in fields]
+        for column in schema:
+            if declared := table.declared.get(column["name"]):
+                column[stored.declared_by.lower()] = asdict(declared)
         parts = [
             {
                 "name": stored.relative(part.object_key) or part.location.url.rpartition("/")[2],

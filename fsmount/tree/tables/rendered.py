@@ -1,6 +1,7 @@
 """Files whose size is known only once they have been rendered."""
 
 import bisect
+import concurrent.futures
 import itertools
 import threading
 import time
@@ -17,8 +18,8 @@ from fsmount.formats.layout import Content, Layout, Literal
 from fsmount.formats.registry import formats_with
 from fsmount.formats.tables.base import Piece, Renderer
 from fsmount.store.errors import CorruptDataError, EngineError
-from fsmount.store.keys import derive_key
 from fsmount.store.kv.base import Bytes
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.cache import FAILURE_MEMORY_SECONDS, Keep
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.tables.table import Table
@@ -37,22 +38,19 @@ class _Measurement:
         self.content: Content | None = None
         self.share_done = 0.0
         self.nbytes = _BYTES_PER_PIECE * table.stored.block_count
-        self._engine = table.engine
-        self._make = make
+        self._engine, self._make = table.engine, make
         self._lock = threading.Lock()
-        self._finished: threading.Event | None = None
+        self._running: concurrent.futures.Future[None] | None = None
         self._failure: tuple[float, Exception] | None = None
 
     def wait(self) -> Content:
         with self._lock:
             if self._failure and time.monotonic() - self._failure[0] > FAILURE_MEMORY_SECONDS:
-                self._finished = self._failure = None
-            if self._finished is None:
-                self._finished = threading.Event()
-                self._engine.workers.start("measuring a file", self._run, waits=True)
-            finished = self._finished
+                self._running = self._failure = None
+            start = self._engine.workers.start
+            running = self._running = self._running or start("measuring", self._run, waits=True)
         current_job().note_progress(quiet_for=self._engine.timeout)
-        finished.wait(min(self._engine.timeout, threading.TIMEOUT_MAX))
+        concurrent.futures.wait([running], min(self._engine.timeout, threading.TIMEOUT_MAX))
         if self.content is not None:
             return self.content
         if failure := self._failure:
@@ -60,8 +58,6 @@ class _Measurement:
         raise NotReadyError(f"its size is being measured, and that is {self.share_done:.0%} done")
 
     def _run(self) -> None:
-        finished = self._finished
-        assert finished
         try:
             self.content = self._make(lambda share: setattr(self, "share_done", share))
         except Exception as error:
@@ -69,8 +65,6 @@ class _Measurement:
             kept = type(error)(*error.args) if isinstance(error, EngineError) else error
             self._failure = time.monotonic(), kept
             raise
-        finally:
-            finished.set()
 
 
 # An inode keeps its measurement after the cache has let go. A later lookup must find it too, or

@@ -9,13 +9,12 @@ import numpy as np
 from fsmount.store.arrays import cf
 from fsmount.store.arrays.array import Array, Cost, Origin
 from fsmount.store.arrays.blocks import Extents, as_slices, chunks_for, extents
+from fsmount.store.arrays.casts import as_values, converted
 from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
-from fsmount.store.arrays.conversion import as_values, converted
 from fsmount.store.arrays.description import Description, make_axes
 from fsmount.store.arrays.selection import Box, Selection, shape_of
 from fsmount.store.errors import CorruptDataError, InexactValueError, ViewError
-from fsmount.store.keys import derive_key
-from fsmount.store.location import Location
+from fsmount.store.location import Location, derive_key
 from fsmount.store.runtime.engine import Engine
 
 Function = Callable[[Any], Any]
@@ -26,6 +25,8 @@ class FunctionError(CorruptDataError):
 
 
 class _Computed(ChunkedArray):
+    is_costly = True
+
     def __init__(
         self, function: Function, name: str, description: Description, origin: Origin, key: str
     ) -> None:
@@ -34,10 +35,6 @@ class _Computed(ChunkedArray):
         super().__init__(description, origin, derive_key(key, grid, description.dtype.descr))
         self._function = function
         self._name = name
-
-    @property
-    def is_costly(self) -> bool:
-        return True
 
     def load_chunk(self, index: ChunkIndex) -> np.ndarray | None:
         box = self.chunk_box(index)

@@ -11,8 +11,8 @@ import numpy as np
 from fsmount.store.arrays.array import Array, Cost, Patch, Staging
 from fsmount.store.arrays.description import Axis, Description, role_of
 from fsmount.store.arrays.selection import Indices, Selection, as_index, compose, shape_of, simplify
-from fsmount.store.errors import NotWritableError, ViewError
-from fsmount.store.keys import derive_key
+from fsmount.store.errors import ViewError
+from fsmount.store.location import derive_key
 
 
 class IndexView(Array):
@@ -70,8 +70,7 @@ class IndexView(Array):
         return self.base.why_read_only()
 
     def write(self, transaction: Staging, selection: Selection, patch: Patch) -> None:
-        if reason := self.why_read_only():
-            raise NotWritableError(f"this array cannot be written: {reason}")
+        self.require_writable()
         below, reorder = self._translate(selection)
         padded = shape_of(selection) + (1,) * (len(self.indices) - len(self.order))
         to_base = np.argsort(self._base_order)
@@ -127,14 +126,13 @@ def rename(array: Array, names: Sequence[str]) -> Array:
     old_axes = array.description.axes
     if len(set(names)) != len(old_axes) or len(names) != len(old_axes) or not all(names):
         raise ViewError(f"give {len(old_axes)} different names")
-    axes = tuple(
-        replace(old, name=name)
-        if name == old.name or role_of(name) is old.role
-        else replace(
-            old, name=name, role=role_of(name), unit=None, scale=1.0, origin=0.0, channels=None
-        )
-        for old, name in zip(old_axes, names, strict=True)
-    )
+
+    def renamed(old: Axis, name: str) -> Axis:
+        if name != old.name and role_of(name) is not old.role:
+            old = replace(old, role=role_of(name), unit=None, scale=1.0, origin=0.0, channels=None)
+        return replace(old, name=name)
+
+    axes = tuple(map(renamed, old_axes, names))
     return redescribe(array, replace(array.description, axes=axes))
 
 

@@ -1,5 +1,6 @@
 """Several arrays as one: stacked, joined end to end, or laid over each other."""
 
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,12 +10,12 @@ import numpy as np
 
 from fsmount.store.arrays import cf
 from fsmount.store.arrays.array import Array, Cost, Origin, Patch, Staging
-from fsmount.store.arrays.conversion import as_values, converted
+from fsmount.store.arrays.casts import as_values, converted
 from fsmount.store.arrays.description import Axis, Description, check_limits
 from fsmount.store.arrays.selection import Indices, Selection, shape_of
 from fsmount.store.arrays.views.numpy_index import new_axis
-from fsmount.store.errors import NotWritableError, ViewError
-from fsmount.store.keys import derive_key
+from fsmount.store.errors import ViewError
+from fsmount.store.location import derive_key
 
 _Part = tuple[Array, Selection, tuple[slice, ...]]
 """A layer, what is selected of it, and where that lies in the selection."""
@@ -79,7 +80,7 @@ class Mosaic(Array):
 
     def write(self, transaction: Staging, selection: Selection, patch: Patch) -> None:
         if self._fill is not None:
-            raise NotWritableError(f"this array cannot be written: {self.why_read_only()}")
+            self.require_writable()
         for layer, below, place in self._parts(selection):
             layer.write(transaction, below, patch.rearranged(lambda v, at=place: v[at]))  # type: ignore[misc]
 
@@ -200,18 +201,11 @@ def _extended(axis: Axis, size: int) -> Axis:
 
 
 def _between(indices: Indices, start: int, stop: int) -> slice:
-    if isinstance(indices, range):
-        ends = (
-            len(range(indices.start, min(end, indices.stop), indices.step)) for end in (start, stop)
-        )
-        return slice(*ends)
-    return slice(*np.searchsorted(indices, (start, stop)).tolist())
+    return slice(bisect.bisect_left(indices, start), bisect.bisect_left(indices, stop))
 
 
 def _shifted(indices: Indices, place: slice, start: int) -> Indices:
     part = indices[place]
-    return (
-        range(part.start - start, part.stop - start, part.step)
-        if isinstance(part, range)
-        else part - start
-    )
+    if isinstance(part, range):
+        return range(part.start - start, part.stop - start, part.step)
+    return part - start

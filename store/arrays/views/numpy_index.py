@@ -13,7 +13,7 @@ from fsmount.store.arrays.description import MAX_RANK, Axis, Role, role_of
 from fsmount.store.arrays.selection import Selection, shape_of
 from fsmount.store.arrays.views import index
 from fsmount.store.arrays.views.points import Points
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 
 _Item = int | slice | np.ndarray | None
 _KINDS = "integers, slices, ..., None, and arrays of integers or booleans"

@@ -10,7 +10,7 @@ import numpy as np
 from fsmount.store.arrays.array import Array, Cost, Patch, Staging
 from fsmount.store.arrays.description import Axis
 from fsmount.store.arrays.selection import Selection, as_array, shape_of, simplify
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,7 +25,7 @@ from fsmount.store.arrays.selection import (
 from fsmount.store.arrays.views import index, reducers
 from fsmount.store.arrays.views.values import require_numbers
 from fsmount.store.errors import ViewError
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.jobs import current_job
 
 _REDUCERS: dict[str, type[reducers.Reducer]] = {
@@ -52,9 +53,7 @@ class ReducedView(Array):
         key = derive_key(base.key, method, list(factors), description.dtype.str, repr(missing))
         super().__init__(description, base.origin, key)
         self.base = base
-        self._factors = [
-            max(1, min(factor, size)) for factor, size in zip(factors, base.shape, strict=True)
-        ]
+        self._factors = [max(1, factor) for factor in map(min, factors, base.shape)]
         block = math.prod(self._factors)
         self._reducer = _REDUCERS[method](base.dtype, self.dtype, missing, block)
         limit = reducers.MOST_SUMMED if self._reducer.merges else reducers.MOST_SORTED
@@ -63,9 +62,8 @@ class ReducedView(Array):
         in_order = max(self._factors) <= reducers.MOST_FOLDED_IN_ORDER and block <= _PIECE_ELEMENTS
         self.is_repeatable = in_order or not self._reducer.depends_on_order
         """Otherwise the last bits of a value depend on what is read along with it."""
-        self._splits_blocks = self._reducer.merges and not (
-            in_order and self._reducer.depends_on_order
-        )
+        must_keep_order = in_order and self._reducer.depends_on_order
+        self._splits_blocks = self._reducer.merges and not must_keep_order
 
     def read(self, selection: Selection) -> np.ndarray:
         result = np.empty(shape_of(selection), self.dtype)
@@ -80,12 +78,11 @@ class ReducedView(Array):
 
     def cost(self, selection: Selection) -> Cost:
         spans = zip(selection, self._factors, self.base.shape, strict=True)
-        return self.base.cost(
-            tuple(
-                part if factor == 1 else range(part[0] * factor, min(size, (part[-1] + 1) * factor))
-                for part, factor, size in spans
-            )
-        )
+        below = [
+            part if factor == 1 else range(part[0] * factor, min(size, (part[-1] + 1) * factor))
+            for part, factor, size in spans
+        ]
+        return self.base.cost(tuple(below))
 
     def _start(self, piece: Selection) -> reducers.Partial:
         partial = self._reducer.start(self.base.read(piece), self._factors)
@@ -94,9 +91,7 @@ class ReducedView(Array):
 
     def _piece_lengths(self, selection: Selection) -> list[int]:
         """How many base positions of each axis to read at once. Whole chunks where possible."""
-        lengths = [
-            len(part) * factor for part, factor in zip(selection, self._factors, strict=True)
-        ]
+        lengths = [*map(operator.mul, shape_of(selection), self._factors)]
         chunks = [axis.chunk for axis in self.base.description.axes]
         for floors in (chunks, [1] * len(chunks)):
             for axis, floor in enumerate(floors):
@@ -136,14 +131,12 @@ class Memoized(ChunkedArray):
     For views where a part costs as much as the whole, or would not come out quite the same.
     """
 
+    is_costly = True
+
     def __init__(self, base: Array) -> None:
         grid = [(axis.chunk, axis.chunk_offset) for axis in base.description.axes]
         super().__init__(base.description, base.origin, derive_key(base.key, grid))
         self.base = base
-
-    @property
-    def is_costly(self) -> bool:
-        return True
 
     def load_chunk(self, index: ChunkIndex) -> np.ndarray:
         return self.base.read(self.chunk_box(index))

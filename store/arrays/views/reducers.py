@@ -56,9 +56,8 @@ class Reducer(abc.ABC):
         with np.errstate(over="ignore", invalid="ignore"):
             result = self.conclude(np.maximum(counts, 1), *state).astype(self.result_dtype)
         if not counts.all():
-            result[np.broadcast_to(counts == 0, result.shape)] = (
-                np.nan if self._missing is None else self._missing
-            )
+            missing = np.nan if self._missing is None else self._missing
+            result[np.broadcast_to(counts == 0, result.shape)] = missing
         return result
 
     def neutral(self) -> Any:
@@ -115,8 +114,7 @@ class Sum(Reducer):
         limits = np.iinfo(self.result_dtype)
         if high.min() < limits.min >> 32 or high.max() > limits.max >> 32:
             raise InexactValueError(f"a sum does not fit {self.result_dtype}")
-        total: np.ndarray = high << 32 | low
-        return total
+        return high << 32 | low
 
 
 class Mean(Sum):
@@ -156,8 +154,7 @@ class Median(Reducer):
 
     def pick(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The lower middle, never an average."""
-        middle: np.ndarray = np.maximum(counts - 1, 0) // 2
-        return middle
+        return np.maximum(counts - 1, 0) // 2
 
 
 class Mode(Median):
@@ -167,8 +164,7 @@ class Mode(Median):
         run_starts = np.zeros(rows.shape, np.int32)
         run_starts[:, 1:] = (rows[:, 1:] != rows[:, :-1]) * positions[1:]
         lengths = positions - np.maximum.accumulate(run_starts, axis=1)
-        longest: np.ndarray = (lengths * (positions < counts)).argmax(axis=1, keepdims=True)
-        return longest
+        return (lengths * (positions < counts)).argmax(axis=1, keepdims=True)
 
 
 def _fold(

@@ -14,7 +14,7 @@ from fsmount.store.arrays.casts import NUMBER_KINDS, exact_cast, holds, saturati
 from fsmount.store.arrays.description import Description
 from fsmount.store.arrays.selection import Selection
 from fsmount.store.errors import InexactValueError, ViewError
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 
 Conversion = Callable[[np.ndarray], np.ndarray]
 

@@ -4,35 +4,26 @@ from typing import Any
 
 from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.blocks import chunks_for
-from fsmount.store.conventions.fields import NUMBER_TYPES
-from fsmount.store.drivers.blueprint import (
-    CODECS,
-    USUAL_LEVEL,
-    Blueprint,
-    Choices,
-    NewLevel,
-    encode_documents,
-    pixel_size,
-    portable_attributes,
-    require_plain_numbers,
-)
+from fsmount.store.arrays.casts import NUMBER_TYPES
+from fsmount.store.drivers import blueprint
+from fsmount.store.drivers.blueprint import Blueprint, Choices, NewLevel
 
 
 def design(array: Array, choices: Choices) -> Blueprint:
     description = array.description
     choices.refuse("N5", "levels", "shards")
-    require_plain_numbers(array, choices, "N5", NUMBER_TYPES)
+    blueprint.require_plain_numbers(array, choices, "N5", NUMBER_TYPES)
     # gzip comes first, as every N5 reader has it.
-    name, level = choices.codec_among({"gzip": CODECS["gzip"], **CODECS})
-    level = USUAL_LEVEL if level is None else level
+    name, level = choices.codec_among({"gzip": blueprint.CODECS["gzip"], **blueprint.CODECS})
+    level = blueprint.USUAL_LEVEL if level is None else level
     compression: dict[str, Any] = (
         {"type": "raw"} if name == "none" else {"type": name, "level": level}
     )
     if name.startswith("blosc-"):
         compression = {"type": "blosc", "cname": name.removeprefix("blosc-"), "clevel": level}
         compression |= {"shuffle": 1, "blocksize": 0}
-    sizes = [pixel_size(axis) for axis in description.axes[::-1]]
-    content = portable_attributes(description) | {
+    sizes = [blueprint.pixel_size(axis) for axis in description.axes[::-1]]
+    content = blueprint.portable_attributes(description) | {
         "n5": "2.0.0",
         "dimensions": description.shape[::-1],
         "blockSize": chunks_for(description, choices.chunks)[::-1],
@@ -42,4 +33,4 @@ def design(array: Array, choices: Choices) -> Blueprint:
         "resolution": [scale for scale, _ in sizes],
         "units": [unit or "" for _, unit in sizes],
     }
-    return Blueprint(encode_documents({"attributes.json": content}), (NewLevel(""),))
+    return Blueprint(blueprint.encode_documents({"attributes.json": content}), (NewLevel(""),))

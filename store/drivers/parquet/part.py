@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from fsmount.store.drivers.parquet.discovery import MAGIC, BrokenTableError
 from fsmount.store.drivers.parquet.schema import plain_schema
-from fsmount.store.errors import ConflictError, CorruptDataError, EngineError
-from fsmount.store.keys import derive_key
+from fsmount.store.errors import CorruptDataError, EngineError
 from fsmount.store.kv.base import Bytes, KeyValueStore, Stat
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.runtime.evidence import gather
 from fsmount.store.tables.cells import holds_files
@@ -80,17 +80,9 @@ class Part:
     def fetch(self, start: int, stop: int) -> Bytes:
         if not 0 <= start <= stop <= self.stat.size:
             raise CorruptDataError(f"{self.location} is corrupt: it refers to bytes past its end")
-        if start == stop:
-            return b""
         # No evidence is gathered: our keys hold the version, so nothing needs checking later.
-        value = gather(None, lambda: self.store.read(self.object_key, slice(start, stop)))
-        if (
-            value is None
-            or len(value.data) != stop - start
-            or (value.stat.version, value.stat.size) != (self.stat.version, self.stat.size)
-        ):
-            raise ConflictError(f"{self.location} changed while open")
-        return value.data
+        span = range(start, stop)
+        return gather(None, lambda: self.store.read_version(self.object_key, span, self.stat))
 
     def open_reader(self, source: Any, int96_unit: str, buffer_size: int = 0) -> pq.ParquetReader:
         reader = pq.ParquetReader()

@@ -14,8 +14,7 @@ from fsmount.store.drivers.parquet.part import Part, open_part
 from fsmount.store.drivers.parquet.row_groups import RowGroup
 from fsmount.store.drivers.parquet.schema import partition_of, partition_type, unify
 from fsmount.store.errors import InexactValueError
-from fsmount.store.keys import derive_key
-from fsmount.store.location import join
+from fsmount.store.location import derive_key, join
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables.declared import SCHEMA_KEY, Declared, read_schema
 from fsmount.store.tables.table import Bounds, Table

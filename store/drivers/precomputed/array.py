@@ -14,11 +14,11 @@ from fsmount.store.arrays.stored import StoredArray
 from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import deflate, inflate
 from fsmount.store.conventions import fields
+from fsmount.store.drivers.precomputed import shards
 from fsmount.store.drivers.precomputed.encodings import CompressedSegmentation, encoding_of
-from fsmount.store.drivers.precomputed.shards import Sharding, ShardReader
 from fsmount.store.errors import CorruptDataError, MetadataError, NotWritableError
 from fsmount.store.group import Group
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.base import Bytes, Stat
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import MIB
 
@@ -130,15 +130,32 @@ class ShardedScale(Scale):
     ) -> None:
         super().__init__(catalog, path, info_key, volume, scale)
         grid = [axis.chunk_count for axis in self.description.axes[1:]]
-        self._sharding = Sharding(scale["sharding"], grid)
-        self._reader = ShardReader(self, self._sharding)
+        self._sharding = shards.Sharding(scale["sharding"], grid)
 
     def object_key(self, index: ChunkIndex) -> str:
         shard, _ = self._sharding.locate(self._sharding.chunk_id(index[1:]))
         return join(self.path, self._sharding.file_name(shard))
 
     def fetch_chunk(self, index: ChunkIndex) -> Bytes | None:
-        return self._reader.fetch(index, self._sharding.chunk_id(index[1:]))
+        """Three range requests for a first chunk, and one for others of its minishard."""
+        key, sharding = self.object_key(index), self._sharding
+        _, minishard = sharding.locate(chunk_id := sharding.chunk_id(index[1:]))
+
+        def read_index() -> tuple[np.ndarray, Stat] | None:
+            at = minishard * shards.ENTRY_BYTES
+            if (entry := self.store.read(key, slice(at, at + shards.ENTRY_BYTES))) is None:
+                return None
+            with self.blaming(index):
+                if (span := sharding.index_span(entry.data, entry.stat.size)) is None:
+                    return None
+                data = self.store.read_version(key, span, entry.stat, shards.LARGEST_INDEX)
+                return sharding.parse_minishard(data, entry.stat.size), entry.stat
+
+        def span_in(rows: np.ndarray, _: Stat) -> range | None:
+            at = int(rows[0].searchsorted(np.uint64(chunk_id), side="right")) - 1
+            return range(*rows[1:, at].tolist()) if at >= 0 and rows[0, at] == chunk_id else None
+
+        return self.fetch_indexed(key, minishard, read_index, span_in)
 
     def _unwrapped(self, data: Bytes) -> Bytes:
         return inflate(data, self.encoded_chunk_limit) if self._sharding.gzips_data else data

@@ -5,15 +5,8 @@ from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.blocks import chunks_for
 from fsmount.store.arrays.description import Role
 from fsmount.store.arrays.views import index, numpy_index
-from fsmount.store.drivers.blueprint import (
-    Blueprint,
-    Choices,
-    NewLevel,
-    encode_documents,
-    in_standard_order,
-    pixel_size,
-    require_plain_numbers,
-)
+from fsmount.store.drivers import blueprint
+from fsmount.store.drivers.blueprint import Blueprint, Choices, NewLevel
 from fsmount.store.errors import ViewError
 
 _PRECOMPUTED_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "float32")
@@ -35,7 +28,7 @@ def as_volume(array: Array) -> Array:
             f"{', '.join(array.description.names)}; a view such as t_0 drops an axis, "
             "and one such as axes_c+z+y+x renames them"
         )
-    array = in_standard_order(array)
+    array = blueprint.in_standard_order(array)
     for _ in range(3 - space):
         array = numpy_index.new_axis(array, channels)
     return index.rename(array if channels else numpy_index.new_axis(array, 0), "czyx")
@@ -44,17 +37,17 @@ def as_volume(array: Array) -> Array:
 def design(array: Array, choices: Choices) -> Blueprint:
     description = array.description
     choices.refuse("precomputed", "levels", "shards")
-    require_plain_numbers(array, choices, "precomputed", _PRECOMPUTED_TYPES)
+    blueprint.require_plain_numbers(array, choices, "precomputed", _PRECOMPUTED_TYPES)
     codecs = [*_ENCODINGS]
     if description.is_label and array.dtype.name in _ENCODINGS["compressed_segmentation"]:
         codecs.reverse()
     name, _ = choices.codec_among(dict.fromkeys(codecs))
-    require_plain_numbers(array, choices, name, _ENCODINGS[name])
+    blueprint.require_plain_numbers(array, choices, name, _ENCODINGS[name])
     if name == "png" and array.shape[0] > _MOST_PNG_CHANNELS:
         raise ViewError(f"png holds at most {_MOST_PNG_CHANNELS} channels")
     resolution, offset = [], []
     for axis in description.axes[:0:-1]:
-        size, unit = pixel_size(axis)
+        size, unit = blueprint.pixel_size(axis)
         resolution.append(float(f"{size * 1000 * (units.microns_per(unit) or 0.001):.12g}"))
         offset.append(round((axis.origin or 0) / size) if size == axis.scale else 0)
     scale = {
@@ -74,4 +67,4 @@ def design(array: Array, choices: Choices) -> Blueprint:
         "num_channels": array.shape[0],
         "scales": [scale],
     }
-    return Blueprint(encode_documents({"info": info}), (NewLevel(str(scale["key"])),))
+    return Blueprint(blueprint.encode_documents({"info": info}), (NewLevel(str(scale["key"])),))

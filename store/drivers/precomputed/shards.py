@@ -14,25 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays.chunked import ChunkIndex
-from fsmount.store.arrays.stored import StoredArray
 from fsmount.store.codecs.compression import deflate, inflate
 from fsmount.store.conventions import fields
-from fsmount.store.errors import (
-    ConflictError,
-    CorruptDataError,
-    MetadataError,
-    StalledError,
-    StoreError,
-)
-from fsmount.store.kv.base import Bytes, Stat
+from fsmount.store.errors import CorruptDataError, MetadataError
+from fsmount.store.kv.base import Bytes
 from fsmount.store.runtime.engine import MIB
 
 _NUMBER = np.dtype("<u8")
-_ENTRY_BYTES = 16
+ENTRY_BYTES = 16
 _MOST_MINISHARD_BITS = 24
-_LARGEST_MINISHARD_INDEX = 64 * MIB
-_READ_ATTEMPTS = 8
+LARGEST_INDEX = 64 * MIB
 
 Minishard = np.ndarray
 """Three rows: ids in ascending order, and where each chunk starts and stops in the shard."""
@@ -52,7 +43,7 @@ class Sharding:
             fields.one_of(spec.get(name, "raw"), name, ["raw", "gzip"]) == "gzip"
             for name in ("minishard_index_encoding", "data_encoding")
         )
-        self.index_bytes = _ENTRY_BYTES << self._minishard_bits
+        self.index_bytes = ENTRY_BYTES << self._minishard_bits
         self._grid = grid
         # Bits are dealt to x, y and z in turn, and an axis drops out once it has enough.
         self._id_bits = [
@@ -93,20 +84,20 @@ class Sharding:
             masks[axis] |= 1 << bit
         return math.prod(map(_count_alike, cell, masks, self._grid))
 
-    def index_span(self, entry: Bytes, shard_size: int) -> slice | None:
+    def index_span(self, entry: Bytes, shard_size: int) -> range | None:
         """Where a minishard's index lies, from its entry in the shard's. None if it is empty."""
-        if len(entry) != _ENTRY_BYTES or shard_size < self.index_bytes:
+        if len(entry) != ENTRY_BYTES or shard_size < self.index_bytes:
             raise CorruptDataError("its index is cut short")
         start, stop = (self.index_bytes + end for end in np.frombuffer(entry, _NUMBER).tolist())
         if start == stop:
             return None
         if not start < stop <= shard_size:
             raise CorruptDataError("its index points outside it")
-        return slice(start, stop)
+        return range(start, stop)
 
     def parse_minishard(self, data: Bytes, shard_size: int) -> Minishard:
         if self._gzips_indices:
-            data = inflate(data, _LARGEST_MINISHARD_INDEX)
+            data = inflate(data, LARGEST_INDEX)
         steps, gaps, sizes = np.frombuffer(data, _NUMBER).reshape(3, -1)
         # Sums wrap around, which is how a writer steps backwards.
         ids, stops = np.cumsum(steps), np.cumsum(gaps + sizes) + np.uint64(self.index_bytes)
@@ -116,9 +107,9 @@ class Sharding:
 
     def unpack(self, data: Bytes) -> dict[int, Bytes]:
         shard, chunks = memoryview(data), dict[int, Bytes]()
-        for at in range(0, self.index_bytes, _ENTRY_BYTES):
-            if span := self.index_span(shard[at : at + _ENTRY_BYTES], len(shard)):
-                rows = self.parse_minishard(shard[span], len(shard)).T.tolist()
+        for at in range(0, self.index_bytes, ENTRY_BYTES):
+            if span := self.index_span(shard[at : at + ENTRY_BYTES], len(shard)):
+                rows = self.parse_minishard(shard[span.start : span.stop], len(shard)).T.tolist()
                 chunks.update((chunk_id, shard[start:stop]) for chunk_id, start, stop in rows)
         return chunks
 
@@ -146,67 +137,3 @@ def _count_alike(position: int, mask: int, size: int) -> int:
         return size
     run, period = mask & -mask, 1 << mask.bit_length()
     return size // period * run + min(max(size % period - (position & mask), 0), run)
-
-
-class _ShardReplacedError(Exception):
-    pass
-
-
-class ShardReader:
-    """Three range requests for a first chunk, and one for others of its minishard."""
-
-    def __init__(self, array: StoredArray, sharding: Sharding) -> None:
-        self._array = array
-        self._sharding = sharding
-
-    def fetch(self, index: ChunkIndex, chunk_id: int) -> Bytes | None:
-        array, key = self._array, self._array.object_key(index)
-        shard, minishard = self._sharding.locate(chunk_id)
-        cache_key = (array.key, "minishard", shard, minishard)
-        for _ in range(_READ_ATTEMPTS):
-            try:
-                found = array.engine.cache.get(
-                    cache_key,
-                    lambda: self._fetch_minishard(index, key, minishard),
-                    not_before=array.not_before(),
-                    size=lambda found: found[0].nbytes if found else 0,
-                )
-                if found is None:
-                    return None
-                (ids, starts, stops), stat = found
-                at = int(ids.searchsorted(np.uint64(chunk_id), side="right")) - 1
-                if at < 0 or ids[at] != chunk_id:
-                    return None
-                span = slice(int(starts[at]), int(stops[at]))
-                return self._read(key, span, stat, array.encoded_chunk_limit)
-            except _ShardReplacedError:
-                array.engine.cache.discard(cache_key)
-        raise ConflictError(f"{array.store.describe(key)} keeps changing while it is being read")
-
-    def _fetch_minishard(
-        self, index: ChunkIndex, key: str, minishard: int
-    ) -> tuple[Minishard, Stat] | None:
-        array, at = self._array, minishard * _ENTRY_BYTES
-        entry = array.store.read(key, slice(at, at + _ENTRY_BYTES))
-        if entry is None:
-            return None
-        with array.blaming(index):
-            span = self._sharding.index_span(entry.data, entry.stat.size)
-        if span is None:
-            return None
-        data = self._read(key, span, entry.stat, _LARGEST_MINISHARD_INDEX)
-        with array.blaming(index):
-            return self._sharding.parse_minishard(data, entry.stat.size), entry.stat
-
-    def _read(self, key: str, span: slice, stat: Stat, limit: int) -> Bytes:
-        """A range of the version of the shard that `stat` describes."""
-        store = self._array.store
-        try:
-            value = store.read(key, span, limit=limit)
-        except StoreError as error:  # a shard that shrank refuses the range
-            if isinstance(error, StalledError) or store.stat(key) == stat:
-                raise
-            value = None
-        if value is None or value.stat != stat:
-            raise _ShardReplacedError
-        return value.data

@@ -23,9 +23,8 @@ from fsmount.store.errors import (
     StalledError,
     StoreError,
 )
-from fsmount.store.keys import derive_key
 from fsmount.store.kv.base import Bytes, Stat
-from fsmount.store.location import join
+from fsmount.store.location import derive_key, join
 from fsmount.store.runtime.cache import Keep
 
 _LABELS = ("attributes", "dimension_names")

@@ -14,27 +14,12 @@ import obstore
 from obstore import exceptions
 from obstore.store import HTTPStore
 
+from fsmount.store import errors
 from fsmount.store.codecs.compression import inflate
-from fsmount.store.errors import (
-    AccessDeniedError,
-    ConflictError,
-    CorruptDataError,
-    NotWritableError,
-    StalledError,
-    StoreError,
-)
-from fsmount.store.keys import derive_key
-from fsmount.store.kv.base import (
-    ANYTHING,
-    Bytes,
-    Expected,
-    KeyValueStore,
-    Listing,
-    Stat,
-    StoreOptions,
-    Value,
-)
-from fsmount.store.location import join, public_url, redact, split_user
+from fsmount.store.errors import StoreError
+from fsmount.store.kv import base
+from fsmount.store.kv.base import Bytes, Expected, Listing, Stat, StoreOptions, Value
+from fsmount.store.location import derive_key, join, public_url, redact, split_user
 from fsmount.store.runtime.jobs import current_job
 
 Connect = Callable[..., Any]
@@ -50,7 +35,7 @@ _LARGEST_INFLATED_OBJECT = 1 << 31
 AS_STORED = {"Accept-Encoding": "gzip"}
 
 
-class ObjectStore(KeyValueStore):
+class ObjectStore(base.KeyValueStore):
     _headers: Mapping[str, str] = {}
 
     def __init__(self, url: str, prefix: str, connect: Connect, options: StoreOptions) -> None:
@@ -72,13 +57,13 @@ class ObjectStore(KeyValueStore):
     def can_compare_and_swap(self) -> bool:
         """Tried rather than assumed: some S3 clones accept a condition and ignore it."""
         key = PROBE_PREFIX + uuid.uuid4().hex
-        self._write(key, b"1", ANYTHING)
+        self._write(key, b"1", base.ANYTHING)
         try:
             first = self._stat(key)
             if first is None or first.version is None:
                 return False
             # Judged by its effect, since a resent write may have collided with itself.
-            with contextlib.suppress(ConflictError, _UnimplementedError):
+            with contextlib.suppress(errors.ConflictError, _UnimplementedError):
                 self._write(key, b"22", first.version)
             if (second := self._stat(key)) is None or second.size != 2:
                 return False
@@ -90,8 +75,8 @@ class ObjectStore(KeyValueStore):
     def _refuses(self, key: str, expect: Expected) -> bool:
         try:
             self._write(key, b"333", expect)
-        except (ConflictError, _UnimplementedError) as error:
-            return isinstance(error, ConflictError)
+        except (errors.ConflictError, _UnimplementedError) as error:
+            return isinstance(error, errors.ConflictError)
         return False
 
     def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
@@ -114,8 +99,8 @@ class ObjectStore(KeyValueStore):
             raise StoreError(f"{self.describe(key)} is served gzipped, which breaks range reads")
         try:
             return inflate(data, limit or _LARGEST_INFLATED_OBJECT)
-        except CorruptDataError as error:
-            raise CorruptDataError(f"{self.describe(key)}: {error}") from None
+        except errors.CorruptDataError as error:
+            raise errors.CorruptDataError(f"{self.describe(key)}: {error}") from None
 
     def _stat(self, key: str) -> Stat | None:
         if not self._path(key):
@@ -130,10 +115,8 @@ class ObjectStore(KeyValueStore):
             with self._translating(folder):
                 found = obstore.list_with_delimiter(self._client, path or None)
         except StoreError as error:
-            if re.search(
-                "AccessDenied|AuthorizationPermissionMismatch", str(error)
-            ):  # public buckets often allow reading only
-                return None
+            if re.search("AccessDenied|AuthorizationPermissionMismatch", str(error)):
+                return None  # public buckets often allow reading only
             raise
         files = {
             meta["path"].rpartition("/")[2]: self._stat_of(meta)
@@ -146,7 +129,7 @@ class ObjectStore(KeyValueStore):
         )
 
     def _write(self, key: str, data: Bytes, expect: Expected) -> None:
-        mode: Any = "overwrite" if expect is ANYTHING else self._condition(key, expect)
+        mode: Any = "overwrite" if expect is base.ANYTHING else self._condition(key, expect)
         # obstore reports no upload progress, so allow time by size; one client per power of two.
         extra = (1 << (len(data) // _SLOWEST_UPLOAD_BYTES_PER_SECOND).bit_length()) - 1
         current_job().note_progress(quiet_for=extra)
@@ -169,11 +152,8 @@ class ObjectStore(KeyValueStore):
         return "create" if expect is None else {"e_tag": expect}
 
     def _get(self, key: str, part: slice | None) -> Any:
-        options: Any = {}
-        if part:
-            options["range"] = (
-                (part.start, part.stop) if part.start >= 0 else {"suffix": -part.start}
-            )
+        span = part and ((part.start, part.stop) if part.start >= 0 else {"suffix": -part.start})
+        options: Any = {"range": span} if span else {}
         return obstore.get(self._client, self._path(key), options=options)
 
     def _stat_of(self, meta: Any) -> Stat:
@@ -220,7 +200,9 @@ class ObjectStore(KeyValueStore):
             yield
         except (exceptions.BaseError, OSError, ValueError, NotImplementedError) as error:
             if re.search(r"kind: Timeout|TimedOut", str(error)):
-                raise StalledError(f"{self.describe(key)}: the server stopped answering") from None
+                raise errors.StalledError(
+                    f"{self.describe(key)}: the server stopped answering"
+                ) from None
             kind = _ERROR_KINDS.get(type(error), StoreError)
             if re.search(r"status code: (400|501)", str(error)):
                 kind = _UnimplementedError
@@ -242,10 +224,10 @@ class _UnimplementedError(StoreError):
 
 
 _ERROR_KINDS: dict[type[Exception], type[StoreError]] = {
-    exceptions.PermissionDeniedError: AccessDeniedError,
-    exceptions.UnauthenticatedError: AccessDeniedError,
-    exceptions.PreconditionError: ConflictError,
-    exceptions.AlreadyExistsError: ConflictError,
+    exceptions.PermissionDeniedError: errors.AccessDeniedError,
+    exceptions.UnauthenticatedError: errors.AccessDeniedError,
+    exceptions.PreconditionError: errors.ConflictError,
+    exceptions.AlreadyExistsError: errors.ConflictError,
     exceptions.NotSupportedError: _RangesUnsupportedError,
 }
 
@@ -270,7 +252,7 @@ class HttpStore(ObjectStore):
         self.login = derive_key(user, parts.query) if user or parts.query else ""
 
     def allow_writes(self, *, single_writer: bool) -> None:
-        raise NotWritableError(f"{self.url} is a web server, which cannot be written to")
+        raise errors.NotWritableError(f"{self.url} is a web server, which cannot be written to")
 
     def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
         try:

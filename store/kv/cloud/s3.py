@@ -18,7 +18,7 @@ import botocore.session
 import obstore.store
 
 from fsmount.store.errors import AccessDeniedError, StoreError
-from fsmount.store.kv.base import Bytes, Expected, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv.base import StoreOptions
 from fsmount.store.kv.cloud.objects import (
     BareRedirectError,
     ObjectStore,
@@ -30,6 +30,20 @@ from fsmount.store.location import redact
 T = TypeVar("T")
 
 _CREDENTIAL_REFRESH = timedelta(minutes=10)
+
+
+def _in_its_region(request: Callable[..., T]) -> Callable[..., T]:
+    """`settings` keeps the region that was given, because the disk cache is filed under it."""
+
+    def redirected(store: "S3Store", *arguments: Any) -> T:
+        try:
+            return request(store, *arguments)
+        except BareRedirectError:
+            store.access["region"] = store._ask_region()
+            store._use(store._connector())
+            return request(store, *arguments)
+
+    return redirected
 
 
 class S3Store(ObjectStore):
@@ -48,26 +62,8 @@ class S3Store(ObjectStore):
             anon=options.anon,
         )
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
-        return self._in_its_region(super()._read, key, part, limit)
-
-    def _stat(self, key: str) -> Stat | None:
-        return self._in_its_region(super()._stat, key)
-
-    def _list(self, folder: str) -> Listing | None:
-        return self._in_its_region(super()._list, folder)
-
-    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
-        self._in_its_region(super()._write, key, data, expect)
-
-    def _in_its_region(self, request: Callable[..., T], *arguments: Any) -> T:
-        """`settings` keeps the region that was given, because the disk cache is filed under it."""
-        try:
-            return request(*arguments)
-        except BareRedirectError:
-            self.access["region"] = self._ask_region()
-            self._use(self._connector())
-            return request(*arguments)
+    _read, _stat = _in_its_region(ObjectStore._read), _in_its_region(ObjectStore._stat)
+    _list, _write = _in_its_region(ObjectStore._list), _in_its_region(ObjectStore._write)
 
     def _ask_region(self) -> str:
         """S3 tells anyone, even in a refusal. obstore hides the header."""

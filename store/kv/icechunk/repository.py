@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 import icechunk
 
 from fsmount.store.errors import AccessDeniedError, CorruptDataError, NotWritableError, StoreError
-from fsmount.store.kv.backoff import attempts
-from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv import base
+from fsmount.store.kv.base import Bytes, KeyValueStore, Listing, Stat, StoreOptions, Value
 from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
 from fsmount.store.kv.icechunk.session import Library, SessionStore
 from fsmount.store.kv.layer import Layer, Pinned, ask_below
@@ -64,7 +64,7 @@ class IcechunkStore(Layer):
     def change_atomically(self, change: Callable[[KeyValueStore], None], message: str) -> None:
         message = message.encode(errors="replace").decode()
         try:
-            for _ in attempts(self.url, first_pause=0.005):
+            for _ in base.attempts(self.url, first_pause=0.005):
                 if gather(None, functools.partial(self._try_commit, change, message)):
                     return
         finally:
@@ -185,7 +185,7 @@ class IcechunkStore(Layer):
         snapshot, within = self._locate(folder)
         return ask_below(lambda: snapshot.list(within)) if snapshot else Listing()
 
-    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
+    def _write(self, key: str, data: Bytes, expect: base.Expected) -> None:
         self.change_atomically(
             lambda draft: draft.write(key, data, expect=expect), f"fsmount: {key}"
         )

@@ -10,7 +10,7 @@ from pyarrow import types
 
 from fsmount.store.errors import ViewError
 from fsmount.store.tables.table import Bounds, Table, whole
-from fsmount.store.tables.values import NANOSECONDS, bare, is_number
+from fsmount.store.tables.values import NANOSECONDS, bare, is_number, ticks_of
 from fsmount.store.tables.views.subsets import View
 
 MOST_ROWS = 1024
@@ -32,13 +32,10 @@ class Ngrams(View):
         schema = pa.schema((field.name, pa.list_(field.type, length)) for field in base.schema)
         super().__init__(base, length, time, gap, disjoint, schema=schema)
         self._length, self._time, self._disjoint = length, time, disjoint
+        self.is_counted = False
         self._gap = None if gap is None else _in_own_units(gap, kind)
         # Overlapping windows repeat each row, so a block of the base gives several of ours.
         self._pieces = 1 if disjoint else -(-length // 2)
-
-    @property
-    def is_counted(self) -> bool:
-        return False
 
     @property
     def block_count(self) -> int:
@@ -99,21 +96,21 @@ class Ngrams(View):
                 return np.empty(0, np.int64)
             times = bare(whole(self.base.slice(start, stop, [self._time]).column(0)))
             is_valid = times.is_valid().to_numpy(False)
-            breaks = np.cumsum(
-                np.append(0, ~(self._are_close(times) & is_valid[1:] & is_valid[:-1]))
-            )
+            is_joined = self._are_close(times) & is_valid[1:] & is_valid[:-1]
+            breaks = np.cumsum(np.append(0, ~is_joined))
             count = len(times) - length + 1
-            return start + np.flatnonzero(
-                (breaks[length - 1 :] == breaks[:count]) & is_valid[:count]
-            )
+            is_unbroken = breaks[length - 1 :] == breaks[:count]
+            return start + np.flatnonzero(is_unbroken & is_valid[:count])
 
         return self.engine.cache.get((self.key, "candidates", block), find)
 
     def _are_close(self, times: pa.Array) -> np.ndarray:
         """For each step from one row to the next."""
-        if types.is_temporal(times.type):
-            times = times.view(pa.int64() if times.type.bit_width == 64 else pa.int32())
-        values = times.fill_null(0).to_numpy(False)
+        values = (
+            (ticks_of(times) if types.is_temporal(times.type) else times)
+            .fill_null(0)
+            .to_numpy(False)
+        )
         later, earlier = values[1:], values[:-1]
         if self._gap is None:
             return later >= earlier

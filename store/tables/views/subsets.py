@@ -1,6 +1,7 @@
 """Views that keep some columns or rows of a table, in their order."""
 
 import abc
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +9,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from fsmount.store.arrays.selection import share
 from fsmount.store.errors import ViewError
-from fsmount.store.keys import derive_key
+from fsmount.store.location import derive_key
 from fsmount.store.tables.table import Bounds, Table, whole
 from fsmount.store.tables.views.conditions import Condition
 
@@ -20,7 +22,7 @@ class View(Table):
     def __init__(self, base: Table, *identity: object, schema: pa.Schema | None = None) -> None:
         key = derive_key(base.key, type(self).__name__, identity)
         super().__init__(base.schema if schema is None else schema, base.origin, key, base.declared)
-        self.base = base
+        self.base, self.is_counted = base, base.is_counted
 
     @property
     def block_count(self) -> int:
@@ -42,10 +44,6 @@ class View(Table):
         return self.base.estimate_bytes(names)
 
     @property
-    def is_counted(self) -> bool:
-        return self.base.is_counted
-
-    @property
     def stored(self) -> Table:
         return self.base.stored
 
@@ -62,11 +60,7 @@ class Columns(View):
 class Filtered(View):
     def __init__(self, base: Table, condition: Condition) -> None:
         super().__init__(base, condition.identity)
-        self._condition = condition
-
-    @property
-    def is_counted(self) -> bool:
-        return False
+        self._condition, self.is_counted = condition, False
 
     def rows_in(self, block: int) -> int:
         if self._is_ruled_out(block) or not self.base.rows_in(block):
@@ -142,15 +136,11 @@ class Rows(_Run):
     def __init__(self, base: Table, rows: range) -> None:
         """`rows` must ascend, and lie within `base`."""
         super().__init__(base, rows)
-        self._range = rows
+        self._range, self.is_counted = rows, True
 
     @property
     def _rows(self) -> range:
         return self._range
-
-    @property
-    def is_counted(self) -> bool:
-        return True
 
     def estimate_bytes(self, names: Sequence[str]) -> int:
         return self.base.estimate_bytes(names) * self.block_count // max(self.base.block_count, 1)
@@ -165,10 +155,28 @@ class Shard(_Run):
 
     @property
     def _rows(self) -> range:
-        length, extra = divmod(self.base.row_count, self._count)
-        extra = 0 if self._even else extra
-        start = self._index * length + min(self._index, extra)
-        return range(start, start + length + (self._index < extra))
+        total = self.base.row_count
+        return share(total - total % self._count * self._even, self._index, self._count)
 
     def estimate_bytes(self, names: Sequence[str]) -> int:
         return self.base.estimate_bytes(names) // self._count
+
+
+class Picked(View):
+    """Rows that were chosen elsewhere, such as by a Python function."""
+
+    def __init__(self, base: Table, bits: bytes) -> None:
+        """One bit for each row of `base`, the lowest first."""
+        super().__init__(base, hashlib.sha256(bits).hexdigest())
+        self.is_counted = True
+        self._kept = pa.Array.from_buffers(pa.bool_(), base.row_count, [None, pa.py_buffer(bits)])
+
+    def rows_in(self, block: int) -> int:
+        return self._kept_in(block).true_count
+
+    def read(self, block: int, names: Sequence[str]) -> pa.Table:
+        return self.base.read(block, names).filter(self._kept_in(block))
+
+    def _kept_in(self, block: int) -> pa.BooleanArray:
+        start, stop = self.base.starts()[block : block + 2]
+        return self._kept.slice(start, stop - start)

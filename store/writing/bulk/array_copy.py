@@ -14,10 +14,9 @@ from fsmount.store.arrays.stored import StoredArray
 from fsmount.store.arrays.views import reduce
 from fsmount.store.drivers.blueprint import Blueprint
 from fsmount.store.drivers.registry import open_catalog
-from fsmount.store.keys import derive_key
 from fsmount.store.kv.base import Bytes, KeyValueStore, Listing, Stat, Value
-from fsmount.store.location import Location
-from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.location import derive_key
+from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.workers import REQUESTS_IN_FLIGHT
 from fsmount.store.writing.bulk.site import Site, write_documents
 
@@ -59,7 +58,7 @@ class ArrayCopy:
     """Stage 0 copies the source. Each later stage makes a level from the one before."""
 
     def __init__(self, source: Array, store: KeyValueStore, blueprint: Blueprint) -> None:
-        self.engine: Engine = source.engine
+        self.origin, self.engine = source.origin, source.engine
         self.blueprint = blueprint
         self._store = store
         self._levels: list[StoredArray] = []
@@ -74,14 +73,8 @@ class ArrayCopy:
             assert stored
             self._levels.append(stored)
         unpublished.below = store
-
-    @property
-    def fingerprint(self) -> str:
-        return derive_key(self._sources[0].key, dict(self.blueprint.documents))
-
-    @property
-    def locations(self) -> list[Location]:
-        return [level.location for level in self._levels]
+        self.fingerprint = derive_key(source.key, dict(blueprint.documents))
+        self.locations = [level.location for level in self._levels]
 
     def divide(self) -> Division:
         return [list(_block_shape(*pair)) for pair in zip(self._sources, self._levels, strict=True)]

@@ -7,8 +7,8 @@ from fsmount.store.arrays.blocks import Extents
 from fsmount.store.drivers.blueprint import Choices
 from fsmount.store.drivers.parquet.discovery import MOST_PARTS
 from fsmount.store.errors import ViewError
-from fsmount.store.keys import derive_key
 from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.location import derive_key
 from fsmount.store.tables.declared import SCHEMA_KEY, dump_schema
 from fsmount.store.tables.table import MOST_BLOCK_ROWS, PART_BYTES, Table
 from fsmount.store.writing.bulk.site import Site
@@ -39,12 +39,10 @@ class TableLayout:
 
 class TableCopy:
     def __init__(self, table: Table, store: KeyValueStore, layout: TableLayout) -> None:
-        self.engine = table.engine
+        self.origin, self.engine = table.origin, table.engine
         self.fingerprint = derive_key(table.key, layout)
         self.locations = [store.location()]
-        self._table = table
-        self._store = store
-        self._layout = layout
+        self._table, self._store, self._layout = table, store, layout
 
     def divide(self) -> Division:
         table, layout = self._table, self._layout

@@ -83,8 +83,7 @@ def _against_declared(cell: bytes, declared: Declared) -> str | None:
         shape, dtype = cells.form_of(cell)
     except ValueError as error:
         return str(error)
-    sizes = zip(shape, declared.shape, strict=False)
-    if len(shape) != len(declared.shape) or any(want not in (None, size) for size, want in sizes):
+    if not declared.fits(shape):
         return f"its shape is {shape}, not {declared.shape}"
     if declared.numpy_dtype is not None and declared.numpy_dtype != dtype:
         return f"it is {dtype}, not {declared.dtype}"

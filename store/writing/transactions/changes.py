@@ -15,8 +15,7 @@ from fsmount.store.arrays.chunked import ChunkIndex
 from fsmount.store.arrays.selection import shape_of
 from fsmount.store.arrays.stored import StoredArray
 from fsmount.store.errors import ConflictError, InexactValueError
-from fsmount.store.kv.backoff import attempts
-from fsmount.store.kv.base import Bytes, KeyValueStore, Stat
+from fsmount.store.kv.base import Bytes, KeyValueStore, Stat, attempts
 from fsmount.store.writing.transactions.amendments import Amendment
 from fsmount.store.writing.transactions.transaction import StagedArray, StagedDocument, Transaction
 

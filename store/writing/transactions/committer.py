@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from fsmount.store.errors import ConflictError, EngineError, NotWritableError, PendingCommitError
-from fsmount.store.keys import derive_key
 from fsmount.store.kv.base import KeyValueStore
-from fsmount.store.location import Location
+from fsmount.store.location import Location, derive_key
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import Job, JobLock, current_job
 from fsmount.store.writing.transactions import changes, plan
