@@ -71,6 +71,8 @@ class Handle:
         self.inode = inode
         self.content = content
         self._is_direct = bool(flags & os.O_DIRECT)
+        self._asked_at: dict[int, float] = {}
+        """By offset, for reads that could not be answered at once and will come again."""
         self.keeps_pages = (
             inode.pages_true_at >= pages_valid_since and not inode.opens_dropping_pages
         )
@@ -97,21 +99,24 @@ class Handle:
             return b""
         is_traced = log.isEnabledFor(logging.DEBUG)
         evidence = Evidence(room=_MOST_TRACED * is_traced)  # otherwise only its age matters here
-        started = evidence.checked_at
+        started = self._asked_at.pop(offset, evidence.checked_at)
         data = gather(evidence, lambda: self.content.read(offset, stop, wait=wait))
-        if data is not None:
-            if len(data) != stop - offset:  # the kernel would take it for the end of the file
-                raise RuntimeError(f"made {len(data)} bytes instead of {stop - offset}")
-            # Not `min`: another thread can run after any call, and its older time would be lost.
-            if evidence.checked_at < self.inode.pages_true_at:
-                self.inode.pages_true_at = evidence.checked_at
-            if is_traced:
-                keys = sorted(key for _, key, _ in evidence.observations)
-                log.debug(
-                    "read %r range=%d-%d chunks=%d%s cache=%s time=%.2fms",
-                    *(self.inode.path, offset, stop, len(keys), f" {keys[:8]}" * bool(keys)),
-                    *("miss" if wait else "hit", 1000 * (time.monotonic() - started)),
-                )
+        if data is None:
+            self._asked_at[offset] = started
+            return None
+        if len(data) != stop - offset:  # the kernel would take it for the end of the file
+            raise RuntimeError(f"made {len(data)} bytes instead of {stop - offset}")
+        # Not `min`: another thread can run after any call, and its older time would be lost.
+        if evidence.checked_at < self.inode.pages_true_at:
+            self.inode.pages_true_at = evidence.checked_at
+        if is_traced:
+            keys = sorted(key for _, key, _ in evidence.observations)
+            cache = "miss" if evidence.fetched_at >= started else "hit"
+            log.debug(
+                "read %r range=%d-%d chunks=%d%s cache=%s time=%.2fms",
+                *(self.inode.path, offset, stop, len(keys), f" {keys[:8]}" * bool(keys)),
+                *(cache, 1000 * (time.monotonic() - started)),
+            )
         return data
 
     def write(self, offset: int, data: bytes, *, wait: bool) -> int | None:

@@ -17,7 +17,8 @@ Observation = tuple[Any, str, str | None]
 
 
 class Evidence:
-    __slots__ = ("_ageing", "checked_at", "confirmable", "not_before", "observations", "room")
+    fetched_at = -math.inf
+    """When a store last answered for any of it. Only the trace of reads looks at this."""
 
     def __init__(self, not_before: float = -math.inf, *, room: int = 10_000) -> None:
         self.not_before = not_before
@@ -36,6 +37,8 @@ class Evidence:
 
     def absorb(self, other: "Evidence") -> None:
         self.age_to(other.checked_at)
+        if other.fetched_at > self.fetched_at:
+            self.fetched_at = other.fetched_at
         if has_room := len(self.observations) < self.room:
             self.observations |= other.observations
         if not (has_room and other.confirmable):
@@ -59,6 +62,7 @@ def gather(evidence: Evidence | None, work: Callable[[], T]) -> T:
 def observe(store: object, key: str, version: str | None) -> None:
     if evidence := gathering.get():
         evidence.observations.add((store, key, version))
+        evidence.fetched_at = time.monotonic()
 
 
 def observe_unversioned() -> None:

@@ -259,3 +259,31 @@ def test_a_petastorm_dataset_keeps_its_index_and_its_shapes(sample):
     }
     rows["image_png"] = [encode(np.zeros((2, 2, 3), np.uint8))]
     assert "'image_png', data row 1: its shape" in sample.refusal(as_parquet(rows), "a.parquet")
+
+
+@corpus.needs_corpus
+def test_simultaneous_appends_are_all_in_petastorms_index(sample, source, mount):
+    shutil.copytree(corpus.ROOT / "petastorm/legacy-0.7.6", sample.stored)
+    rows = (sample.folder / "rows_0-1/data.arrow").read_bytes()
+    folders = [sample.folder, mount(source, "writable") / sample.folder.name]
+    before = pq.read_table(sample.stored, columns=["id"]).num_rows
+    paths = [folders[n % 2] / f"append/{n}.arrow" for n in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda path: path.write_bytes(rows), paths))
+    index = pq.read_schema(sample.stored / "_common_metadata").metadata[petastorm.ROW_GROUPS_KEY]
+    parts = {str(part.relative_to(sample.stored)) for part in sample.stored.rglob("*.parquet")}
+    assert json.loads(index).keys() == parts
+    assert pq.read_table(sample.stored, columns=["id"]).num_rows == before + 6
+
+
+@corpus.needs_corpus
+def test_a_refused_append_leaves_petastorms_index_alone(sample, source, mount):
+    shutil.copytree(corpus.ROOT / "petastorm/legacy-0.7.6", sample.stored)
+    rows = (sample.folder / "rows_0-1/data.arrow").read_bytes()
+    index = (sample.stored / "_common_metadata").read_bytes()
+    mounted = mount(source, "writable")
+    shutil.rmtree(mounted.state_dir / "journal", ignore_errors=True)
+    (mounted.state_dir / "journal").touch()  # so the rows are staged, and the commit cannot begin
+    with pytest.raises(OSError, match="Errno"):
+        (mounted / sample.folder.name / "append/new.arrow").write_bytes(rows)
+    assert (sample.stored / "_common_metadata").read_bytes() == index

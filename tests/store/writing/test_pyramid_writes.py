@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import tensorstore
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -144,3 +145,20 @@ def test_a_write_that_would_leave_a_level_untrue_is_refused(engine, tmp_path, co
     with pytest.raises(NotWritableError, match="write in 0/"):
         write(image, 0)
     np.testing.assert_array_equal(read(image), values)
+
+
+def test_no_commit_publishes_a_level_from_an_earlier_save(engine, tmp_path, monkeypatch):
+    """A float mean over a large block is cached on its way, and must not be found again."""
+    levels = [np.zeros((1, 32, 32), "f4"), np.zeros((1, 1, 1), "f4")]
+    volumes.ome_image(tmp_path, levels, scales=[[1, 1, 1], [1, 32, 32]], chunk=32)
+    apply_journal, published = committer.apply_journal, []
+
+    def look_after(*arguments, **keywords):
+        conflicts = apply_journal(*arguments, **keywords)
+        published.append(zarr.open_array(tmp_path / "1")[0, 0, 0])
+        return conflicts
+
+    monkeypatch.setattr(committer, "apply_journal", look_after)
+    for value in range(1, 41):
+        write(open_array(engine, tmp_path), value)
+    assert published == list(range(1, 41))

@@ -101,9 +101,9 @@ def objects_in(endpoint, bucket_name, prefix=None):
 
 
 class Bucket:
-    def __init__(self, endpoint):
+    def __init__(self, endpoint, name=None):
         self.endpoint = endpoint
-        self.name = uuid.uuid4().hex
+        self.name = name or uuid.uuid4().hex
         self.url = f"s3://{self.name}"
         self.options = f"endpoint={endpoint},region={REGION}"
         self.client = client_for(endpoint)
