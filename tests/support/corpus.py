@@ -8,12 +8,20 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(os.environ.get("FSMOUNT_CORPUS") or "/nonexistent")
-needs_corpus = pytest.mark.skipif(not ROOT.is_dir(), reason="FSMOUNT_CORPUS names no folder")
+MANIFEST = ROOT / "manifest.json"
+IS_STRICT = bool(os.environ.get("FSMOUNT_TEST_STRICT"))
+needs_corpus = pytest.mark.skipif(
+    not (IS_STRICT or MANIFEST.is_file()), reason="FSMOUNT_CORPUS names no corpus"
+)
 
 
 def entries(*families):
-    manifest = json.loads((ROOT / "manifest.json").read_text()) if ROOT.is_dir() else []
-    return [entry for entry in manifest if entry["family"] in families]
+    """A test parametrised over no entries skips, so a strict run fails here instead."""
+    manifest = json.loads(MANIFEST.read_text()) if MANIFEST.is_file() else []
+    found = [entry for entry in manifest if entry["family"] in families]
+    if IS_STRICT and (missing := set(families) - {entry["family"] for entry in found}):
+        pytest.fail(f"needs {', '.join(sorted(missing))} in {MANIFEST}: set FSMOUNT_CORPUS")
+    return found
 
 
 def name_of(entry):
