@@ -1,6 +1,8 @@
 """32 readers and 4 writers on two mounts of one bucket, whose server keeps failing.
 
 `FSMOUNT_TEST_SEED` picks other faults and other work. The interleaving is the machine's own.
+An outage lasts until all that must not depend on the server has happened, so a slow machine only
+makes it longer.
 """
 
 import contextlib
@@ -8,9 +10,11 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -18,6 +22,7 @@ from dataclasses import dataclass, field
 import psutil
 import pytest
 
+from fsmount.store.runtime.cache import FAILURE_MEMORY_SECONDS
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.workers import CORES, REQUESTS_IN_FLIGHT
 from tests.support.mounts import peak_memory
@@ -25,18 +30,20 @@ from tests.support.needs import IS_LONG
 from tests.support.saving import commits, eventually
 from tests.support.servers import s3
 from tests.support.soak import model
+from tests.support.soak.clients import READERS
 
 SEED = int(os.environ.get("FSMOUNT_TEST_SEED", "1"))
 TIMEOUT = 2.0
-# `timeout` counts time without progress, so it is in an outage that a request has a fixed deadline.
-DEADLINE = TIMEOUT + 1.5
+HUNG = 60
+"""Seconds after which a wait is given up."""
 MEMORY, SPILL = 16 * MIB, 4 * MIB
 TTLS = (3600, 1)
+CLIENTS = READERS + 4 + 1 + len(TTLS)
 KNOWN_FOLDERS = ("", "plain", "sharded", "large")
 FAULTS = (500, 503, *s3.MISHAPS, "late")
-# Seconds, and the share of requests that fail. In an outage the server answers nothing.
-ROUND = [(3, 0.03), (3, 0.3), (DEADLINE + 2.5, "outage"), (3, 0.03)]
-WEATHER = ROUND * (8 if IS_LONG else 1)
+# The least seconds, and the share of requests that fail. In an outage the server answers nothing.
+ROUND = [(3, 0.03), (3, 0.3), (3 * TIMEOUT, "outage"), (3, 0.03)]
+ROUNDS = 8 if IS_LONG else 1
 
 
 class Weather:
@@ -47,22 +54,28 @@ class Weather:
         self.deck = itertools.cycle(self.random.sample(deck, len(deck)))
         self.closing = proxy.closing
         self.faults = Counter()
-        self.phases, self.outages = [], []
-        self.calm_at = time.monotonic()
-        for seconds, share in WEATHER:
-            self.calm_at += seconds
-            self.phases.append((self.calm_at, share))
-            if share == "outage":
-                self.outages.append((self.calm_at - seconds, self.calm_at))
+        self.share = 0
+        self.held = []
+        """The keys of the requests that this outage is leaving unanswered."""
+        self._is_up = threading.Event()
+        self._is_up.set()
+
+    @contextlib.contextmanager
+    def outage(self):
+        self.held = []
+        self._is_up.clear()
+        try:
+            yield
+        finally:
+            self._is_up.set()
 
     def __call__(self, method, key):
-        now = time.monotonic()
-        until, share = next((phase for phase in self.phases if now < phase[0]), (0, 0))
-        if share == "outage":
-            self.faults[share] += 1
-            self.closing.wait(until - now)
+        if not self._is_up.is_set():
+            self.faults["outage"] += 1
+            self.held.append(key)
+            self._is_up.wait()
             return "reset"
-        if self.random.random() >= share:
+        if self.random.random() >= self.share:
             return None
         fault = next(self.deck)
         self.faults[fault] += 1
@@ -72,37 +85,84 @@ class Weather:
 
 
 @dataclass
-class Outcome:
-    mounts: list
-    faults: Counter = field(default_factory=Counter)
-    clients: list = field(default_factory=list)
-    listings: list = field(default_factory=list)
-    """Seconds, the folder, and whether the names were right."""
-    peaks: Counter = field(default_factory=Counter)
-    waits: list = field(default_factory=list)
-    """For each slow request that a daemon reported: its seconds within an outage, and itself."""
+class Outage:
+    """What happened before the server answered again."""
 
-    def watch(self, names, outages):
-        for folder, expected in names.items():
-            seconds, found = _timed_ls(self.mounts[0] / folder)
-            self.listings.append((seconds, folder, found == expected))
-        for mount in self.mounts:
+    listed: set = field(default_factory=set)
+    """The folders that were listed rightly, with requests stalled at the server."""
+    stalled_by: dict = field(default_factory=dict)
+    """For each mount, a moment when a request from within the outage was waiting."""
+    waiting: dict = field(default_factory=dict)
+    answered: set = field(default_factory=set)
+    """The mounts that have since answered every request that was waiting at that moment."""
+    reported: set = field(default_factory=set)
+    """The mounts whose lone reader began a read, and was given an error."""
+    begun_at: float = field(default_factory=time.monotonic)
+
+    def note_waiting(self, ttl, asked_at, requests):
+        """Clocks only put events in order here. Times err on the early side."""
+        self.waiting[ttl] = requests
+        starts = [asked_at - request["seconds"] for request in requests]
+        if ttl not in self.stalled_by:
+            if any(start > self.begun_at for start in starts):
+                self.stalled_by[ttl] = time.monotonic()
+        elif starts and min(starts) > self.stalled_by[ttl]:  # any older one would be listed too
+            self.answered.add(ttl)
+
+    def is_complete(self):
+        return self.listed == set(KNOWN_FOLDERS) and self.answered == self.reported == set(TTLS)
+
+
+@dataclass
+class Soak:
+    mounts: list
+    signals: model.Signals
+    weather: Weather
+    names: dict
+    """What `ls` gives for each known folder."""
+    clients: list = field(default_factory=list)
+    wrong_listings: list = field(default_factory=list)
+    peaks: Counter = field(default_factory=Counter)
+    outages: list = field(default_factory=list)
+
+    def watch(self, seconds=0, until=lambda: True):
+        """For at least `seconds`. Gives whether `until` came true."""
+        earliest = time.monotonic() + seconds
+        while time.monotonic() < earliest or not until():
+            if time.monotonic() > earliest + HUNG:
+                return False
+            self._look(None if self.signals.outage() is None else self.outages[-1])
+            time.sleep(0.2)
+        return True
+
+    def sit_out_an_outage(self, seconds):
+        number = len(self.outages)
+        with self.weather.outage():
+            self.outages.append(outage := Outage())
+            self.signals.send(f"outage {number} begun")
+            self.watch(seconds, outage.is_complete)
+            self.signals.send(f"outage {number} over")
+
+    def _look(self, outage):
+        """The thread that ends outages runs this, so all of it comes before the end."""
+        for folder, expected in self.names.items():
+            is_stalled = outage and self.weather.held
+            if (found := _ls(self.mounts[0] / folder)) != expected:
+                self.wrong_listings.append((folder, found))
+            elif is_stalled:
+                outage.listed.add(folder)
+        for mount, ttl in zip(self.mounts, TTLS, strict=True):
             self.peaks |= _resources(mount)
-            asked_at = time.monotonic()
-            for request in mount.status()["waiting"]:
-                span = asked_at - request["seconds"], asked_at
-                self.waits.append((model.seconds_within(outages, *span), str(request)))
+            if outage:
+                outage.note_waiting(ttl, time.monotonic(), mount.status()["waiting"])
+                if f"outage {len(self.outages) - 1} reported with ttl {ttl}" in self.signals:
+                    outage.reported.add(ttl)
 
 
 def _ls(folder):
-    return subprocess.run(["ls", folder], capture_output=True, timeout=60).stdout
-
-
-def _timed_ls(folder):
-    """Timed by the shell: this process also runs the proxy, whose threads keep it waiting."""
-    command = ["bash", "-c", 'LC_NUMERIC=C TIMEFORMAT=%R; time ls "$0" 2>&1', folder]
-    result = subprocess.run(command, capture_output=True, timeout=60)
-    return float(result.stderr), result.stdout
+    """The names, and any complaint."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.run(["ls", folder], timeout=HUNG, **pipes).stdout
 
 
 def _resources(mount):
@@ -131,41 +191,49 @@ def _clients():
 
 
 @pytest.fixture(scope="module")
-def soak(module_mount, s3_endpoint):
-    bucket = s3.Bucket(s3_endpoint)
+def soak(module_mount, s3_endpoint, tmp_path_factory):
+    bucket, signals = s3.Bucket(s3_endpoint), tmp_path_factory.mktemp("signals")
     model.fill(bucket.objects())
     with s3.FaultyProxy(s3_endpoint) as proxy, _clients() as leader:
         options = f"endpoint={proxy.url},region={s3.REGION},writable,timeout={TIMEOUT}"
         limits = f"memory={MEMORY},spill_size={SPILL}"
-        outcome = Outcome([module_mount(bucket.url, options, limits, f"ttl={t}") for t in TTLS])
-        names = {folder: _ls(outcome.mounts[0] / folder) for folder in KNOWN_FOLDERS}
-        assert all(names.values())
-        for mount in outcome.mounts:  # loads the code for tables, which is no request's fault
-            eventually(lambda mount=mount: _ls(mount / "appended/data.csv"))
+        mounts = [module_mount(bucket.url, options, limits, f"ttl={ttl}") for ttl in TTLS]
+        names = {folder: _ls(mounts[0] / folder) for folder in KNOWN_FOLDERS}
+        assert all(b"info.json" in listing for listing in names.values())
+        for mount in mounts:  # loads the code for tables, which is no request's fault
+            eventually(lambda mount=mount: (mount / "appended/data.csv").exists())
         leader.stdout.readline()
         proxy.fault = weather = Weather(proxy)
+        run = Soak(mounts, model.Signals(signals), weather, names)
         plan = {
             "seed": SEED,
             "endpoint": s3_endpoint,
             "bucket": bucket.name,
             "mounts": [
                 {"path": str(mount.path), "ttl": ttl}
-                for mount, ttl in zip(outcome.mounts, TTLS, strict=True)
+                for mount, ttl in zip(mounts, TTLS, strict=True)
             ],
             "pause": 0.5,
             "started": time.monotonic(),
-            "outages": weather.outages,
-            "calm_at": weather.calm_at,
-            "healed_at": weather.calm_at + TIMEOUT + 2,
+            "signals": str(signals),
         }
         with leader.stdin:
             json.dump(plan, leader.stdin)
-        while leader.poll() is None:
-            assert time.monotonic() < weather.calm_at + 60, "a client hangs"
-            outcome.watch(names, weather.outages)
-            time.sleep(0.2)
-        outcome.faults, outcome.clients = weather.faults, json.load(leader.stdout)
-        yield outcome
+        for seconds, share in ROUND * ROUNDS:
+            if share == "outage":
+                run.sit_out_an_outage(seconds)
+            else:
+                weather.share = share
+                run.watch(seconds)
+        weather.share = 0
+        run.signals.send("calm")
+        resting = [f"client {number} rests" for number in range(CLIENTS)]
+        assert run.watch(until=lambda: all(name in run.signals for name in resting)), "one hangs"
+        run.watch(TIMEOUT + FAILURE_MEMORY_SECONDS)  # for read-ahead to stall, and be forgotten
+        run.signals.send("healed")
+        assert run.watch(until=lambda: leader.poll() is not None), "a client hangs"
+        run.clients = json.load(leader.stdout)
+        yield run
 
 
 def test_no_byte_is_wrong_or_stale_and_no_commit_is_lost_or_torn(soak):
@@ -175,9 +243,9 @@ def test_no_byte_is_wrong_or_stale_and_no_commit_is_lost_or_torn(soak):
 
 def test_every_fault_struck_and_every_kind_of_client_got_work_done(soak):
     counts = sum((Counter(client["counts"]) for client in soak.clients), Counter())
-    print(dict(counts), dict(soak.faults))
-    assert len(soak.clients) == 32 + 4 + 1 + len(TTLS)
-    assert set(soak.faults) == {*FAULTS, "outage"}
+    print(dict(counts), dict(soak.weather.faults))
+    assert len(soak.clients) == CLIENTS
+    assert set(soak.weather.faults) == {*FAULTS, "outage"}
     assert counts["Reader done"] > 16
     assert counts["MappingReader done"] > 16
     assert counts["Reader failed"]
@@ -186,22 +254,25 @@ def test_every_fault_struck_and_every_kind_of_client_got_work_done(soak):
     assert counts["Outsider done"]
 
 
-def test_no_request_outlives_its_deadline(soak):
-    print(*sorted(soak.waits)[-5:], sep="\n")
-    assert TIMEOUT / 2 < max(soak.waits)[0] < DEADLINE, sorted(soak.waits)[-5:]
+def test_every_request_is_answered_while_the_store_is_still_silent(soak):
+    assert len(soak.outages) == ROUNDS
+    for outage in soak.outages:
+        assert outage.answered == set(TTLS), outage.waiting
 
 
-def test_a_program_with_a_file_of_its_own_gets_each_answer_by_the_deadline(soak):
-    slowest = [client["slowest"] for client in soak.clients if client["counts"].get("timed")]
-    print(*slowest, sep="\n")
-    assert len(slowest) == len(TTLS)
-    assert TIMEOUT / 2 < max(slowest)[0] < DEADLINE, slowest
+def test_no_request_is_given_more_patience_than_timeout(soak):
+    for mount in soak.mounts:
+        patiences = set(map(float, re.findall(r"no progress for ([\d.]+) s", mount.log())))
+        assert 0.5 * TIMEOUT < max(patiences) <= TIMEOUT
 
 
-def test_known_folders_are_listed_within_a_second(soak):
-    print(len(soak.listings), max(soak.listings))
-    assert max(soak.listings)[0] < 1, sorted(soak.listings)[-5:]
-    assert all(is_right for _, _, is_right in soak.listings)
+def test_a_program_with_a_file_of_its_own_is_told_while_the_store_is_still_silent(soak):
+    assert [outage.reported for outage in soak.outages] == [set(TTLS)] * ROUNDS
+
+
+def test_known_folders_are_listed_while_the_store_is_stalled(soak):
+    assert [outage.listed for outage in soak.outages] == [set(KNOWN_FOLDERS)] * ROUNDS
+    assert soak.wrong_listings == []
 
 
 def test_memory_threads_descriptors_and_spill_files_are_bounded(soak):
@@ -217,7 +288,7 @@ def test_memory_threads_descriptors_and_spill_files_are_bounded(soak):
 
 def test_nothing_is_left_unfinished(soak):
     for mount in soak.mounts:
-        eventually(lambda mount=mount: not commits(mount)["active"], 10)
+        eventually(lambda mount=mount: not commits(mount)["active"])
         assert not commits(mount)["pending"]
         assert not list((mount.state_dir / "journal").iterdir())
         assert "Traceback" not in mount.log()

@@ -46,26 +46,26 @@ class Client:
     def __init__(self, plan, regions, mount, number):
         self.plan, self.regions, self.mount = plan, regions, mount
         self.random = random.Random(f"{plan['seed']} {number}")
+        self.number = number
         self.counts = Counter()
-        self.slowest = (0.0, "")
+        self.signals = model.Signals(plan["signals"])
         self.doing = ""
 
     def run(self):
         self.scratch = os.memfd_create("scratch")
         self.objects = s3.objects_in(self.plan["endpoint"], self.plan["bucket"])
-        while time.monotonic() < self.plan["calm_at"]:
-            time.sleep(self.random.uniform(0, self.plan["pause"]))
-            self.counts[f"{type(self).__name__} {'done' if self.act() else 'failed'}"] += 1
-        time.sleep(max(0, self.plan["healed_at"] - time.monotonic()))
+        try:
+            while "calm" not in self.signals:
+                time.sleep(self.random.uniform(0, self.plan["pause"]))
+                self.counts[f"{type(self).__name__} {'done' if self.act() else 'failed'}"] += 1
+        finally:
+            self.signals.send(f"client {self.number} rests")
+        eventually(lambda: "healed" in self.signals, 200)
         assert self.act(), "it still fails, though the server has recovered"
         self.finish()
 
     def finish(self):
         pass
-
-    def call(self, function, *arguments):
-        """One system call on the mount."""
-        return function(*arguments)
 
     def succeeds(self, action, *arguments):
         try:
@@ -85,13 +85,13 @@ class Client:
         for step, mode in (*((folder, os.O_PATH) for folder in folders), (file, flags)):
             parent = descriptor
             try:
-                descriptor = self.call(_open_in, parent, step, mode)
+                descriptor = os.open(step, mode, dir_fd=parent)
             finally:
                 os.close(parent)
         try:
             yield descriptor
         finally:
-            self.call(os.close, descriptor)
+            os.close(descriptor)
 
     def stored(self, name):
         return zarr.open_array(zarr.storage.ObjectStore(self.objects), path=name, zarr_format=3)
@@ -112,7 +112,7 @@ class Reader(Client):
         return data
 
     def fetch_some(self, descriptor, start, stop):
-        return self.call(os.pread, descriptor, stop - start, start)
+        return os.pread(descriptor, stop - start, start)
 
     def read_array(self, name):
         view = self.random.choice(list(self.views))
@@ -121,7 +121,7 @@ class Reader(Client):
         wanted = positions.flat[first : first + self.random.choice([1, 1000, 30_000, 100_000])]
         opened_at = time.monotonic()
         with self.opened(f"{name}/{view}") as descriptor:
-            start = self.call(os.fstat, descriptor).st_size - 4 * positions.size
+            start = os.fstat(descriptor).st_size - 4 * positions.size
             header = io.BytesIO(self.fetch(descriptor, 0, start))
             data = self.fetch(descriptor, start + 4 * first, start + 4 * (first + wanted.size))
         if view.endswith(".npy"):
@@ -138,7 +138,7 @@ class Reader(Client):
         suffix = self.random.choice(["arrow", "csv"])
         opened_at = time.monotonic()
         with self.opened(f"{name}/data.{suffix}") as descriptor:
-            data = self.fetch(descriptor, 0, self.call(os.fstat, descriptor).st_size)
+            data = self.fetch(descriptor, 0, os.fstat(descriptor).st_size)
         if suffix == "csv":
             versions = model.batches_in_csv(data)
         else:
@@ -160,29 +160,21 @@ class MappingReader(Reader):
             mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as pages,
             memoryview(pages)[start : min(stop, start + mmap.PAGESIZE * 4)] as part,
         ):
-            size = self.call(os.pwrite, self.scratch, part, 0)
+            size = os.pwrite(self.scratch, part, 0)
         return os.pread(self.scratch, size, 0)
 
 
-class TimedReader(Reader):
+class LoneReader(Reader):
     """Nobody shares its file. Others can wait in the kernel for one stalled page after another."""
 
     views = _PRIVATE_VIEWS
 
     def act(self):
-        return self.succeeds(self.read_array, "large")
-
-    def call(self, function, *arguments):
-        if function is _open_in and arguments[-1] == os.O_PATH:  # the folders above are shared
-            return function(*arguments)
-        started = time.monotonic()
-        try:
-            return function(*arguments)
-        finally:
-            seconds = model.seconds_within(self.plan["outages"], started, time.monotonic())
-            what = f"{function.__name__} {self.doing} at {started - self.plan['started']:.1f} s"
-            self.slowest = max(self.slowest, (seconds, what))
-            self.counts["timed"] += 1
+        outage = self.signals.outage()
+        is_done = self.succeeds(self.read_array, "large")
+        if not is_done and outage is not None and outage == self.signals.outage():
+            self.signals.send(f"outage {outage} reported with ttl {self.mount.ttl}")
+        return is_done
 
 
 class Writer(Client):
@@ -316,10 +308,6 @@ class Outsider(Client):
         return True
 
 
-def _open_in(folder, name, flags):
-    return os.open(name, flags, dir_fd=folder)
-
-
 def _save(writer, name, data):
     with writer.opened(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
         assert os.write(descriptor, data) == len(data)
@@ -336,7 +324,7 @@ def _report(client, results):
     except Exception:
         when = time.monotonic() - client.plan["started"]
         failure = f"{type(client).__name__}, {client.doing}, {when:.1f} s: {traceback.format_exc()}"
-    results.put({"counts": client.counts, "slowest": client.slowest, "failure": failure})
+    results.put({"counts": client.counts, "failure": failure})
 
 
 def _load_once_for_all():
@@ -360,8 +348,8 @@ def main():
     readers = [((Reader, MappingReader)[n // 2 % 2], mounts[n % 2]) for n in range(READERS)]
     forking = multiprocessing.get_context("fork")
     results = forking.SimpleQueue()
-    timed = [(TimedReader, mount) for mount in mounts]
-    everyone = [*readers, *cast.items(), (Outsider, None), *timed]
+    lone = [(LoneReader, mount) for mount in mounts]
+    everyone = [*readers, *cast.items(), (Outsider, None), *lone]
     for number, (kind, mount) in enumerate(everyone):
         client = kind(plan, regions, mount, number)
         forking.Process(target=_report, args=(client, results), daemon=True).start()

@@ -6,10 +6,12 @@ each version was begun, and when it was confirmed or withdrawn.
 """
 
 import io
+import itertools
 import math
 import mmap
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import obstore
@@ -83,8 +85,22 @@ def fill(objects):
         obstore.put(objects, f"{table}/part-0.parquet", parquet(0))
 
 
-def seconds_within(outages, start, stop):
-    return max(0, *(min(stop, ends) - max(start, begins) for begins, ends in outages))
+class Signals:
+    """How far the run has come, as files that all of its processes see."""
+
+    def __init__(self, folder):
+        self._folder = Path(folder)
+
+    def send(self, name):
+        (self._folder / name).touch()
+
+    def __contains__(self, name):
+        return (self._folder / name).exists()
+
+    def outage(self):
+        """The number of the one that is going on, or None."""
+        begun = next(n for n in itertools.count() if f"outage {n} begun" not in self) - 1
+        return begun if begun >= 0 and f"outage {begun} over" not in self else None
 
 
 @dataclass(frozen=True)
