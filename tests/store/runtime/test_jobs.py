@@ -80,6 +80,13 @@ def test_a_holders_quiet_step_covers_the_wait(clock, wait):
     assert job.seconds_left() >= PATIENCE
 
 
+def test_a_holders_quiet_step_ends_with_the_wait(clock, wait):
+    job, holder = Job(PATIENCE), Job()
+    holder.note_progress(quiet_for=100)
+    wait(job, lambda: [holder], over_at=1)
+    assert job.seconds_left() == PATIENCE
+
+
 def test_a_holder_that_leaves_during_the_wait_still_counts(clock, wait):
     job, holders = Job(PATIENCE), [Job()]
     clock.sleep(9)
