@@ -320,13 +320,25 @@ def test_a_zarr_shard_index_never_gives_wrong_values(engine, folder, data):
         assert found is None
 
 
+def lists_a_chunk_twice(shard):
+    """Of a shard with two minishards, whose indices are raw."""
+    for start, stop in struct.iter_unpack("<QQ", shard.ljust(32, b"\0")[:32]):
+        index = shard[32 + start : 32 + stop]
+        ids = np.cumsum(np.frombuffer(index[: len(index) // 24 * 8], "<u8"))
+        if len(set(ids)) < len(ids):
+            return True
+    return False
+
+
 @fuzzed
 @given(st.data())
 def test_a_precomputed_shard_is_refused_or_read_as_tensorstore_reads_it(engine, folder, data):
     shard = (path := folder / "labels/8_8_8/0.shard").read_bytes()
     where = data.draw(st.sampled_from([slice(32), slice(32, 80), slice(-48, None), slice(None)]))
-    with replaced(engine, path, data.draw(damaged(shard, where))):
-        assert_tensorstore_agrees(folder / "labels", read_or_refuse(engine, folder / "labels"))
+    with replaced(engine, path, changed := data.draw(damaged(shard, where))):
+        found = read_or_refuse(engine, folder / "labels")
+        if not lists_a_chunk_twice(changed):  # then either entry may be taken
+            assert_tensorstore_agrees(folder / "labels", found)
 
 
 @pytest.mark.parametrize("key", ["n5/attributes.json", "labels/info", "zarr/zarr.json"])
