@@ -8,13 +8,22 @@ import pytest
 from fsmount.errors import StaleError
 from fsmount.fuse import inodes
 from fsmount.fuse.inodes import ROOT, InodeTable
-from fsmount.tree.nodes import Folder, TextFile
-
-FILE = TextFile("text", 0)
+from fsmount.tree.nodes import File, Folder
 
 
-class MovableFile(TextFile):
+class PlainFile(File):
+    def __init__(self, identity):
+        self.identity = identity
+
+    def content(self):
+        pytest.fail("numbering a file must not read it")
+
+
+class MovableFile(PlainFile):
     is_movable = True
+
+
+FILE = PlainFile("text")
 
 
 def look_up(table, name, node=FILE, parent=None):
@@ -53,16 +62,16 @@ def test_a_path_has_the_same_number_after_a_forget_and_in_another_mount(table):
 def test_numbers_differ_by_folder_name_and_content_and_fit_a_signed_integer(table):
     folders = [table.root, look_up(table, "folder", Folder())]
     names = [*map(str, range(100)), "é", os.fsdecode(b"\xff")]
-    nodes = [FILE, TextFile("other", 0), Folder()]
+    nodes = [FILE, PlainFile("other"), Folder()]
     numbers = [table.number_for(f, name, node) for f in folders for name in names for node in nodes]
     assert len(set(numbers)) == len(numbers)
     assert ROOT < min(numbers) <= max(numbers) < 2**63
 
 
 def test_a_movable_file_keeps_its_number_under_any_name(table):
-    folder, draft = look_up(table, "folder", Folder()), MovableFile("draft", 0)
+    folder, draft = look_up(table, "folder", Folder()), MovableFile("draft")
     assert look_up(table, "a.tmp", draft) is look_up(table, "a.npy", draft, folder)
-    assert look_up(table, "a.tmp", MovableFile("other", 0)) is not look_up(table, "a.tmp", draft)
+    assert look_up(table, "a.tmp", MovableFile("other")) is not look_up(table, "a.tmp", draft)
 
 
 def test_an_inode_knows_its_path_after_its_folder_is_forgotten(table):
@@ -75,7 +84,7 @@ def test_an_inode_knows_its_path_after_its_folder_is_forgotten(table):
 def test_the_surplus_is_the_oldest_files_that_the_kernel_still_holds(table, monkeypatch):
     monkeypatch.setattr(inodes, "_MOST_FILES", 4)
     look_up(table, "folder", Folder())
-    look_up(table, "draft", MovableFile("draft", 0))
+    look_up(table, "draft", MovableFile("draft"))
     files = [look_up(table, name) for name in "abcdef"]
     look_up(table, "a")
     assert not table.is_crowded
