@@ -57,10 +57,9 @@ class Job:
         while not is_done:
             earlier = list(holders())
             is_done = is_over(_POLL_SECONDS)
-            # Once the wait is over, so is any quiet step that a holder had announced.
-            latest = time.monotonic() if is_done else math.inf
+            # A holder's quiet step counts only as far as it has got, so that it ends with the wait.
             for holder in (*earlier, *holders()):
-                self._advance(min(holder.last_progress, latest))
+                self._advance(min(holder.last_progress, time.monotonic()))
             if not is_done:
                 self.check()
 
