@@ -73,7 +73,7 @@ class IcechunkStore(Layer):
     def _try_commit(self, change: Callable[[KeyValueStore], None], message: str) -> bool:
         """False if another commit came first and `change` has to run again."""
         library, repository = self._library, self._library.repository
-        session = library.call(self.url, lambda: repository.writable_session_async("main"))
+        session = library.call(self.url, repository.writable_session_async("main"))
         draft = SessionStore(library, self.url, session.snapshot_id, session)
         change(draft)
         if not draft.written:
@@ -84,9 +84,7 @@ class IcechunkStore(Layer):
         if tip != session.snapshot_id and not self._rebase(session, draft, tip):
             return False
         patience = _PATIENCE_FOR_MANIFESTS * library.timeout
-        snapshot = library.call(
-            self.url, lambda: session.flush_async(message), extra_seconds=patience
-        )
+        snapshot = library.call(self.url, session.flush_async(message), extra_seconds=patience)
         if not self.is_remote:
             _sync_disk(self._files.url)
         return self._move_branch(tip, version, snapshot)
@@ -94,7 +92,7 @@ class IcechunkStore(Layer):
     def _rebase(self, session: icechunk.Session, draft: SessionStore, tip: str) -> bool:
         """Spares a large save from being uploaded again because of a commit elsewhere."""
         try:
-            self._library.call(self.url, lambda: session.rebase_async(icechunk.ConflictDetector()))
+            self._library.call(self.url, session.rebase_async(icechunk.ConflictDetector()))
         except icechunk.RebaseFailedError:
             return False
         if session.snapshot_id != tip:

@@ -1,6 +1,7 @@
 """The Icechunk library behind blocking calls, and one of its sessions as a key-value store."""
 
 import asyncio
+import functools
 import hashlib
 import itertools
 import json
@@ -11,9 +12,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import icechunk
+from fsspec.asyn import get_loop
 from zarr.abc.store import RangeByteRequest
-from zarr.core.buffer import cpu
-from zarr.core.sync import sync
+from zarr.buffer import cpu
 
 from fsmount.store.errors import AccessDeniedError, CorruptDataError, StalledError, StoreError
 from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, StoreOptions, Value
@@ -29,6 +30,7 @@ METADATA = "zarr.json"
 _SLOWEST_BYTES_PER_SECOND = 1 << 19
 _CHUNK_KEY = re.compile(r"(^|/)c(/\d+)*$")
 _OTHER_CHUNK_KEY = re.compile(r"(^|/)(c\.)?\d[\d.]*$")
+_providers: dict[int, Callable[[], dict[str, Any]]] = {}
 
 
 class Library:
@@ -39,35 +41,29 @@ class Library:
         self.timeout = options.timeout
         self._repository: icechunk.Repository | None = None
         self._snapshots: dict[str, icechunk.SnapshotInfo] = {}
-        icechunk.set_logs_filter("off")  # it would warn of the lost commits that our lock prevents
 
     @property
     def repository(self) -> icechunk.Repository:
         if self._repository is None:
             storage, config = _storage(self.files, self.timeout)
-            self._repository = self.call(
-                self.files.url, lambda: icechunk.Repository.open_async(storage, config)
-            )
+            opening = icechunk.Repository.open_async(storage, config)
+            self._repository = self.call(self.files.url, opening)
         return self._repository
 
     def snapshot(self, name: str) -> icechunk.SnapshotInfo:
         if name not in self._snapshots:
-            repository = self.repository
-            self._snapshots[name] = self.call(
-                self.files.url, lambda: repository.lookup_snapshot_async(name)
-            )
+            look_up = self.repository.lookup_snapshot_async(name)
+            self._snapshots[name] = self.call(self.files.url, look_up)
         return self._snapshots[name]
 
-    def call(self, where: str, start: Callable[[], Awaitable[T]], *, extra_seconds: float = 0) -> T:
+    def call(self, where: str, step: Awaitable[T], *, extra_seconds: float = 0) -> T:
         """The library reports no progress, so slow steps say how much longer they may take."""
-
-        async def run() -> T:
-            # A little under `timeout`, so that the error which names the key comes first.
-            return await asyncio.wait_for(start(), self.timeout * 0.8 + extra_seconds)
-
+        # A little under `timeout`, so that the error which names the key comes first.
+        timed = asyncio.wait_for(step, self.timeout * 0.8 + extra_seconds)
         current_job().note_progress(quiet_for=extra_seconds)
         try:
-            return sync(run())
+            # On fsspec's thread, because the caller's may be running a loop of its own.
+            return asyncio.run_coroutine_threadsafe(timed, get_loop()).result()
         except TimeoutError:
             raise StalledError(f"{where}: the server stopped answering") from None
         except icechunk.RebaseFailedError:
@@ -84,6 +80,7 @@ def _storage(files: Any, timeout: float) -> tuple[icechunk.Storage, icechunk.Rep
     else:
         ask_below(lambda: files.stat(ICECHUNK_BRANCH))  # settles the bucket's region
         provider = files.access.get("credential_provider")
+        _providers[id(provider)] = provider
         storage = icechunk.s3_storage(
             bucket=files.bucket,
             prefix=files.prefix.strip("/") or None,
@@ -93,30 +90,21 @@ def _storage(files: Any, timeout: float) -> tuple[icechunk.Storage, icechunk.Rep
             force_path_style="endpoint" in files.access,
             network_stream_timeout_seconds=math.ceil(timeout),
             anonymous=provider is None or None,
-            get_credentials=provider and _Credentials(provider),
+            get_credentials=provider and functools.partial(_credentials, id(provider)),
         )
-    settings = icechunk.StorageSettings(
-        retries=icechunk.StorageRetriesSettings(5, 50, math.ceil(100 * timeout))
-    )
+    retries = icechunk.StorageRetriesSettings(5, 50, math.ceil(100 * timeout))
+    settings = icechunk.StorageSettings(retries=retries)
     if not files.is_remote:  # by default it reads each file in five pieces
         settings = icechunk.StorageSettings(icechunk.StorageConcurrencySettings(1))
     return storage, icechunk.RepositoryConfig(storage=settings)
 
 
-class _Credentials:
-    """Icechunk pickles what it is to call, so this holds only a number."""
-
-    _providers: dict[int, Callable[[], dict[str, Any]]] = {}  # noqa: RUF012
-
-    def __init__(self, provider: Callable[[], dict[str, Any]]) -> None:
-        self._number = id(provider)
-        self._providers[self._number] = provider
-
-    def __call__(self) -> icechunk.S3StaticCredentials:
-        found = self._providers[self._number]()
-        return icechunk.S3StaticCredentials(
-            found["access_key_id"], found["secret_access_key"], found["token"], found["expires_at"]
-        )
+def _credentials(number: int) -> icechunk.S3StaticCredentials:
+    """Icechunk pickles what it is to call, so a provider goes by its number."""
+    found = _providers[number]()
+    return icechunk.S3StaticCredentials(
+        found["access_key_id"], found["secret_access_key"], found["token"], found["expires_at"]
+    )
 
 
 class SessionStore(Layer):
@@ -142,10 +130,8 @@ class SessionStore(Layer):
     @property
     def _store(self) -> icechunk.IcechunkStore:
         if self._opened is None:
-            repository = self._library.repository
-            self._opened = self._library.call(
-                self.url, lambda: repository.readonly_session_async(snapshot_id=self._snapshot)
-            ).store
+            opening = self._library.repository.readonly_session_async(snapshot_id=self._snapshot)
+            self._opened = self._library.call(self.url, opening).store
         return self._opened
 
     def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
@@ -181,7 +167,7 @@ class SessionStore(Layer):
             except KeyError:
                 return 0
 
-        size = self._library.call(self.describe(key), size_if_any)
+        size = self._library.call(self.describe(key), size_if_any())
         return self._found(key, size, self.written.get(key, self._snapshot) if size else None)
 
     def _metadata(self, key: str) -> Value | None:
@@ -200,13 +186,12 @@ class SessionStore(Layer):
         return Stat(size, version, round(written_at.timestamp() * 1e6) * 1000)
 
     def _get(self, key: str, span: RangeByteRequest | None, size: int) -> Bytes | None:
-        store = self._store
-        found = self._library.call(
-            self.describe(key),
-            lambda: store.get(key, cpu.buffer_prototype, span),
-            extra_seconds=size // _SLOWEST_BYTES_PER_SECOND,
-        )
+        found = self._transfer(key, self._store.get(key, cpu.buffer_prototype, span), size)
         return None if found is None else found.as_numpy_array().data
+
+    def _transfer(self, key: str, step: Awaitable[T], size: int) -> T:
+        seconds = size // _SLOWEST_BYTES_PER_SECOND
+        return self._library.call(self.describe(key), step, extra_seconds=seconds)
 
     def _list(self, folder: str) -> Listing:
         """Groups and arrays only: listing chunks would read every manifest."""
@@ -219,18 +204,13 @@ class SessionStore(Layer):
         async def names() -> set[str]:
             return {name async for name in store.list_dir(folder)}
 
-        listing.folders = self._library.call(self.describe(folder), names) - {METADATA}
+        listing.folders = self._library.call(self.describe(folder), names()) - {METADATA}
         return listing
 
     def _write(self, key: str, data: Bytes, expect: Expected) -> None:
-        store, value = self._store, cpu.Buffer.from_bytes(data)
         with self._key_locks.setdefault(key, threading.Lock()):
             self._check_version(key, expect)
-            self._library.call(
-                self.describe(key),
-                lambda: store.set(key, value),
-                extra_seconds=len(data) // _SLOWEST_BYTES_PER_SECOND,
-            )
+            self._transfer(key, self._store.set(key, cpu.Buffer.from_bytes(data)), len(data))
             self.written[key] = f"draft-{next(self._write_numbers)}"
         self._count(requests=1, bytes_written=len(data))
 
