@@ -1,6 +1,7 @@
 """The `fsmount` command. Each module in `commands/` is the sub-command of its name."""
 
 import importlib
+import os
 import pkgutil
 import sys
 from pathlib import Path
@@ -57,6 +58,8 @@ def run(command: click.Command, name: str, *, failure: int = 1, misuse: int = 2)
         print(f"{name}:", redact(" ".join(message.splitlines())), file=sys.stderr)
         sys.exit(status)
 
+    # Icechunk would warn of the lost commits that our lock prevents. It reads this on import.
+    os.environ.setdefault("ICECHUNK_LOG", "off")
     try:
         sys.exit(command(prog_name=name, standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
