@@ -2,6 +2,9 @@
 
 numcodecs believes the sizes in a chunk's own header: it reads past the end of a truncated Blosc
 chunk, and allocates whatever a header claims. So sizes are checked here first.
+
+Blosc's own threads, and its global lock, stay out of the way: numcodecs uses them only on the main
+thread, and zarr-python, which the drivers import, turns them off there too.
 """
 
 import bz2
@@ -11,6 +14,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from isal import isal_zlib
 from numcodecs import blosc, lz4, zstd
@@ -19,9 +23,6 @@ from fsmount.store.errors import CorruptDataError
 
 Decompress = Callable[[Any, int], Any]
 """Takes a buffer and the most bytes it may expand to; gives a buffer."""
-
-# Our own threads are the parallelism; Blosc's would need its global lock.
-blosc.use_threads = False
 
 _BLOSC_HEADER = struct.Struct("<HBBIII")
 _BLOSC_UNCOMPRESSED = 2
@@ -36,12 +37,18 @@ def decompressor(config: dict[str, Any]) -> Decompress | None:
         raw = config.get("format") == lzma.FORMAT_RAW
         settings: Any = {"format": lzma.FORMAT_RAW, "filters": config.get("filters")} if raw else {}
         return lambda data, limit: _drain(lambda: lzma.LZMADecompressor(**settings), data, limit)
-    return _DECOMPRESSORS.get(config["id"])
+    if config["id"] == "bz2":
+        return lambda data, limit: _drain(bz2.BZ2Decompressor, data, limit)
+    simple = {"blosc": _blosc, "lz4": _lz4, "zstd": _zstd, "gzip": inflate, "zlib": inflate}
+    return simple.get(config["id"])
 
 
-def filler(codec_id: str) -> Callable[[Any, np.ndarray], bool] | None:
-    """A decoder straight into an array. It declines data that does not claim just that size."""
-    return {"blosc": _blosc_into, "zstd": _zstd_into}.get(codec_id)
+def fill_from_one(codec_id: str, data: Any, place: np.ndarray) -> bool:
+    """Decode straight into an array. False for other codecs, or data that claims another size."""
+    size_of, module = (_blosc_size, blosc) if codec_id == "blosc" else (_zstd_size, zstd)
+    if fits := codec_id in ("blosc", "zstd") and size_of(data) == place.nbytes:
+        module.decompress(data, place)
+    return fits
 
 
 def fill_from_many(codec_id: str, chunks: Sequence[Any], stack: np.ndarray) -> bool:
@@ -111,12 +118,6 @@ def _blosc(data: Any, limit: int) -> Any:
     return blosc.decompress(data, np.empty(size, np.uint8))
 
 
-def _blosc_into(data: Any, place: np.ndarray) -> bool:
-    if fits := _blosc_size(data) == place.nbytes:
-        blosc.decompress(data, place)
-    return fits
-
-
 def _blosc_size(data: Any) -> int:
     if len(data) < _BLOSC_HEADER.size:
         raise CorruptDataError("the Blosc header is cut short")
@@ -132,14 +133,10 @@ def _lz4(data: Any, limit: int) -> Any:
 
 
 def _zstd(data: Any, limit: int) -> Any:
+    """A frame need not state its size, and more may follow it, so a buffer is the bound."""
     _check_limit(_zstd_size(data), limit)
-    return zstd.decompress(data)
-
-
-def _zstd_into(data: Any, place: np.ndarray) -> bool:
-    if fits := _zstd_size(data) == place.nbytes:
-        zstd.decompress(data, place)
-    return fits
+    place: Any = np.empty(limit, np.uint8)
+    return place if fill_from_one("zstd", data, place) else imagecodecs.zstd_decode(data, out=place)
 
 
 def _zstd_size(data: Any) -> int:
@@ -156,13 +153,3 @@ def _zstd_size(data: Any) -> int:
 def _check_limit(size: int, limit: int) -> None:
     if size > limit:
         raise CorruptDataError(f"it expands to more than the {limit} bytes expected")
-
-
-_DECOMPRESSORS: dict[str, Decompress] = {
-    "blosc": _blosc,
-    "lz4": _lz4,
-    "zstd": _zstd,
-    "gzip": inflate,
-    "zlib": inflate,
-    "bz2": lambda data, limit: _drain(bz2.BZ2Decompressor, data, limit),
-}

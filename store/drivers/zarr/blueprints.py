@@ -5,9 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numcodecs
 import numpy as np
-from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
 from fsmount.store.arrays import units
 from fsmount.store.arrays.array import Array
@@ -93,9 +91,9 @@ def pyramid(array: Array, choices: Choices) -> Blueprint:
 def _array(description: Description, choices: Choices, version: int) -> Documents:
     dtype, chunks = description.dtype, chunks_for(description, choices.chunks)
     attributes = portable_attributes(description)
-    settings = {"chunks": chunks, "compressors": _compressor(choices, version, dtype)}
-    if (fill := choices.fill_for(description)) is not None:
-        settings["fill_value"] = fill
+    name, level = choices.codec_among(CODECS)
+    codec = name, USUAL_LEVEL if level is None else level
+    fill, layout = choices.fill_for(description), {"chunks": chunks}
     if (missing := description.missing_value) is not None:  # as xarray spells it in each version
         attributes.pop("_FillValue", None)
         if version == 3 and dtype.kind == "f":
@@ -103,31 +101,16 @@ def _array(description: Description, choices: Choices, version: int) -> Document
         elif version == 3 or missing == 0:
             attributes["_FillValue"] = missing.item()
     if choices.shards is not None:
-        shards = settings["shards"] = extents(choices.shards, description.axes, chunks, "shards")
+        shards = layout["shards"] = extents(choices.shards, description.axes, chunks, "shards")
         if any(shard % chunk for shard, chunk in zip(shards, chunks, strict=True)):
             raise ViewError(f"shards {list(shards)} are not whole chunks of {list(chunks)}")
         if math.prod(shards) * dtype.itemsize > MAX_CHUNK_BYTES:
             raise ViewError(f"a decoded shard of {list(shards)} is over the limit of 2 GiB")
-    axes = tuple(map(_calibrated, description.axes))
+    shape, axes = description.shape, tuple(map(_calibrated, description.axes))
     try:
-        return array_documents(version, description.shape, dtype, axes, attributes, **settings)
+        return array_documents(version, shape, dtype, axes, attributes, codec, fill, **layout)
     except MetadataError as error:
         raise ViewError(str(error)) from None
-
-
-def _compressor(choices: Choices, version: int, dtype: np.dtype) -> Any:
-    name, level = choices.codec_among(CODECS)
-    level = USUAL_LEVEL if level is None else level
-    inner: Any = name.removeprefix("blosc-")
-    if name == "none":
-        return None
-    if version == 2:
-        if inner != name:
-            return numcodecs.Blosc(inner, level)
-        return numcodecs.get_codec({"id": name, "level": level})
-    if inner != name:
-        return BloscCodec(cname=inner, clevel=level, shuffle="shuffle", typesize=dtype.itemsize)
-    return ZstdCodec(level=level) if name == "zstd" else GzipCodec(level=level)
 
 
 def _calibrated(axis: Axis) -> Axis:

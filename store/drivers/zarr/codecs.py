@@ -1,228 +1,245 @@
 """A chunk's bytes to its values and back.
 
-zarr-python's own pipeline costs several times the decoding itself, so it is used only for chains
-with a rare array codec.
+zarr-python's own pipeline costs several times the decoding itself, and believes the sizes in a
+chunk's header. So it is used only for codecs that we do not know.
 """
 
-import abc
-import asyncio
 import math
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import index
 from typing import Any
 
 import numcodecs
 import numpy as np
+import zarr
 from numcodecs.compat import ensure_contiguous_ndarray
-from zarr.abc.codec import BytesBytesCodec
-from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
-from zarr.core.array_spec import ArrayConfig, ArraySpec
-from zarr.core.buffer import Buffer, default_buffer_prototype
-from zarr.core.codec_pipeline import BatchedCodecPipeline
-from zarr.core.metadata import ArrayV2Metadata
-from zarr.core.sync import sync
+from zarr.buffer import cpu
+from zarr.storage import MemoryStore, StorePath
 
-from fsmount.store.codecs.compression import Decompress, decompressor, fill_from_many, filler
+from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays.description import check_limits
+from fsmount.store.codecs.compression import Decompress, decompressor
+from fsmount.store.drivers.zarr.metadata import Metadata, codec_names, named
 from fsmount.store.errors import CorruptDataError, MetadataError
 from fsmount.store.kv.base import Bytes
 from fsmount.store.runtime.engine import MIB
 
-# Advice for people who are creating arrays.
-warnings.filterwarnings("ignore", "Combining a `sharding_indexed` codec")
-
+_SHARDING = "sharding_indexed"
 _MAX_CHUNKS_PER_SHARD = 1 << 22
+_ABSENT = 2**64 - 1
+_BYTE_ORDERS: dict[str, Any] = {"little": "<", "big": ">"}
 _BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
-_PLAIN_V3_CODECS = ("blosc", "gzip", "zstd", "crc32c")
-_LOSSLESS = {
-    *_PLAIN_V3_CODECS,
-    "bytes",
-    "transpose",
-    "sharding_indexed",
-    "zlib",
-    "lz4",
-    "bz2",
-    "lzma",
-}
+_COMPRESSORS = {"blosc", "gzip", "zstd", "zlib", "lz4", "bz2", "lzma"}
+_CHECKSUMS = {"crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3"}
+_INDEX_OVERHEADS = {"bytes": 0, "transpose": 0} | dict.fromkeys(_CHECKSUMS, 4)
+_BYTES_TO_BYTES = {*_COMPRESSORS, *_CHECKSUMS, "shuffle"}
+_FILTERS = {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "transpose"}
+_SERIALIZERS = {"vlen-utf8", "vlen-bytes", "numcodecs.pcodec", "numcodecs.zfpy"}
+LOSSLESS = {*_COMPRESSORS, "crc32c", "bytes", "transpose", _SHARDING}
+
+Step = Callable[[np.ndarray], np.ndarray]
+Filter = tuple[Step, Step]  # a step and its inverse
 
 
-class ChunkCodec(abc.ABC):
-    @abc.abstractmethod
-    def decode(self, data: Bytes) -> np.ndarray: ...
+@dataclass
+class ChunkCodec:
+    """`filters` make an array of `shape` and `dtype`. `codecs` get it as `present` shows it."""
 
-    @abc.abstractmethod
-    def encode(self, values: np.ndarray) -> Bytes: ...
+    filters: list[Filter]
+    shape: Sequence[int]
+    dtype: np.dtype
+    codecs: list[Any]
+    present: Step = np.asarray
 
-    def decode_into(self, data: Bytes, place: np.ndarray) -> None:
-        place[...] = self.decode(data)
-
-    def decode_together(self, chunks: Sequence[Bytes], stack: np.ndarray) -> bool:
-        return False
-
-
-class _DirectCodec(ChunkCodec):
-    """Axes in some order, through numcodecs steps."""
-
-    def __init__(
-        self,
-        shape: Sequence[int],
-        dtype: np.dtype,
-        order: Sequence[int],
-        codecs: Sequence[Any],
-        present: Callable[[np.ndarray], np.ndarray],
-    ) -> None:
-        """`present` turns the values, in stored order, into what the first codec expects."""
-        self._dtype = dtype
-        self._order = tuple(order)
-        self._stored_shape = tuple(shape[axis] for axis in order)
-        self._restore = tuple(np.argsort(order)) if list(order) != sorted(order) else None
-        self._codecs = codecs
-        self._present = present
-        self._nbytes = math.prod(shape) * dtype.itemsize
+    def __post_init__(self) -> None:
+        self._nbytes = math.prod(self.shape) * self.dtype.itemsize
         # Only the last decoder must give exactly a chunk; a filter may have widened it before.
         self._decoders = [
-            (_decoder(codec), _widened(self._nbytes) if position else self._nbytes)
-            for position, codec in enumerate(codecs)
+            (_decoder(codec), 16 * self._nbytes + MIB if position else self._nbytes)
+            for position, codec in enumerate(self.codecs)
         ][::-1]
-        is_plain = len(codecs) == 1 and self._restore is None
-        self._fill = filler(codecs[0].codec_id) if is_plain else None
-
-    def decode_into(self, data: Bytes, place: np.ndarray) -> None:
-        if not (self._fill and place.dtype == self._dtype and self._fill(data, place)):
-            place[...] = self.decode(data)
-
-    def decode_together(self, chunks: Sequence[Bytes], stack: np.ndarray) -> bool:
-        is_plain = self._fill is not None and stack.dtype == self._dtype
-        return is_plain and fill_from_many(self._codecs[0].codec_id, chunks, stack)
+        # A lone compressor can decode straight into the reader's array.
+        is_plain = len(self.codecs) == 1 and not self.filters
+        self.lone_codec = getattr(self.codecs[0], "codec_id", "") if is_plain else ""
 
     def decode(self, data: Any) -> np.ndarray:
         for decode, limit in self._decoders:
             data = decode(data, limit)
         raw = data.ravel(order="A") if isinstance(data, np.ndarray) else np.frombuffer(data, "u1")
         if raw.dtype.hasobject:
-            raw = raw.astype(self._dtype)
-        elif self._dtype.hasobject:
+            raw = raw.astype(self.dtype)
+        elif self.dtype.hasobject:
             raise CorruptDataError("it decodes to plain bytes, not to values of varying length")
         if raw.nbytes != self._nbytes:
             raise CorruptDataError(f"it decodes to {raw.nbytes} bytes, not {self._nbytes}")
         # Long strings live with their array's own dtype object, so a view must not swap it.
-        typed = raw if raw.dtype.hasobject else raw.view(self._dtype)
-        values: np.ndarray = typed.reshape(self._stored_shape)
-        return values.transpose(self._restore) if self._restore else values
+        values = (raw if raw.dtype.hasobject else raw.view(self.dtype)).reshape(self.shape)
+        for _, undo in reversed(self.filters):
+            values = undo(values)
+        return values
 
     def encode(self, values: np.ndarray) -> Bytes:
-        data: Any = self._present(np.ascontiguousarray(values.transpose(self._order), self._dtype))
-        for codec in self._codecs:
+        for apply, _ in self.filters:
+            values = apply(values)
+        data: Any = self.present(np.asarray(values, self.dtype, order="C"))
+        for codec in self.codecs:
             data = codec.encode(data)
         return data if isinstance(data, bytes) else ensure_contiguous_ndarray(data).tobytes()
 
 
-class _CheckedStep(BytesBytesCodec):
-    """A step of zarr-python's pipeline that decodes with our checks on sizes."""
+class Shard:
+    """Chunks side by side, with an index that gives the offset and length of each."""
 
-    is_fixed_size = False
+    def __init__(self, config: Any, shape: Sequence[int], dtype: np.dtype, fill: Any) -> None:
+        self._shape, self._dtype, self._fill = shape, dtype, fill
+        self.chunk_shape = chunks = tuple(map(index, config["chunk_shape"]))
+        check_limits(shape, chunks, dtype.itemsize)
+        if any(outer % inner for outer, inner in zip(shape, chunks, strict=True)):
+            raise MetadataError(f"shards {list(shape)} are not whole chunks of {list(chunks)}")
+        self.grid = tuple(outer // inner for outer, inner in zip(shape, chunks, strict=True))
+        if math.prod(self.grid) > _MAX_CHUNKS_PER_SHARD:
+            raise MetadataError(f"a shard may hold at most {_MAX_CHUNKS_PER_SHARD} chunks")
+        self.chunk_codec = _v3_codec(config["codecs"], chunks, dtype, fill)
+        self.index_codec = _v3_codec(config["index_codecs"], (*self.grid, 2), np.dtype("u8"), 0)
+        overhead = sum(_INDEX_OVERHEADS[_id(codec)] for codec in config["index_codecs"])
+        self.index_bytes = size = 16 * math.prod(self.grid) + overhead
+        parts = {"start": slice(0, size), "end": slice(-size, None)}
+        self.index_part = parts[config.get("index_location", "end")]
 
-    def __init__(self, codec: Any, decode: Decompress, limit: int) -> None:
-        self._codec = codec
-        self._decode = decode
-        self._limit = limit
+    def unpack(self, data: Bytes) -> dict[ChunkIndex, Bytes]:
+        shard = memoryview(data)
+        table = self.index_codec.decode(shard[self.index_part])
+        spans = ((within, self.span(table[within], len(shard))) for within in np.ndindex(self.grid))
+        return {within: shard[span] for within, span in spans if span}
 
-    async def _decode_single(self, chunk_data: Buffer, chunk_spec: ArraySpec) -> Buffer:
-        data = await asyncio.to_thread(self._decode, chunk_data.as_numpy_array(), self._limit)
-        return chunk_spec.prototype.buffer.from_bytes(data)
-
-    async def _encode_single(self, chunk_data: Buffer, chunk_spec: ArraySpec) -> Buffer | None:
-        (encoded,) = await self._codec.encode([(chunk_data, chunk_spec)])
-        return encoded
-
-    def compute_encoded_size(self, input_byte_length: int, chunk_spec: ArraySpec) -> int:
-        raise NotImplementedError
-
-
-def _checked(codec: Any, shape: Sequence[int], dtype: np.dtype) -> Any:
-    if isinstance(codec, ShardingCodec):
-        inner = codec.chunk_shape
-        check_shard(shape, inner)
-        return replace(codec, codecs=tuple(_checked(step, inner, dtype) for step in codec.codecs))
-    plain = isinstance(codec, BytesBytesCodec) and _numcodec(codec, dtype)
-    decode = plain and decompressor(plain.get_config())
-    limit = _widened(math.prod(shape) * dtype.itemsize)
-    return _CheckedStep(codec, decode, limit) if decode else codec
-
-
-class _PipelineCodec(ChunkCodec):
-    def __init__(self, codecs: Sequence[Any], shape: Sequence[int], dtype: Any, fill: Any) -> None:
-        self._pipeline = BatchedCodecPipeline.from_codecs(
-            [_checked(codec, shape, dtype.to_native_dtype()) for codec in codecs]
-        )
-        self._buffers = default_buffer_prototype()
-        config = ArrayConfig(order="C", write_empty_chunks=True)
-        self._spec = ArraySpec(tuple(shape), dtype, fill, config, self._buffers)
+    def pack(self, chunks: Mapping[ChunkIndex, Bytes]) -> Bytes:
+        table = np.full((*self.grid, 2), _ABSENT, np.uint64)
+        is_index_first = self.index_part.start == 0
+        offset, in_order = self.index_bytes if is_index_first else 0, dict(sorted(chunks.items()))
+        for within, chunk in in_order.items():
+            table[within] = offset, len(chunk)
+            offset += len(chunk)
+        encoded, body = self.index_codec.encode(table), in_order.values()
+        return b"".join([encoded, *body] if is_index_first else [*body, encoded])
 
     def decode(self, data: Bytes) -> np.ndarray:
-        buffer = self._buffers.buffer.from_bytes(bytes(data))
-        (decoded,) = sync(self._pipeline.decode_batch([(buffer, self._spec)]))
-        if decoded is None or decoded.shape != self._spec.shape:
-            raise CorruptDataError(f"it does not decode to shape {self._spec.shape}")
-        return decoded.as_numpy_array()
+        values = np.full(self._shape, self._fill, self._dtype)
+        for within, chunk in self.unpack(data).items():
+            values[self._box(within)] = self.chunk_codec.decode(chunk)
+        return values
 
     def encode(self, values: np.ndarray) -> Bytes:
-        native = np.array(values, self._spec.dtype.to_native_dtype(), order="C")
-        buffer = self._buffers.nd_buffer.from_numpy_array(native)
-        (encoded,) = sync(self._pipeline.encode_batch([(buffer, self._spec)]))
-        assert encoded is not None
-        return encoded.to_bytes()
+        encode = self.chunk_codec.encode
+        return self.pack({at: encode(values[self._box(at)]) for at in np.ndindex(self.grid)})
+
+    def _box(self, within: ChunkIndex) -> tuple[slice, ...]:
+        sides = zip(within, self.chunk_shape, strict=True)
+        return tuple(slice(at * size, (at + 1) * size) for at, size in sides)
+
+    @staticmethod
+    def span(entry: np.ndarray, shard_size: int) -> slice | None:
+        offset, length = entry.tolist()
+        if offset == length == _ABSENT:
+            return None
+        if length == 0 or offset + length > shard_size:
+            raise CorruptDataError("its index points outside it")
+        return slice(offset, offset + length)
 
 
-def check_shard(shard: Sequence[int], chunk: Sequence[int]) -> None:
-    if math.prod(shard) > _MAX_CHUNKS_PER_SHARD * math.prod(chunk):
-        raise MetadataError(f"a shard may hold at most {_MAX_CHUNKS_PER_SHARD} chunks")
+class _LeftToZarr:
+    """Codecs from zarr-python's registry, run on an array of one chunk in memory."""
+
+    def __init__(self, codecs: list[Any], shape: Any, dtype: np.dtype, fill: Any) -> None:
+        if {*_COMPRESSORS, _SHARDING} & {*map(_id, codec_names(codecs))}:
+            raise MetadataError(f"{', '.join(codec_names(codecs))} cannot be decoded within limits")
+        model = zarr.create_array({}, shape=shape, chunks=shape, dtype=dtype, fill_value=fill)
+        self._document: Any = model.metadata.to_dict() | {"codecs": codecs}
+        self._key = "c" + "/0" * len(shape)
+        self._open({})  # raises if it does not know them either
+
+    def decode(self, data: Bytes) -> np.ndarray:
+        return np.asarray(self._open({self._key: cpu.Buffer.from_bytes(data)})[...], order="C")
+
+    def encode(self, values: np.ndarray) -> Bytes:
+        stored: dict[str, Any] = {}
+        self._open(stored).with_config({"write_empty_chunks": True})[...] = values
+        return stored[self._key].to_bytes()
+
+    def _open(self, stored: dict[str, Any]) -> Any:
+        return zarr.Array.from_dict(StorePath(MemoryStore(stored)), self._document)
 
 
-def are_lossless(names: Iterable[str]) -> bool:
-    return _LOSSLESS.issuperset(name.removeprefix("numcodecs.") for name in names)
-
-
-def v2_codec(metadata: ArrayV2Metadata) -> ChunkCodec:
-    codecs = [codec for codec in (*(metadata.filters or ()), metadata.compressor) if codec]
-    dtype, order = metadata.dtype.to_native_dtype(), range(len(metadata.shape))
+def object_codec(metadata: Metadata) -> ChunkCodec | Shard:
+    content, shape, dtype = metadata.content, metadata.object_shape, metadata.dtype
+    if metadata.version == 3:
+        if [*map(_id, content["codecs"])] == [_SHARDING]:  # beside another codec, it is read whole
+            return Shard(named(content["codecs"][0])[1], shape, dtype, metadata.fill_value)
+        return _v3_codec(content["codecs"], shape, dtype, metadata.fill_value)
+    configs = (*(content.get("filters") or ()), content.get("compressor"))
+    codecs = [numcodecs.get_codec(config) for config in configs if config is not None]
+    if {"C": True, "F": len(shape) < 2}[content["order"]]:
+        return ChunkCodec([], shape, dtype, codecs)
     # v2 codecs get the chunk in its own shape and type, which the likes of zfpy rely on.
-    if metadata.order == "F":
-        return _DirectCodec(metadata.chunks, dtype, order[::-1], codecs, np.transpose)
-    return _DirectCodec(metadata.chunks, dtype, order, codecs, np.asarray)
+    return ChunkCodec([(np.transpose, np.transpose)], shape[::-1], dtype, codecs, np.transpose)
 
 
-def v3_codec(codecs: Sequence[Any], shape: Sequence[int], zarr_dtype: Any, fill: Any) -> ChunkCodec:
-    dtype = zarr_dtype.to_native_dtype()
-    order, steps = list(range(len(shape))), []
-    for codec in codecs:
-        if isinstance(codec, TransposeCodec):
-            order = [order[axis] for axis in codec.order]
-        elif isinstance(codec, BytesCodec) and dtype.names is None and not dtype.hasobject:
-            dtype = dtype.newbyteorder(">" if codec.endian and codec.endian.value == "big" else "<")
-        elif isinstance(codec, BytesBytesCodec) and (plain := _numcodec(codec, dtype)):
-            steps.append(plain)
-        else:
-            return _PipelineCodec(codecs, shape, zarr_dtype, fill)
-    return _DirectCodec(shape, dtype, order, steps, lambda values: values.ravel().view(np.uint8))
+def _v3_codec(chain: list[Any], shape: Sequence[int], dtype: np.dtype, fill: Any) -> ChunkCodec:
+    chain, filters, steps = list(chain), list[Filter](), list[Any]()
+    while chain and _id(chain[0]) in _FILTERS:
+        if named(codec := chain.pop(0))[1] != {"order": [*range(len(shape))]}:  # else a no-op
+            both_ways, shape, dtype = _filter(codec, shape, dtype)
+            filters.append(both_ways)
+    while chain and _id(chain[-1]) in _BYTES_TO_BYTES:
+        steps.insert(0, _numcodec(chain.pop(), dtype))
+    name, config = named(chain[0]) if len(chain) == 1 else ("", {})
+    if name == "bytes":
+        dtype = dtype.newbyteorder(_BYTE_ORDERS[config.get("endian") or "little"])
+        return ChunkCodec(filters, shape, dtype, steps, lambda values: values.ravel().view("u1"))
+    if name == _SHARDING:
+        return ChunkCodec(filters, shape, dtype, [Shard(config, shape, dtype, fill), *steps])
+    if name in _SERIALIZERS:
+        return ChunkCodec(filters, shape, dtype, [_numcodec(chain[0], dtype), *steps])
+    return ChunkCodec(filters, shape, dtype, [_LeftToZarr(chain, shape, dtype, fill), *steps])
 
 
-def _numcodec(codec: Any, dtype: np.dtype) -> Any | None:
-    """The numcodecs codec behind a v3 bytes-to-bytes codec."""
-    name, config = codec.to_dict()["name"], dict(codec.to_dict().get("configuration", {}))
+def _filter(stated: Any, shape: Sequence[int], dtype: np.dtype) -> tuple[Filter, Any, np.dtype]:
+    """Also gives the shape and type of what it makes."""
+    name, config = named(stated)
+    if name == "transpose":
+        order = config["order"]
+        back, new_shape = [*map(order.index, range(len(shape)))], tuple(shape[n] for n in order)
+        return (lambda v: v.transpose(order), lambda v: v.transpose(back)), new_shape, dtype
+    codec, new_shape = _numcodec(stated, dtype), tuple(shape)
+    new_type = np.dtype(config.get("astype") or config.get("encode_dtype") or dtype)
+    if _id(stated) == "packbits":  # its first byte counts the bits of padding
+        new_type, new_shape = np.dtype("u1"), (1 + math.ceil(math.prod(shape) / 8),)
+    both_ways: Filter = (
+        lambda v: codec.encode(np.ascontiguousarray(v, dtype)).view(new_type).reshape(new_shape),
+        lambda v: codec.decode(np.ascontiguousarray(v, new_type)).view(dtype).reshape(shape),
+    )
+    return both_ways, new_shape, new_type
+
+
+def _id(codec: Any) -> str:
+    return named(codec)[0].removeprefix("numcodecs.")
+
+
+def _numcodec(codec: Any, dtype: np.dtype) -> Any:
+    """v3 may leave out the settings that follow from the type."""
+    name, config = named(codec)
+    implied: dict[str, Any] = {
+        "blosc": {"typesize": dtype.itemsize},
+        "numcodecs.shuffle": {"elementsize": dtype.itemsize},
+        "numcodecs.astype": {"decode_dtype": dtype},
+        "numcodecs.fixedscaleoffset": {"dtype": dtype},
+        "numcodecs.quantize": {"dtype": dtype},
+    }
     if name == "blosc":
-        config["shuffle"] = _BLOSC_SHUFFLES[config["shuffle"]]
-    elif name == "numcodecs.shuffle":
-        config.setdefault("elementsize", dtype.itemsize)
-    elif name not in _PLAIN_V3_CODECS and not name.startswith("numcodecs."):
-        return None
-    return numcodecs.get_codec({**config, "id": name.removeprefix("numcodecs.")})
-
-
-def _widened(nbytes: int) -> int:
-    """The most that a filter makes of a chunk."""
-    return 16 * nbytes + MIB
+        config = config | {"shuffle": _BLOSC_SHUFFLES[config.get("shuffle", "shuffle")]}
+    return numcodecs.get_codec(implied.get(name, {}) | config | {"id": _id(codec)})
 
 
 def _decoder(codec: Any) -> Decompress:
-    return decompressor(codec.get_config()) or (lambda data, _: codec.decode(data))
+    bounded = isinstance(codec, numcodecs.abc.Codec) and decompressor(codec.get_config())
+    return bounded or (lambda data, _: codec.decode(data))

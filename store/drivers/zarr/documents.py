@@ -9,6 +9,7 @@ import numcodecs
 import numpy as np
 import zarr
 from zarr.codecs import BloscCodec
+from zarr.dtype import parse_dtype
 
 from fsmount.store.arrays.blocks import default_chunks
 from fsmount.store.arrays.description import Axis, make_axes
@@ -18,6 +19,8 @@ from fsmount.store.drivers.zarr.array import open_array
 from fsmount.store.errors import MetadataError
 from fsmount.store.location import join
 
+_FIXED_WIDTH = {"S": "null_terminated_bytes", "U": "fixed_length_utf32", "V": "raw_bytes"}
+
 Documents = dict[str, Any]
 """A node's metadata by file name. The one that makes it a node comes last."""
 
@@ -26,7 +29,7 @@ def open_new_array(catalog: Catalog, path: str, documents: Documents) -> StoredA
     name, content = list(documents.items())[-1]
     document = Document(content, join(path, name), time.time_ns(), 0)
     stated = documents.get(".zattrs") or content.get("attributes", {})
-    return open_array(catalog, path, document, stated, document.modified_ns)
+    return open_array(catalog, path, document, stated)
 
 
 def array_documents(
@@ -35,29 +38,54 @@ def array_documents(
     dtype: np.dtype,
     axes: Sequence[Axis] | None,
     attributes: Mapping[str, Any] | None,
-    **overrides: Any,
+    codec: tuple[str, int] = ("blosc-zstd", 3),
+    fill: Any = None,
+    **layout: Any,
 ) -> Documents:
-    """`overrides` are arguments for `zarr.create_array`."""
+    """`layout` may give `chunks` and `shards`. In v2, `fill` means "missing" to xarray."""
     stated = dict(attributes or {})
     names = [axis.name for axis in axes] if axes else None
     if axes and any(axis.unit for axis in axes):
         stated["dimension_units"] = [axis.unit and f"{axis.scale} {axis.unit}" for axis in axes]
-    settings: dict[str, Any]
-    if version == 3:
-        compressor = BloscCodec(cname="zstd", clevel=3, shuffle="shuffle", typesize=dtype.itemsize)
-        settings = {"compressors": compressor, "dimension_names": names}
-    else:  # to xarray, a v2 fill value would mean "missing"
-        settings = {"compressors": numcodecs.Blosc("zstd", 3), "fill_value": None}
-        stated |= {"_ARRAY_DIMENSIONS": names} if names else {}
-    written: dict[str, Any] = {}
-    chunks = default_chunks(axes or make_axes(shape, shape))
-    settings |= {"zarr_format": version, "attributes": stated, "chunks": chunks, **overrides}
+    if version == 2 and names:
+        stated["_ARRAY_DIMENSIONS"], names = names, None
+    layout.setdefault("chunks", default_chunks(axes or make_axes(shape, shape)))
+    settings = {"dtype": dtype, "fill_value": fill, "dimension_names": names, **layout}
+    settings |= {"zarr_format": version, "compressors": _compressor(*codec, version, dtype)}
+    written, own = dict[str, Any](), {}
     try:
-        zarr.create_array(written, shape=tuple(shape), dtype=dtype, **settings)
+        # zarr-python warns of these types, and its releases spell records differently. An
+        # interrupted copy is known by its metadata, so an integer stands in, and we spell them.
+        if version == 3 and dtype.kind in _FIXED_WIDTH:
+            kind: Any = parse_dtype(dtype, zarr_format=3)
+            usual = 0 if dtype.names else kind.default_scalar()
+            spelt = kind.to_json_scalar(usual if fill is None else fill, zarr_format=2)
+            own = {"data_type": _spell(dtype), "fill_value": spelt}
+            settings |= {"dtype": "u4" if dtype.kind == "U" else "u1", "fill_value": 0}
+        zarr.create_array(written, shape=tuple(shape), attributes=stated, **settings)
     except (ValueError, TypeError) as error:
         raise MetadataError(f"Zarr cannot hold {dtype} values: {error}") from None
-    order = (".zattrs", ".zarray", "zarr.json")
-    return {name: json.loads(written[name].to_bytes()) for name in order if name in written}
+    order = [name for name in (".zattrs", ".zarray", "zarr.json") if name in written]
+    return {name: json.loads(written[name].to_bytes()) | own for name in order}
+
+
+def _compressor(name: str, level: int, version: int, dtype: np.dtype) -> Any:
+    inner: Any = name.removeprefix("blosc-")
+    if inner != name and version == 2:
+        return numcodecs.Blosc(inner, level)
+    if inner != name:
+        return BloscCodec(cname=inner, clevel=level, shuffle="shuffle", typesize=dtype.itemsize)
+    v2, v3 = {"id": name, "level": level}, {"name": name, "configuration": {"level": level}}
+    return None if name == "none" else v2 if version == 2 else [v3]
+
+
+def _spell(dtype: np.dtype) -> Any:
+    if dtype.names:
+        fields = [[name, _spell(dtype[name])] for name in dtype.names]
+        return {"name": "structured", "configuration": {"fields": fields}}
+    if name := _FIXED_WIDTH.get(dtype.kind):
+        return {"name": name, "configuration": {"length_bytes": dtype.itemsize}}
+    return parse_dtype(dtype, zarr_format=3).to_json(zarr_format=3)
 
 
 def group_documents(version: int, attributes: Mapping[str, Any] | None = None) -> Documents:

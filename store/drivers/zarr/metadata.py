@@ -1,90 +1,143 @@
 """An array's metadata document, turned into a description."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import index
 from typing import Any
 
 import numpy as np
-from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
-from zarr.errors import UnstableSpecificationWarning, ZarrUserWarning
+from zarr.dtype import Structured, data_type_registry
 
 from fsmount.store.arrays import cf
 from fsmount.store.arrays.description import Axis, Description, check_limits, make_axes
 from fsmount.store.errors import MetadataError
 
-Metadata = ArrayV2Metadata | ArrayV3Metadata
-
-# Advice for people who are creating arrays, given whenever one is opened.
-warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr", ZarrUserWarning)
-warnings.filterwarnings("ignore", category=UnstableSpecificationWarning)
-
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)?\s*(.*?)\s*", re.DOTALL)
 _CODEC_FIELDS = ("codecs", "filters", "compressor")
+_V3_FIELDS = {
+    *("zarr_format", "node_type", "shape", "data_type", "fill_value", "codecs", "attributes"),
+    *("chunk_grid", "chunk_key_encoding", "dimension_names"),
+}
+_KEY_ENCODINGS = {"default": (["c"], "/"), "v2": ([], ".")}
 
 
-def parse(content: dict[str, Any]) -> Metadata:
-    if any("pickle" in name.lower() for name in codec_names(content)):
-        raise MetadataError("the pickle codec can run code, so it is never decoded")
-    if len(content["shape"]) > 1000:  # before zarr-python spends time on it
-        check_limits(content["shape"], [], 1)
-    if content.get("zarr_format") == 3:
-        return ArrayV3Metadata.from_dict({**content, "attributes": {}})
-    dtype, fill_value = content["dtype"], content.get("fill_value")
-    if isinstance(dtype, str) and re.fullmatch(r"[<>]([iub]1|[SV]\d+)", dtype):
-        dtype = "|" + dtype[1:]  # netCDF and others give single bytes an order
-    filters = content.get("filters") or None
-    return ArrayV2Metadata.from_dict(
-        {**content, "dtype": dtype, "fill_value": fill_value, "filters": filters}
-        | {"dimension_separator": content.get("dimension_separator") or "."}
-    )
+class Metadata:
+    """By the specification, as the classes that zarr-python parses it with are private."""
+
+    def __init__(self, content: dict[str, Any], attributes: dict[str, Any]) -> None:
+        self.content, self.attributes, self.version = content, attributes, content["zarr_format"]
+        self.codec_names = list(codec_names([content.get(name) for name in _CODEC_FIELDS]))
+        if any("pickle" in name.lower() for name in self.codec_names):
+            raise MetadataError("the pickle codec can run code, so it is never decoded")
+        if self.version == 2:
+            chunks, data_type = content["chunks"], _v2_type(content["dtype"], self.codec_names)
+            encoding, keys = "v2", {"separator": content.get("dimension_separator")}
+        else:
+            _refuse_extensions(content)
+            chunks = named(content["chunk_grid"])[1]["chunk_shape"]
+            data_type = _v3_type(content["data_type"])
+            encoding, keys = named(content["chunk_key_encoding"])
+        self.key_prefix, usual_separator = _KEY_ENCODINGS[encoding]
+        self.separator = keys.get("separator") or usual_separator
+        if self.separator not in ("/", "."):
+            raise MetadataError(f"chunk keys cannot be separated by {self.separator}")
+        self.shape, self.object_shape = (*map(index, content["shape"]),), (*map(index, chunks),)
+        if len(self.shape) != len(chunks):
+            raise MetadataError("the array and its chunks have different numbers of dimensions")
+        self.dtype, fill = data_type.to_native_dtype(), content.get("fill_value")
+        if fill is None and self.version == 2:  # undefined; a time of 0 would pass for 1970
+            is_time = self.dtype.kind in "Mm"
+            self.fill_value = np.array("NaT", self.dtype) if is_time else np.zeros((), self.dtype)
+        else:
+            self.fill_value = _scalar(fill, data_type, self.version)
+
+    def describe(self, inner_chunks: tuple[int, ...] | None) -> Description:
+        attributes, chunks = self.attributes, inner_chunks or self.object_shape
+        dtype = self.dtype if self.dtype.hasobject else self.dtype.newbyteorder("<")
+        check_limits(self.shape, chunks, dtype.itemsize)
+        names = self.content.get("dimension_names") or attributes.get("_ARRAY_DIMENSIONS")
+        names = names if isinstance(names, list) else None
+        axes = make_axes(self.shape, chunks, names)
+        units = attributes.get("dimension_units")
+        if isinstance(units, list) and len(units) == len(axes):
+            axes = tuple(map(_calibrated, axes, units))
+        storage = {
+            "format": f"zarr{self.version}",
+            "shape": list(self.shape),
+            "chunks": list(chunks),
+            "shards": list(self.object_shape) if inner_chunks else None,
+            "dimension_names": names,
+            "codecs": self.codec_names,
+            "fill_value": self.content.get("fill_value"),
+        }
+        return Description(
+            *(axes, dtype, attributes),
+            missing_value=cf.missing_value(self._stated_missing_value(), dtype),
+            storage=storage,
+            names_are_stated=bool(names) and all(isinstance(name, str) for name in names or ()),
+            has_ambiguous_fill=self.version == 2 and storage["fill_value"] == 0,
+        )
+
+    def _stated_missing_value(self) -> Any:
+        """In v2, xarray keeps `_FillValue` as the fill value. But 0 is every writer's default."""
+        stated, fill = self.attributes.get("_FillValue"), self.content.get("fill_value")
+        if stated is None and self.version == 2 and "_ARRAY_DIMENSIONS" in self.attributes:
+            is_packed = any(name in self.attributes for name in cf.PACKING)
+            if self.dtype.kind in "iuf" and fill is not None and (is_packed or self.fill_value):
+                return self.fill_value
+        return stated
 
 
-def codec_names(content: dict[str, Any]) -> Iterator[str]:
-    """Of every codec in a metadata document, nested ones too."""
-    for codec in _objects([content.get(name) for name in _CODEC_FIELDS]):
-        yield from (name for name in (codec.get("name"), codec.get("id")) if isinstance(name, str))
+def named(stated: Any) -> tuple[str, dict[str, Any]]:
+    """A v3 extension's name and configuration. One with no configuration may be a bare name."""
+    stated = {"name": stated} if isinstance(stated, str) else stated
+    return stated["name"], stated.get("configuration") or {}
 
 
-def _objects(tree: Any) -> Iterator[dict[str, Any]]:
+def codec_names(tree: Any, is_name: bool = True) -> Iterator[str]:
+    """Of every codec in a list of them, nested ones too, and each before those inside it."""
     if isinstance(tree, dict):
-        yield tree
-        tree = list(tree.values())
-    if isinstance(tree, list):
+        for key in sorted(tree, key=lambda key: key not in ("name", "id")):
+            yield from codec_names(tree[key], key in ("name", "id", "codecs", "index_codecs"))
+    elif isinstance(tree, list):
         for branch in tree:
-            yield from _objects(branch)
+            yield from codec_names(branch, is_name)
+    elif is_name and isinstance(tree, str):
+        yield tree
 
 
-def describe(
-    metadata: Metadata, content: dict[str, Any], attributes: dict[str, Any], chunks: tuple[int, ...]
-) -> Description:
-    dtype = metadata.dtype.to_native_dtype()
-    dtype = dtype if dtype.hasobject else dtype.newbyteorder("<")
-    check_limits(metadata.shape, chunks, dtype.itemsize)
-    names = content.get("dimension_names") or attributes.get("_ARRAY_DIMENSIONS")
-    names = names if isinstance(names, list) else None
-    axes = make_axes(metadata.shape, chunks, names)
-    units = attributes.get("dimension_units")
-    if isinstance(units, list) and len(units) == len(axes):
-        axes = tuple(map(_calibrated, axes, units))
-    storage = {
-        "format": f"zarr{metadata.zarr_format}",
-        "shape": list(metadata.shape),
-        "chunks": list(chunks),
-        "shards": list(metadata.shards) if metadata.shards else None,
-        "dimension_names": names,
-        "codecs": list(codec_names(content)),
-        "fill_value": content.get("fill_value"),
-    }
-    missing = _missing_value(metadata, attributes, dtype)
-    return Description(
-        *(axes, dtype, attributes),
-        missing_value=missing,
-        storage=storage,
-        names_are_stated=bool(names) and all(isinstance(name, str) for name in names or ()),
-        has_ambiguous_fill=metadata.zarr_format == 2 and content.get("fill_value") == 0,
-    )
+def _refuse_extensions(content: dict[str, Any]) -> None:
+    if (version := content["zarr_format"]) != 3:
+        raise MetadataError(f"Zarr version {version} is not supported")
+    if (grid := named(content["chunk_grid"])[0]) != "regular":
+        raise MetadataError(f"a {grid} chunk grid is not supported, only a regular one")
+    for name in content.keys() - _V3_FIELDS:
+        stated = content[name]  # `storage_transformers` is usually there, but empty
+        if stated != [] and (not isinstance(stated, dict) or stated.get("must_understand", True)):
+            raise MetadataError(f"the extension {name} is not supported")
+
+
+def _v2_type(stated: Any, codecs: list[str]) -> Any:
+    if isinstance(stated, str) and re.fullmatch(r"[<>]([iub]1|[SV]\d+)", stated):
+        stated = "|" + stated[1:]  # netCDF and others give single bytes an order
+    codec = next((name for name in codecs if name.startswith("vlen-")), None)
+    return data_type_registry.match_json({"name": stated, "object_codec_id": codec}, zarr_format=2)
+
+
+def _v3_type(stated: Any) -> Any:
+    """Older releases of zarr-python know records only as `structured`, not as `struct`."""
+    name, config = named(stated)
+    if name not in ("struct", "structured"):
+        return data_type_registry.match_json(stated, zarr_format=3)
+    fields = ((f["name"], f["data_type"]) if isinstance(f, dict) else f for f in config["fields"])
+    return Structured(fields=tuple((name, _v3_type(field)) for name, field in fields))
+
+
+def _scalar(stated: Any, data_type: Any, version: int) -> Any:
+    if isinstance(stated, dict):
+        return data_type.cast_scalar([_scalar(stated[n], t, version) for n, t in data_type.fields])
+    return data_type.cast_scalar(data_type.from_json_scalar(stated, zarr_format=version))
 
 
 def _calibrated(axis: Axis, unit: object) -> Axis:
@@ -95,13 +148,3 @@ def _calibrated(axis: Axis, unit: object) -> Axis:
         return axis
     scale = float(match[1] or 1)
     return replace(axis, scale=scale, unit=match[2] or None) if 0 < abs(scale) < np.inf else axis
-
-
-def _missing_value(metadata: Metadata, attributes: dict[str, Any], dtype: np.dtype) -> Any:
-    """In v2, xarray keeps `_FillValue` as the fill value. But 0 is also every writer's default."""
-    stated = attributes.get("_FillValue")
-    if stated is None and metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
-        is_packed = any(name in attributes for name in cf.PACKING)
-        if dtype.kind in "iuf" and (is_packed or metadata.fill_value != 0):
-            stated = metadata.fill_value
-    return cf.missing_value(stated, dtype)

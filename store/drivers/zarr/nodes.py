@@ -6,6 +6,7 @@ copy supplies names where the store cannot list, and stands in for metadata that
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fsmount.store.arrays.stored import StoredArray
@@ -57,7 +58,7 @@ def _v3_node(catalog: Catalog, path: str, document: Document) -> StoredArray | G
     attributes = attributes if isinstance(attributes, dict) else {}
     node_type = document.content.get("node_type")
     if node_type == "array":
-        return open_array(catalog, path, document, attributes, document.modified_ns)
+        return open_array(catalog, path, document, attributes)
     if node_type != "group":
         raise MetadataError(f"{catalog.store.describe(document.key)} is no Zarr array or group")
     children = _consolidated_children(catalog, path)
@@ -70,7 +71,7 @@ def _v2_node(
     attributes = zattrs.content if zattrs else {}
     modified_ns = max(document.modified_ns, zattrs.modified_ns if zattrs else 0)
     if document.key.endswith(".zarray"):
-        return open_array(catalog, path, document, attributes, modified_ns)
+        return open_array(catalog, path, replace(document, modified_ns=modified_ns), attributes)
     children = _consolidated_children(catalog, path)
     return Group("zarr2", attributes, modified_ns, children, _OWN_FILES)
 
