@@ -4,6 +4,8 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$ROOT/.venv
 TOOLS=$ROOT/.tools
 FRAMEWORKS=$TOOLS/frameworks
+NEWEST=$TOOLS/newest
+NEWEST_PYTHON=3.14  # simplejpeg and zfpy have no wheels for 3.15
 TORCH=torch==2.13.0
 PATH=$VENV/bin:$PATH:$TOOLS/minio/bin:$TOOLS/azurite/node_modules/.bin
 
@@ -50,9 +52,11 @@ make_venv() {
 }
 
 # uv takes a fraction of pip's time. --native-tls: trust the certificates that the system does.
+# They go into the environment INSTALL_INTO, else into VENV.
 # pyfuse3 is glue, which takes a minute to compile with full optimisation.
 install_python_packages() {
-    CFLAGS=${CFLAGS:--O1 -g0} "$VENV/bin/uv" pip install --quiet --native-tls --python "$VENV" "$@"
+    CFLAGS=${CFLAGS:--O1 -g0} "$VENV/bin/uv" pip install --quiet --native-tls \
+        --python "${INSTALL_INTO:-$VENV}" "$@"
 }
 
 # install_project [EXTRAS [REQUIREMENT...]]: again only when pyproject.toml has changed.
@@ -110,4 +114,22 @@ install_torch_alone() {
 # In an environment of their own, where they cannot move the versions that the other tests use.
 install_frameworks() {
     VENV=$FRAMEWORKS install_project spark,tensorflow hypothesis psutil pytest pytest-timeout scipy
+}
+
+# The newest Python that our dependencies support, with the newest release of each.
+install_newest() {
+    local stamp=$NEWEST/installed-$NEWEST_PYTHON
+    if ! command -v micromamba >/dev/null; then
+        echo "The tests on Python $NEWEST_PYTHON need micromamba, which is missing" >&2
+        [ -z "${FSMOUNT_TEST_STRICT:-}" ]
+        return
+    fi
+    if ! cmp -s "$ROOT/pyproject.toml" "$stamp"; then
+        echo "Installing Python $NEWEST_PYTHON and fsmount into $NEWEST"
+        rm -rf "$NEWEST"
+        micromamba create --quiet --yes --prefix "$NEWEST" --channel conda-forge \
+            "python=$NEWEST_PYTHON"
+        INSTALL_INTO=$NEWEST/bin/python install_python_packages --editable "$ROOT[test]"
+        cp "$ROOT/pyproject.toml" "$stamp"
+    fi
 }
