@@ -154,7 +154,8 @@ class _LeftToZarr:
         if {*_COMPRESSORS, _SHARDING} & {*map(_id, codec_names(codecs))}:
             raise MetadataError(f"{', '.join(codec_names(codecs))} cannot be decoded within limits")
         model = zarr.create_array({}, shape=shape, chunks=shape, dtype=dtype, fill_value=fill)
-        self._document: Any = model.metadata.to_dict() | {"codecs": codecs}
+        in_full = [{"name": name, "configuration": config} for name, config in map(named, codecs)]
+        self._document: Any = model.metadata.to_dict() | {"codecs": in_full}
         self._key = "c" + "/0" * len(shape)
         self._open({})  # raises if it does not know them either
 

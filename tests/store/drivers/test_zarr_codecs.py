@@ -90,6 +90,14 @@ CASES = {
     "v3 blosc": version3(compressors=BloscCodec(cname="lz4", shuffle="bitshuffle")),
     "v3 chain": version3(compressors=[GzipCodec(), ZstdCodec(checksum=True), Crc32cCodec()]),
     "v3 filter, blosc": version3(filters=lambda: [v3.Delta(dtype="<u2")], compressors=BloscCodec),
+    "v3 filter, transposed": version3(
+        filters=lambda: [v3.AsType(encode_dtype="<u4"), TransposeCodec(order=(2, 0, 1))]
+    ),
+    "v3 shards after a filter": version3(
+        filters=lambda: [v3.AsType(encode_dtype="<u4")],
+        serializer=nested(ZstdCodec()),
+        compressors=None,
+    ),
     "v3 PCodec": version3(serializer=v3.PCodec, compressors=None),
     "v3 ZFPY": version3("f8", serializer=v3.ZFPY, compressors=None),
     "v3 big-endian": version3("i4", serializer=BytesCodec(endian="big"), fill_value=-5),
@@ -189,6 +197,17 @@ def test_a_chunk_that_expands_too_far_is_refused_before_it_does(tmp_path, engine
         tree.load()
 
 
+@pytest.mark.parametrize("first_frame", [b"", numcodecs.Zstd().encode(b"small")])
+def test_a_zstandard_frame_that_states_no_size_is_bounded(tmp_path, engine, first_frame):
+    create(tmp_path, "v2 Zstd")
+    run_of_zeros = 128 << 10 << 3 | 2  # RFC 8878, 3.1.1.2; the lowest bit marks the last block
+    blocks = [run_of_zeros] * 999 + [run_of_zeros | 1]
+    frame = b"\x28\xb5\x2f\xfd\x00\x58" + b"".join(b.to_bytes(4, "little") for b in blocks)
+    (tmp_path / "0.0.0").write_bytes(first_frame + frame)
+    with pytest.raises(CorruptDataError, match="buffer is too small"):
+        Tree(tmp_path, engine).load()
+
+
 @pytest.mark.parametrize("case", [*(f"v2 {n}" for n in CHECKSUMS), "v3 chain", "v3 shards"])
 def test_checksums_are_checked(tmp_path, engine, case):
     create(tmp_path, case)
@@ -232,18 +251,20 @@ class _Trap:
         return open, (self.path, "w")
 
 
-@pytest.mark.parametrize("place", ["filters", "compressor", "shard"])
+@pytest.mark.parametrize("place", ["filters", "compressor", "shard", "bare name"])
 def test_pickle_is_never_decoded(tmp_path, engine, place):
-    create(tmp_path, "v3 shards" if place == "shard" else "v2 uncompressed")
-    path = tmp_path / ("zarr.json" if place == "shard" else ".zarray")
+    is_v3 = place in ("shard", "bare name")
+    create(tmp_path, "v3 shards" if is_v3 else "v2 uncompressed")
+    path = tmp_path / ("zarr.json" if is_v3 else ".zarray")
     metadata = json.loads(path.read_text())
-    if place == "shard":
-        metadata["codecs"][0]["configuration"]["codecs"].append({"name": "numcodecs.pickle"})
+    if is_v3:
+        codec = {"name": "numcodecs.pickle"} if place == "shard" else "numcodecs.pickle"
+        metadata["codecs"][0]["configuration"]["codecs"].append(codec)
     else:
         metadata[place] = [{"id": "pickle"}] if place == "filters" else {"id": "pickle"}
     path.write_text(json.dumps(metadata))
     (tmp_path / "0.0.0").write_bytes(pickle.dumps(_Trap(tmp_path / "sprung")))
-    with pytest.raises(MetadataError, match="pickle"):
+    with pytest.raises(MetadataError, match="pickle codec can run code"):
         Tree(tmp_path, engine).load()
     assert not (tmp_path / "sprung").exists()
 

@@ -1,0 +1,175 @@
+"""What the newest zarr-python writes, and what we write, whichever release is installed."""
+
+import hashlib
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+import fsmount
+from tests.support.needs import require
+from tests.support.unmounted import Tree
+
+NEWEST_PYTHON = Path(__file__).parents[3] / ".tools/newest/bin/python"
+RECORD = [("id", "<i4"), ("place", [("y", "<f4"), ("x", "<f8")]), ("tag", "S3")]
+VALUES = np.array([(n, (n / 2, -n), b"t%d" % n) for n in range(8)], RECORD)
+FILL = (7, (1.5, 2.5), b"no")
+RECORD_LAYOUTS = ("plain", "sharded", "big-endian")
+
+WRITE = f"""
+import numpy as np, zarr
+from zarr.codecs import BytesCodec, ScaleOffset
+
+layouts = [{{}}, {{"shards": (4,)}}, {{"serializer": BytesCodec(endian="big")}}]
+for name, layout in zip({RECORD_LAYOUTS}, layouts):
+    array = zarr.create_array(
+        name, shape=(8,), chunks=(2,), dtype={RECORD}, fill_value={FILL}, **layout
+    )
+    array[:6] = np.array({VALUES[:6].tolist()}, array.dtype)
+scaling = [ScaleOffset(offset=5, scale=4)]
+zarr.create_array("scaled", data=np.arange(8.0), chunks=(2,), shards=(4,), filters=scaling)
+with zarr.config.set({{"array.rectilinear_chunks": True}}):
+    zarr.create_array("rectilinear", shape=(8,), chunks=[[3, 5]], dtype="u1")[:] = 1
+"""
+
+
+def newest(script, folder):
+    require(NEWEST_PYTHON.exists(), "the newest Python, which scripts/test installs")
+    command = [NEWEST_PYTHON, "-W", "ignore", "-c", script]
+    return subprocess.check_output(command, cwd=folder, text=True, timeout=120).strip()
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    newest(WRITE, folder := tmp_path_factory.mktemp("newest"))
+    return folder
+
+
+def read_by_newest(path):
+    return newest("import zarr; print(zarr.open_array('.')[...].tolist())", path)
+
+
+def change_metadata(path, **changes):
+    document = path / "zarr.json"
+    document.write_text(json.dumps(json.loads(document.read_text()) | changes))
+
+
+@pytest.mark.parametrize("layout", RECORD_LAYOUTS)
+def test_structs_are_read_and_written(written, layout):
+    path = written / layout
+    assert json.loads((path / "zarr.json").read_text())["data_type"]["name"] == "struct"
+    expected = [*VALUES[:6].tolist(), FILL, FILL]
+    array = fsmount.open(path, writable=True)
+    assert np.array(array).tolist() == expected
+    array[5:7] = VALUES[:2]
+    expected[5:7] = VALUES[:2].tolist()
+    assert read_by_newest(path) == str(expected)
+
+
+def test_scale_offset_works_where_zarr_knows_it_and_is_refused_elsewhere(written):
+    if hasattr(zarr.codecs, "ScaleOffset"):
+        array = fsmount.open(written / "scaled", writable=True)
+        assert np.array(array).tolist() == [*range(8)]
+        array[1:4] = [0.25, 0, 0]
+        assert read_by_newest(written / "scaled") == str([0.0, 0.25, 0.0, 0.0, 4.0, 5.0, 6.0, 7.0])
+    else:
+        with pytest.raises(fsmount.Error, match="scale_offset"):
+            fsmount.open(written / "scaled")
+
+
+def test_a_rectilinear_grid_is_refused(written):
+    with pytest.raises(fsmount.Error, match="rectilinear chunk grid is not supported"):
+        fsmount.open(written / "rectilinear")
+
+
+@pytest.mark.parametrize("keys", ["default", "v2"])
+def test_bare_names(tmp_path, keys):
+    values = np.arange(12, dtype="u1").reshape(3, 4)
+    layout = {"compressors": zarr.codecs.Crc32cCodec(), "chunk_key_encoding": {"name": keys}}
+    zarr.create_array(tmp_path, data=values, chunks=(2, 2), **layout)
+    spelt_out = (tmp_path / "zarr.json").read_text()
+    change_metadata(tmp_path, codecs=["bytes", "crc32c"], chunk_key_encoding=keys)
+    array = fsmount.open(tmp_path, writable=True)
+    np.testing.assert_array_equal(array, values)
+    array[1] = values[1] = 99
+    (tmp_path / "zarr.json").write_text(spelt_out)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], values)
+
+
+class Renamed(zarr.codecs.Crc32cCodec):
+    """Stands for a codec that a third party registers."""
+
+    @classmethod
+    def from_dict(cls, data):
+        return cls()
+
+
+def test_a_codec_from_the_registry_of_zarr(tmp_path):
+    zarr.registry.register_codec("example.checksum", Renamed)
+    chain = [zarr.codecs.Crc32cCodec(), zarr.codecs.GzipCodec()]
+    stored = zarr.create_array(tmp_path, data=np.arange(4, dtype="u1"), compressors=chain)
+    change_metadata(tmp_path, codecs=["bytes", {"name": "example.checksum"}, "gzip"])
+    array = fsmount.open(tmp_path, writable=True)
+    assert np.array(array).tolist() == [0, 1, 2, 3]
+    array[1:] = 0
+    assert stored[...].tolist() == [0, 0, 0, 0]
+
+
+def test_a_compressor_is_never_left_to_zarr(tmp_path):
+    zarr.create_array(tmp_path, shape=(4,), dtype="u1")
+    change_metadata(tmp_path, codecs=["bytes", "gzip", {"name": "example.checksum"}])
+    with pytest.raises(fsmount.Error, match="within limits"):
+        fsmount.open(tmp_path)
+
+
+def test_an_unknown_field_is_refused_unless_it_is_optional(tmp_path):
+    zarr.create_array(tmp_path, data=np.arange(3))
+    change_metadata(tmp_path, hint={"must_understand": False})
+    assert np.array(fsmount.open(tmp_path)).tolist() == [0, 1, 2]
+    zarr.create_array(tmp_path / "other", data=np.arange(3))
+    change_metadata(tmp_path / "other", offset={"name": "x"})
+    with pytest.raises(fsmount.Error, match="extension offset"):
+        fsmount.open(tmp_path / "other")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("settings", "digest", "encoding"),
+    [
+        ({"dtype": "u2"}, "e90c02008977aa54", "1bf4c1108bca390fd4fd536c64a255a2"),
+        (
+            {"dtype": "f4", "codec": "zstd:4", "shards": (4, 6)},
+            "bf25932d6d9773b6",
+            "74d81246b352dcdedebee2aae2376d99",
+        ),
+        (
+            {"dtype": "u1", "codec": "gzip", "fill_value": 7},
+            "47a358a08c86d39b",
+            "aa080d9e4e103f38c3dbfd4eac36860e",
+        ),
+        (
+            {"dtype": "M8[s]", "codec": "none"},
+            "ee5b97c11f7dfaed",
+            "ea9eacabb4cd704e5332604a3d6aed20",
+        ),
+        ({"dtype": "U3", "shards": (4, 6)}, "3567ed4a1661c799", "0fe89f48625eebb13ba1bc448c11b6c3"),
+        ({"dtype": "S4"}, "f676e69c1d12a6ac", "d3e7bc37f731a6e56041f9467fcc30aa"),
+        ({"dtype": RECORD}, "d7d699726227d677", "41a97e2ec248a40d6f4799acb5c43a9c"),
+        (
+            {"dtype": "u2", "format": "zarr2"},
+            "c922138d8351be43",
+            "01f45c08416d57f6898fede8528aa1c6",
+        ),
+    ],
+)
+def test_what_journals_and_copy_claims_keep_is_as_released(
+    tmp_path, engine, settings, digest, encoding
+):
+    """The expected values are those of fsmount 0.1.0 with zarr 3.1.6."""
+    fsmount.create(tmp_path / "a", (4, 6), chunks=(2, 3), **{"format": "zarr"} | settings)
+    documents = b"".join(path.read_bytes() for path in sorted((tmp_path / "a").iterdir()))
+    assert hashlib.sha256(documents).hexdigest()[:16] == digest
+    assert Tree(tmp_path / "a", engine).top.path.array.encoding == encoding
