@@ -25,7 +25,7 @@ def wrap(height: int, width: int, samples: int, stream: bytes) -> bytes:
 
 def decode_plain(png: bytes) -> np.ndarray | None:
     """None unless it is 8-bit grey, RGB or RGBA."""
-    if _plain_shape(png) and _has_right_checksums(png):
+    if _plain_shape(png) and _is_intact_and_unkeyed(png):
         return imagecodecs.spng_decode(png)
     return None
 
@@ -75,12 +75,13 @@ def _plain_shape(png: bytes) -> tuple[int, int, int] | None:
     return None
 
 
-def _has_right_checksums(png: bytes) -> bool:
-    """libspng returns the pixels before it has checked the last of their chunks."""
+def _is_intact_and_unkeyed(png: bytes) -> bool:
+    """libspng returns pixels before it has checked their last chunk, and may make tRNS alpha."""
     view, start = memoryview(png), len(SIGNATURE)
     while start < len(png):
         end = start + 8 + int.from_bytes(view[start : start + 4])
-        if crc32(view[start + 4 : end]).to_bytes(4) != view[end : end + 4]:
+        chunk = view[start + 4 : end]
+        if chunk[:4] == b"tRNS" or crc32(chunk).to_bytes(4) != view[end : end + 4]:
             return False
         start = end + 4
     return True
