@@ -5,6 +5,7 @@ a fork, so in the child every request waits for ever, even that of a new client.
 reset, but a second copy of the library has statics of its own: the child imports that.
 """
 
+import ctypes
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -19,6 +20,7 @@ _USERS = {
     "icechunk": "fsmount.store.kv.icechunk.",
 }
 """Each library, and how the names of our modules over it begin."""
+_MFD_CLOEXEC = 1  # conda-forge's Python is built without `os.memfd_create` and its flags
 _retired: list[ModuleType] = []
 
 
@@ -30,7 +32,7 @@ class _CopyFinder(importlib.abc.MetaPathFinder):
         if name not in self.libraries:
             return None
         # Never closed: the dynamic loader would take a reused number for the same library.
-        descriptor = os.memfd_create(name)
+        descriptor = ctypes.CDLL(None).memfd_create(name.encode(), _MFD_CLOEXEC)
         with open(self.libraries[name], "rb") as old, open(descriptor, "wb", closefd=False) as new:
             shutil.copyfileobj(old, new)
         path = f"/proc/self/fd/{descriptor}"

@@ -1,6 +1,7 @@
 """Taking a mount down from outside its daemon, without losing sight of its commits."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import select
@@ -23,6 +24,7 @@ _DEAD = (errno.ENOTCONN, errno.ECONNABORTED)
 _ANSWER_SECONDS = 15
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 2
+_SYS_PIDFD_OPEN = 434  # conda-forge's Python is built without `os.pidfd_open`
 
 
 def unmount(point: Path, say: Callable[[str], None]) -> None:
@@ -37,7 +39,8 @@ def unmount(point: Path, say: Callable[[str], None]) -> None:
     try:
         status = _status(point)
         if status["pid_namespace"] == pid_namespace():
-            daemon = os.pidfd_open(status["pid"])
+            opened = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, status["pid"], 0)
+            daemon = opened if opened >= 0 else None  # else it has ended already
         later = wait_for_commits(lambda: _status(point), say)
         unfinished = describe_unfinished(later) or _describe_refused(status, later)
     except TimeoutError:
