@@ -244,7 +244,7 @@ def test_through_a_mount(repository, mount):
     mounted = mount(repository.url, repository.options, "ttl=0")
     assert sorted(os.listdir(mounted.path)) == ["README.txt", "a", "b", "big", "info.json"]
 
-    with open(mounted / "big/data.raw", "rb") as file:
+    with open(mounted / "big/data.raw", "rb", buffering=4096) as file:
         first = file.read(4096)
         repository.set(big=2)
         assert first + file.read() == big.tobytes()
