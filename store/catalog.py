@@ -3,14 +3,13 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.stored import StoredArray
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.group import Group
-from fsmount.store.kv.base import KeyValueStore, Listing
+from fsmount.store.kv.base import Document, KeyValueStore, Listing
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.runtime.expiry import Expiries
@@ -27,16 +26,6 @@ _DATASET_BYTES = 8192
 _LISTED_NAME_BYTES = 300
 _PARSED_JSON_GROWTH = 4
 _FURTHEST_ANCESTOR = 3
-
-
-@dataclass(frozen=True)
-class Document:
-    """A JSON object from the store."""
-
-    content: dict[str, Any]
-    key: str
-    modified_ns: int
-    nbytes: int
 
 
 class Catalog:

@@ -9,7 +9,6 @@ import ctypes
 import importlib.abc
 import importlib.machinery
 import importlib.util
-import os
 import shutil
 import sys
 from types import ModuleType

@@ -23,16 +23,16 @@ def apply_view(array: Array, name: str) -> Array:
         return values.unpack(array)
     word, _, argument = name.partition("_")
     axis = names.split_name(name, _axis_positions(array))
-    if word in _OPERATORS:
+    if word in OPERATORS:
         try:
-            return _OPERATORS[word](array, argument)
+            return OPERATORS[word](array, argument)
         except ViewError:
             if axis is None or axis[0] == word:
                 raise
     if axis is None:
         raise ViewError(
             f"it is no file here, and starts with neither an axis ({_listed_axes(array)}) "
-            f"nor an operator ({', '.join(_OPERATORS)}, unpack)"
+            f"nor an operator ({', '.join(OPERATORS)}, unpack)"
         )
     position = _axis(array, names.escape(axis[0]))
     return index.take(array, position, _indices(array.description.axes[position], axis[1]))
@@ -151,7 +151,7 @@ def _project(array: Array, text: str) -> Array:
     return reduce.project(array, _axis(array, axis), method)
 
 
-_OPERATORS: dict[str, Callable[[Array, str], Array]] = {
+OPERATORS: dict[str, Callable[[Array, str], Array]] = {
     "at": _at,
     "flip": lambda array, text: index.flip(array, _axis(array, text)),
     "transpose": lambda array, text: index.transpose(

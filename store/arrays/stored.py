@@ -14,7 +14,7 @@ from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
 from fsmount.store.arrays.description import Description
 from fsmount.store.arrays.selection import Selection
 from fsmount.store.errors import ConflictError, CorruptDataError, EngineError, StoreError
-from fsmount.store.kv.base import Bytes, KeyValueStore, Stat
+from fsmount.store.kv.base import Bytes, Document, KeyValueStore, Stat
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.runtime.jobs import JobLock
@@ -44,20 +44,19 @@ class StoredArray(ChunkedArray):
         description: Description,
         engine: Engine,
         store: KeyValueStore,
-        *,
         path: str,
-        metadata_key: str,
-        modified_ns: int,
-        metadata: object,
+        document: Document,
+        stated: object = None,
     ) -> None:
-        """`metadata` is all of the JSON that decides what the chunks mean."""
+        """`stated` is all the JSON that decides what the chunks mean, if `document` is not."""
         self.location = store.location(path)
-        origin = Origin(engine, frozenset({self.location}), store.is_remote, modified_ns)
-        super().__init__(description, origin, derive_key(self.location, json.dumps(metadata)))
+        origin = Origin(engine, frozenset({self.location}), store.is_remote, document.modified_ns)
+        key = derive_key(self.location, json.dumps(stated or document.content))
+        super().__init__(description, origin, key)
         self.store = store
         self.path = path
         """Where `Catalog.open` finds this array again, as a journal's replay must."""
-        self.metadata_key = metadata_key
+        self.metadata_key = document.key
         self._seen_alive_at = -math.inf
         self._alive_check = JobLock()
 

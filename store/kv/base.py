@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from fsmount.store.errors import ConflictError, NotWritableError, StalledError, StoreError
 from fsmount.store.location import Location, is_plain_name, join, public_url, server_of
@@ -275,3 +275,13 @@ def attempts(address: str, *, first_pause: float = 0.002) -> Iterator[int]:
         yield attempt
         time.sleep(random.uniform(0, min(first_pause * attempt**2, _LONGEST_PAUSE_SECONDS)))
     raise StoreError(f"{address} changes too often to be written")
+
+
+@dataclass(frozen=True)
+class Document:
+    """A JSON object from the store."""
+
+    content: dict[str, Any]
+    key: str
+    modified_ns: int
+    nbytes: int = 0

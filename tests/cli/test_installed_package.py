@@ -98,7 +98,7 @@ def test_setup_works(installed):
     installed.run("fsmount", "setup", "--user")
     unit = installed.home / "CONFIG/systemd/user/fsmount@.service"
     assert str(installed.venv / "bin") in unit.read_text()
-    assert len(list(installed.venv.glob("lib/*/*/fsmount/cli/system/units/**/*.*"))) == 4
+    assert len(list(installed.venv.glob("lib/*/*/fsmount/cli/installing/units/**/*.*"))) == 4
 
 
 def test_the_engine_takes_no_name_of_its_own(installed):

@@ -3,7 +3,7 @@ import sys
 
 import click
 
-from fsmount.cli.system import installation
+from fsmount.cli.installing import installation
 from fsmount.errors import UsageError
 
 

@@ -12,12 +12,12 @@ from fsmount.store.arrays.chunked import ChunkIndex
 from fsmount.store.arrays.description import Description, check_limits
 from fsmount.store.arrays.selection import shape_of
 from fsmount.store.arrays.stored import StoredArray
-from fsmount.store.catalog import Catalog, Document
+from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import decompressor
 from fsmount.store.conventions import fields
 from fsmount.store.conventions.n5_calibration import calibrated_axes
 from fsmount.store.errors import CorruptDataError, MetadataError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.base import Bytes, Document
 from fsmount.store.location import join
 
 _STRUCTURE = ("dimensions", "blockSize", "dataType", "compression", "compressionType")
@@ -77,15 +77,7 @@ class N5Array(StoredArray):
             notes=notes,
             layout_attributes=_LAYOUT,
         )
-        super().__init__(
-            description,
-            catalog.engine,
-            catalog.store,
-            path=path,
-            metadata_key=document.key,
-            modified_ns=document.modified_ns,
-            metadata=content,
-        )
+        super().__init__(description, catalog.engine, catalog.store, path, document)
 
     def object_key(self, index: ChunkIndex) -> str:
         return join(self.path, "/".join(map(str, index[::-1])) or "0")

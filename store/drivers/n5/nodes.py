@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from fsmount.store.catalog import Catalog, Document
+from fsmount.store.catalog import Catalog
 from fsmount.store.conventions import fields
 from fsmount.store.conventions.n5_calibration import LEVEL_NAME
 from fsmount.store.drivers.n5.array import N5Array
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
+from fsmount.store.kv.base import Document
 from fsmount.store.location import join
 
 _ATTRIBUTES = "attributes.json"

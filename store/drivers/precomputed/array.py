@@ -17,8 +17,7 @@ from fsmount.store.conventions import fields
 from fsmount.store.drivers.precomputed import shards
 from fsmount.store.drivers.precomputed.encodings import CompressedSegmentation, encoding_of
 from fsmount.store.errors import CorruptDataError, MetadataError, NotWritableError
-from fsmount.store.group import Group
-from fsmount.store.kv.base import Bytes, Stat
+from fsmount.store.kv.base import Bytes, Document, Stat
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import MIB
 
@@ -29,23 +28,13 @@ _SEGMENTATION_ROW_BYTES = 16 * MIB
 
 
 class Scale(StoredArray):
-    def __init__(
-        self, catalog: Catalog, path: str, info_key: str, volume: Group, scale: dict[str, Any]
-    ) -> None:
-        description = _describe(volume.attributes, scale)
+    def __init__(self, catalog: Catalog, path: str, info: Document, scale: dict[str, Any]) -> None:
+        description = _describe(info.content, scale)
         self._codec = encoding_of(scale, description.dtype, description.shape[0])
         self._has_other_chunkings = len(scale["chunk_sizes"]) > 1
         self._has_found_a_chunk = False
         stated = [description.dtype.str, description.shape, description.is_label, scale]
-        super().__init__(
-            description,
-            catalog.engine,
-            catalog.store,
-            path=path,
-            metadata_key=info_key,
-            modified_ns=volume.modified_ns,
-            metadata=stated,
-        )
+        super().__init__(description, catalog.engine, catalog.store, path, info, stated)
 
     def why_read_only(self) -> str | None:
         if self._has_other_chunkings:
@@ -125,10 +114,8 @@ class Scale(StoredArray):
 
 
 class ShardedScale(Scale):
-    def __init__(
-        self, catalog: Catalog, path: str, info_key: str, volume: Group, scale: dict[str, Any]
-    ) -> None:
-        super().__init__(catalog, path, info_key, volume, scale)
+    def __init__(self, catalog: Catalog, path: str, info: Document, scale: dict[str, Any]) -> None:
+        super().__init__(catalog, path, info, scale)
         grid = [axis.chunk_count for axis in self.description.axes[1:]]
         self._sharding = shards.Sharding(scale["sharding"], grid)
 

@@ -9,6 +9,7 @@ from fsmount.store.conventions import fields
 from fsmount.store.drivers.precomputed.array import Scale, ShardedScale, finest_first
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
+from fsmount.store.kv.base import Document
 from fsmount.store.location import join
 
 FORMAT = "precomputed"
@@ -40,10 +41,10 @@ def probe_volume(catalog: Catalog, path: str) -> Group | None:
 def probe_scale(catalog: Catalog, path: str) -> Scale | None:
     for above, group, key in catalog.groups_above(path):
         if group.format == FORMAT and (scale := scales_by_key(group.attributes).get(key)):
-            info_key = join(above, _INFO)
+            info = Document(dict(group.attributes), join(above, _INFO), group.modified_ns)
             kind = ShardedScale if scale.get("sharding") else Scale
-            with fields.reading(f"{catalog.store.describe(info_key)}, scale {key}"):
-                return kind(catalog, path, info_key, group, scale)
+            with fields.reading(f"{catalog.store.describe(info.key)}, scale {key}"):
+                return kind(catalog, path, info, scale)
     return None
 
 

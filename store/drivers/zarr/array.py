@@ -10,23 +10,15 @@ import numpy as np
 
 from fsmount.store.arrays.chunked import ChunkIndex
 from fsmount.store.arrays.stored import StoredArray
-from fsmount.store.catalog import Catalog, Document
+from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import fill_from_many, fill_from_one
 from fsmount.store.drivers.zarr.codecs import LOSSLESS, Shard, object_codec
 from fsmount.store.drivers.zarr.metadata import Metadata
-from fsmount.store.errors import (
-    ConflictError,
-    MetadataError,
-    NotWritableError,
-    StalledError,
-    StoreError,
-)
-from fsmount.store.kv.base import Bytes, Stat
+from fsmount.store.errors import MetadataError, NotWritableError
+from fsmount.store.kv.base import Bytes, Document, Stat
 from fsmount.store.location import derive_key, join
-from fsmount.store.runtime.cache import Keep
 
 _LABELS = ("attributes", "dimension_names")
-_SHARD_READ_ATTEMPTS = 8
 
 
 def open_array(catalog: Catalog, path: str, document: Document, attributes: Any) -> StoredArray:
@@ -50,15 +42,8 @@ class ZarrArray(StoredArray):
             self._shard, inner_chunks, codec = codec, codec.chunk_shape, codec.chunk_codec
         self._codec, self._separator = codec, parsed.separator
         self.driver = "zarr2" if parsed.version == 2 else "zarr"
-        super().__init__(
-            parsed.describe(inner_chunks),
-            catalog.engine,
-            catalog.store,
-            path=path,
-            metadata_key=document.key,
-            modified_ns=document.modified_ns,
-            metadata=[content, parsed.attributes],
-        )
+        description, stated = parsed.describe(inner_chunks), [content, parsed.attributes]
+        super().__init__(description, catalog.engine, catalog.store, path, document, stated)
         self.fill_value = parsed.fill_value
         self.is_lossless = {n.removeprefix("numcodecs.") for n in parsed.codec_names} <= LOSSLESS
         # Old stores nest their keys without saying so. The first chunk found settles it.
@@ -118,9 +103,8 @@ class ZarrArray(StoredArray):
         return self._codec.encode(values)
 
     def _key(self, index: ChunkIndex, separator: str) -> str:
-        return join(
-            self.path, separator.join([*self._metadata.key_prefix, *map(str, index)]) or "0"
-        )
+        steps = [*self._metadata.key_prefix, *map(str, index)]
+        return join(self.path, separator.join(steps) or "0")
 
     @property
     def object_shape(self) -> tuple[int, ...]:
@@ -134,33 +118,12 @@ class ShardedZarrArray(ZarrArray):
         return super().object_key(self._locate(index)[0])
 
     def fetch_chunk(self, index: ChunkIndex) -> Bytes | None:
-        key, (shard, within) = self.object_key(index), self._locate(index)
-        cache, cache_key = self.engine.cache, (self.key, "shard index", shard)
-        for _ in range(_SHARD_READ_ATTEMPTS):
-            found = cache.get(
-                cache_key,
-                lambda: self._fetch_index(index),
-                not_before=self.not_before(),
-                keep=Keep.IN_MEMORY,
-                size=lambda found: self._shard.index_bytes if found else 0,
-            )
-            if found is None:
-                return None
-            table, stat = found
+        def span_in(table: np.ndarray, stat: Stat) -> range | None:
             with self.blaming(index):
-                span = self._shard.span(table[within], stat.size)
-            if span is None:
-                return None
-            try:
-                value = self.store.read(key, span, limit=self.encoded_chunk_limit)
-            except StoreError as error:  # a shard that shrank refuses the range
-                if isinstance(error, StalledError) or self.store.stat(key) == stat:
-                    raise
-                value = None
-            if value and value.stat == stat:
-                return value.data
-            cache.discard(cache_key)
-        raise ConflictError(f"{self.store.describe(key)} keeps changing while it is being read")
+                return self._shard.span(table[self._locate(index)[1]], stat.size)
+
+        key = self.object_key(index)
+        return self.fetch_indexed(key, "index", lambda: self._fetch_index(index), span_in)
 
     fetch_row = StoredArray.fetch_row
 

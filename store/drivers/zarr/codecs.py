@@ -111,7 +111,7 @@ class Shard:
         shard = memoryview(data)
         table = self.index_codec.decode(shard[self.index_part])
         spans = ((within, self.span(table[within], len(shard))) for within in np.ndindex(self.grid))
-        return {within: shard[span] for within, span in spans if span}
+        return {within: shard[span.start : span.stop] for within, span in spans if span}
 
     def pack(self, chunks: Mapping[ChunkIndex, Bytes]) -> Bytes:
         table = np.full((*self.grid, 2), _ABSENT, np.uint64)
@@ -138,13 +138,13 @@ class Shard:
         return tuple(slice(at * size, (at + 1) * size) for at, size in sides)
 
     @staticmethod
-    def span(entry: np.ndarray, shard_size: int) -> slice | None:
+    def span(entry: np.ndarray, shard_size: int) -> range | None:
         offset, length = entry.tolist()
         if offset == length == _ABSENT:
             return None
         if length == 0 or offset + length > shard_size:
             raise CorruptDataError("its index points outside it")
-        return slice(offset, offset + length)
+        return range(offset, offset + length)
 
 
 class _LeftToZarr:

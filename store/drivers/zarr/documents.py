@@ -14,9 +14,10 @@ from zarr.dtype import parse_dtype
 from fsmount.store.arrays.blocks import default_chunks
 from fsmount.store.arrays.description import Axis, make_axes
 from fsmount.store.arrays.stored import StoredArray
-from fsmount.store.catalog import Catalog, Document
+from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr.array import open_array
 from fsmount.store.errors import MetadataError
+from fsmount.store.kv.base import Document
 from fsmount.store.location import join
 
 _FIXED_WIDTH = {"S": "null_terminated_bytes", "U": "fixed_length_utf32", "V": "raw_bytes"}

@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from fsmount.store.arrays.stored import StoredArray
-from fsmount.store.catalog import Catalog, Document
+from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr.array import open_array
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
+from fsmount.store.kv.base import Document
 from fsmount.store.location import is_plain_name, join
 
 _OWN_FILES = frozenset({"zarr.json", ".zgroup", ".zattrs", ".zmetadata"})

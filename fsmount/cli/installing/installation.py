@@ -14,7 +14,7 @@ from pathlib import Path
 from click.shell_completion import get_completion_class
 
 from fsmount.cli import group
-from fsmount.cli.system.manual import manual
+from fsmount.cli.installing.manual import manual
 from fsmount.errors import UsageError
 from fsmount.fuse import unmounting
 
@@ -54,10 +54,10 @@ class InstalledFile:
 
 
 def system_files() -> Iterator[InstalledFile]:
-    yield _script("/sbin/mount.fsmount", "fsmount.cli.system.mount_helper")
-    yield _script("/sbin/mount.fuse.fsmount", "fsmount.cli.system.mount_helper")
+    yield _script("/sbin/mount.fsmount", "fsmount.system.mount_helper")
+    yield _script("/sbin/mount.fuse.fsmount", "fsmount.system.mount_helper")
     # However it was mounted, the kernel calls the type fuse.fsmount.
-    yield _script(unmounting.HELPER, "fsmount.cli.system.umount_helper")
+    yield _script(unmounting.HELPER, "fsmount.system.umount_helper")
     if not (command := _script("/usr/local/bin/fsmount", "fsmount")).is_foreign:  # as from pip
         yield command
     yield _unit(Path("/etc/systemd/system"), _SERVICE)

@@ -4,9 +4,9 @@ import click
 
 from fsmount import mount_table
 from fsmount.cli import group
-from fsmount.cli.system.mount_helper import INCORRECT_INVOCATION, MOUNT_FAILURE
 from fsmount.errors import UsageError
 from fsmount.fuse import unmounting
+from fsmount.system.mount_helper import INCORRECT_INVOCATION, MOUNT_FAILURE
 
 _NAME = "umount.fuse.fsmount"
 
