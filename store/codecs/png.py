@@ -81,7 +81,7 @@ def _is_intact_and_unkeyed(png: bytes) -> bool:
     while start < len(png):
         end = start + 8 + int.from_bytes(view[start : start + 4])
         chunk = view[start + 4 : end]
-        if chunk[:4] == b"tRNS" or crc32(chunk).to_bytes(4) != view[end : end + 4]:
+        if bytes(chunk[:4]) == b"tRNS" or crc32(chunk).to_bytes(4) != view[end : end + 4]:
             return False
         start = end + 4
     return True
