@@ -134,9 +134,11 @@ def _lz4(data: Any, limit: int) -> Any:
 
 def _zstd(data: Any, limit: int) -> Any:
     """A frame need not state its size, and more may follow it, so a buffer is the bound."""
-    _check_limit(_zstd_size(data), limit)
+    _check_limit(size := _zstd_size(data), limit)
     place: Any = np.empty(limit, np.uint8)
-    return place if fill_from_one("zstd", data, place) else imagecodecs.zstd_decode(data, out=place)
+    if size == limit:  # numcodecs is the faster, but must fill the buffer
+        return zstd.decompress(data, place)
+    return imagecodecs.zstd_decode(data, out=place)
 
 
 def _zstd_size(data: Any) -> int:
