@@ -15,6 +15,7 @@ import numpy as np
 import zarr
 from numcodecs.compat import ensure_contiguous_ndarray
 from zarr.buffer import cpu
+from zarr.registry import get_codec_class
 from zarr.storage import MemoryStore, StorePath
 
 from fsmount.store.arrays.chunked import ChunkIndex
@@ -151,8 +152,11 @@ class _LeftToZarr:
     """Codecs from zarr-python's registry, run on an array of one chunk in memory."""
 
     def __init__(self, codecs: list[Any], shape: Any, dtype: np.dtype, fill: Any) -> None:
-        if {*_COMPRESSORS, _SHARDING} & {*map(_id, codec_names(codecs))}:
-            raise MetadataError(f"{', '.join(codec_names(codecs))} cannot be decoded within limits")
+        names = [*codec_names(codecs)]
+        # A plug-in that the user installed is beyond our limits anyway. zarr's own codecs are not.
+        is_own = all(get_codec_class(name).__module__.startswith("zarr.") for name in names)
+        if is_own and {*_COMPRESSORS, _SHARDING} & {*map(_id, names)}:
+            raise MetadataError(f"{', '.join(names)} cannot be decoded within limits")
         model = zarr.create_array({}, shape=shape, chunks=shape, dtype=dtype, fill_value=fill)
         in_full = [{"name": name, "configuration": config} for name, config in map(named, codecs)]
         self._document: Any = model.metadata.to_dict() | {"codecs": in_full}

@@ -107,20 +107,21 @@ class Renamed(zarr.codecs.Crc32cCodec):
         return cls()
 
 
-def test_a_codec_from_the_registry_of_zarr(tmp_path):
+@pytest.mark.parametrize("order", [1, -1], ids=["before a compressor", "after one"])
+def test_a_codec_from_the_registry_of_zarr(tmp_path, order):
     zarr.registry.register_codec("example.checksum", Renamed)
-    chain = [zarr.codecs.Crc32cCodec(), zarr.codecs.GzipCodec()]
+    chain = [zarr.codecs.Crc32cCodec(), zarr.codecs.GzipCodec()][::order]
     stored = zarr.create_array(tmp_path, data=np.arange(4, dtype="u1"), compressors=chain)
-    change_metadata(tmp_path, codecs=["bytes", {"name": "example.checksum"}, "gzip"])
+    change_metadata(tmp_path, codecs=["bytes", *[{"name": "example.checksum"}, "gzip"][::order]])
     array = fsmount.open(tmp_path, writable=True)
     assert np.array(array).tolist() == [0, 1, 2, 3]
     array[1:] = 0
     assert stored[...].tolist() == [0, 0, 0, 0]
 
 
-def test_a_compressor_is_never_left_to_zarr(tmp_path):
+def test_a_compressor_is_not_left_to_zarr_without_a_plug_in(tmp_path):
     zarr.create_array(tmp_path, shape=(4,), dtype="u1")
-    change_metadata(tmp_path, codecs=["bytes", "gzip", {"name": "example.checksum"}])
+    change_metadata(tmp_path, codecs=["bytes", "gzip", "bytes"])
     with pytest.raises(fsmount.Error, match="within limits"):
         fsmount.open(tmp_path)
 
