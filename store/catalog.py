@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import Array, StoredArray
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.group import Group
 from fsmount.store.kv.base import Document, KeyValueStore, Listing
@@ -45,9 +44,8 @@ class Catalog:
 
     def open(self, path: str) -> "Dataset | None":
         """The array, group or other dataset at `path`. None for plain folders and files."""
-        return self.remember(
-            ("dataset", path), lambda: self._interpret(self, path), lambda _: _DATASET_BYTES
-        )
+        key = "dataset", path
+        return self.remember(key, lambda: self._interpret(self, path), lambda _: _DATASET_BYTES)
 
     def node(self, path: str) -> "Dataset | None":
         """What is stored at `path`, before conventions such as OME's and CF's are applied."""
@@ -75,9 +73,8 @@ class Catalog:
 
     def list(self, path: str) -> Listing | None:
         def size(listing: Listing | None) -> int:
-            return _LISTED_NAME_BYTES * (
-                len(listing.files) + len(listing.folders) if listing else 0
-            )
+            names = len(listing.files) + len(listing.folders) if listing else 0
+            return _LISTED_NAME_BYTES * names
 
         return self.remember(("listing", path), lambda: self.store.list(path), size)
 

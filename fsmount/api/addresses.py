@@ -49,9 +49,8 @@ class Address:
     def of(cls, source: str, view: str, given: Mapping[str, Any]) -> "Address":
         if not source.strip() or "\0" in source:
             raise UsageError(f"{source!r} is not a path or URL")
-        return cls(
-            absolute_source(os.path.expanduser(source)), split_view(view), tuple(given.items())
-        )
+        source = absolute_source(os.path.expanduser(source))
+        return cls(source, split_view(view), tuple(given.items()))
 
     def __str__(self) -> str:
         return "/".join([public_url(self.source).rstrip("/"), *self.steps])

@@ -15,7 +15,7 @@ from fsmount.api.arrays.array import Array
 from fsmount.api.arrays.creating import ChunkSizes, chunking
 from fsmount.api.errors import StoreError, UsageError, public_errors
 from fsmount.api.per_process import PerProcess
-from fsmount.store.arrays.array import Origin
+from fsmount.store.arrays import Origin
 from fsmount.store.drivers.blueprint import Choices
 from fsmount.store.drivers.registry import driver_named_by, driver_to_create
 from fsmount.store.errors import AccessDeniedError

@@ -1,6 +1,5 @@
 """The `fsmount` command. Each module in `commands/` is the sub-command of its name."""
 
-import importlib
 import os
 import pkgutil
 import sys
@@ -28,17 +27,13 @@ class _LazyGroup(click.Group):
     """Imports only the command that is run."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(
-            module.name
-            for module in pkgutil.iter_modules([str(Path(__file__).with_name("commands"))])
-        )
+        folder = str(Path(__file__).with_name("commands"))
+        return sorted(module.name for module in pkgutil.iter_modules([folder]))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = getattr(
-            importlib.import_module(f"fsmount.cli.commands.{cmd_name}"), cmd_name
-        )
+        command = pkgutil.resolve_name(f"fsmount.cli.commands.{cmd_name}:{cmd_name}")
         for parameter in command.params:
             if isinstance(parameter, click.Argument) and parameter.type is click.STRING:
                 parameter.type = _PathText()

@@ -135,9 +135,8 @@ def _dataset(name: str, table: Any, shared: Options, folder: Path) -> DatasetEnt
     if not (isinstance(source, str) and source.strip() and "\0" not in source):
         raise UsageError(f'{where} source: give a path or URL, such as source = "s3://lab/a.zarr"')
     own["ro"] = shared.ro or own.get("ro", False)
-    return DatasetEntry(
-        name, _beside(folder, source.strip()), split_view(view), replace(shared, **own)
-    )
+    source = _beside(folder, source.strip())
+    return DatasetEntry(name, source, split_view(view), replace(shared, **own))
 
 
 def _option(

@@ -42,9 +42,8 @@ def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 def _is_extents(value: Any) -> bool:
-    return _is_size(value) or _list_of(_is_size)(
-        [*value.values()] if type(value) is dict else value
-    )
+    sizes = [*value.values()] if type(value) is dict else value
+    return _is_size(value) or _list_of(_is_size)(sizes)
 
 
 _FORMS: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -107,9 +106,8 @@ def check_inputs(recipes: Mapping[str, Recipe | None]) -> None:
         graphlib.TopologicalSorter(needs).prepare()
     except graphlib.CycleError as error:
         circle = error.args[1]
-        raise UsageError(
-            f"[datasets.{circle[0]}] is made from itself: {', '.join(circle)}"
-        ) from None
+        names = ", ".join(circle)
+        raise UsageError(f"[datasets.{circle[0]}] is made from itself: {names}") from None
 
 
 def _locate_function(where: str, text: str, folder: Path) -> str:

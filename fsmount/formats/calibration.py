@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fsmount.store.arrays.description import Axis, Role
+from fsmount.store.arrays import Axis, Role
 from fsmount.store.arrays.units import microns_per, seconds_per
 
 MICRONS, SECONDS = "um", "s"

@@ -6,8 +6,7 @@ import numpy as np
 
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.limits import first_positions, require_elements
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.description import Axis, Channel, Role
+from fsmount.store.arrays import Array, Axis, Channel, Role
 from fsmount.store.arrays.views.index import transpose
 
 

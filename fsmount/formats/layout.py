@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.views.values import narrowest
 from fsmount.store.kv.base import Bytes
 from fsmount.store.reading.sequential import sequential_reader

@@ -6,9 +6,8 @@ import numpy as np
 
 from fsmount.formats.layout import Layout, NotOfferedError
 from fsmount.names import escape
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array, Axis
 from fsmount.store.arrays.casts import NUMBER_KINDS, holds
-from fsmount.store.arrays.description import Axis
 
 INT32_MAX = 2**31 - 1
 _LARGEST_FILE = 2**63 - 1
@@ -46,9 +45,8 @@ def require_rank(array: Array, most: int, format_name: str) -> None:
 
 def require_lengths(axes: Sequence[Axis], most: int, format_name: str) -> None:
     if any(axis.size > most for axis in axes):
-        raise NotOfferedError(
-            f"an axis of {format_name} has at most {most} positions", crops(axes, most)
-        )
+        reason = f"an axis of {format_name} has at most {most} positions"
+        raise NotOfferedError(reason, crops(axes, most))
 
 
 def require_file_size(layout: Layout, array: Array) -> None:

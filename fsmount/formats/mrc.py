@@ -6,7 +6,7 @@ from fsmount.formats import limits
 from fsmount.formats.calibration import MICRONS, Spacing, spacing_in
 from fsmount.formats.hyperstack import as_hyperstack
 from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.views.values import exact
 
 # Mode 0 is signed, so uint8 is widened.
@@ -21,10 +21,8 @@ def layout(array: Array) -> Layout:
     stack = as_hyperstack(array)
     stacked = [axis for axis in stack.axes("TCS") if axis.size > 1]
     if len(stacked) > 1:
-        raise NotOfferedError(
-            "MRC can stack images or volumes along only one axis",
-            limits.first_positions(stacked[1:]),
-        )
+        view = limits.first_positions(stacked[1:])
+        raise NotOfferedError("MRC can stack images or volumes along only one axis", view)
     limits.require_lengths(array.description.axes, limits.INT32_MAX, "MRC")
     cell = [stack.size(role) for role in "XYZ"]
     sections = cell[2] * (stacked[0].size if stacked else 1)

@@ -11,7 +11,7 @@ from fsmount.formats import limits
 from fsmount.formats.calibration import MICRONS, SECONDS, Spacing, spacing
 from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
 from fsmount.formats.layout import Layout, Literal, Pixels
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.units import microns_per
 from fsmount.store.arrays.views.values import exact
 

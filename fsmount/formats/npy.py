@@ -8,7 +8,7 @@ from fsmount.errors import RefusedSaveError
 from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import IncompleteError, Spool
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.views.index import transpose
 
 # One page, so that mapped pixels start on a page. np.load refuses headers over 10,000 bytes.

@@ -6,9 +6,8 @@ from fsmount.formats import attributes, limits
 from fsmount.formats.calibration import spacing
 from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels, round_up
 from fsmount.names import escape
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array, Axis, Role
 from fsmount.store.arrays.casts import INTEGER_TYPES
-from fsmount.store.arrays.description import Axis, Role
 from fsmount.store.arrays.views.values import exact
 
 _TYPES = {name: name for name in INTEGER_TYPES} | {"float32": "float", "float64": "double"}

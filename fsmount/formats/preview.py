@@ -7,11 +7,8 @@ import numpy as np
 
 from fsmount.formats import limits, png
 from fsmount.formats.layout import Generated, Layout, NotOfferedError
-from fsmount.store.arrays import cf
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array, Box, Channel, Role, cf
 from fsmount.store.arrays.casts import NUMBER_KINDS
-from fsmount.store.arrays.description import Channel, Role
-from fsmount.store.arrays.selection import Box
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
 
@@ -101,9 +98,8 @@ def _centre(array: Array, shown: list[int], edge: int) -> _Sample:
 
 def _draw(array: Array, sample: _Sample) -> np.ndarray:
     """Rows, columns, and one or three bytes."""
-    values = np.moveaxis(
-        sample.array.read(sample.selection), sample.shown, range(len(sample.shown))
-    )
+    read = sample.array.read(sample.selection)
+    values = np.moveaxis(read, sample.shown, range(len(sample.shown)))
     values = values.reshape(*sample.lengths[:2], -1)
     description = array.description
     if description.is_label:

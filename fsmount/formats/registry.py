@@ -11,7 +11,7 @@ from fsmount.formats.netcdf import file as netcdf
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
 from fsmount.formats.tiff import imagej, ome_tiff
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 
 if TYPE_CHECKING:
     from fsmount.formats.tables.base import Renderer

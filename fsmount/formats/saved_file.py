@@ -10,10 +10,9 @@ import numpy as np
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.layout import Layout, Literal, Pixels
 from fsmount.formats.spool import Spool
-from fsmount.store.arrays.array import Array, Patch, Staging
+from fsmount.store.arrays import Array, Axis, Patch, everything
+from fsmount.store.arrays.array import Staging
 from fsmount.store.arrays.casts import exact_cast, holds
-from fsmount.store.arrays.description import Axis
-from fsmount.store.arrays.selection import everything
 from fsmount.store.arrays.views.values import ValueView
 
 _MOST_HEADER_BYTES = 4 << 20

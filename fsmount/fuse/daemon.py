@@ -66,9 +66,8 @@ class Daemon:
                 self.log_path, to_terminal=foreground, debug=options.debug
             )
             root = Root(self._title, self._open_top(), self._engine.workers)
-            self._files: Filesystem = Filesystem(
-                root, options, self._engine, self.status, self._saving
-            )
+            self._files: Filesystem
+            self._files = Filesystem(root, options, self._engine, self.status, self._saving)
             self._operations = kernel.Operations(self._files)
             self._attach()
         except BaseException:

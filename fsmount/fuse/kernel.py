@@ -145,9 +145,8 @@ class Operations(pyfuse3.Operations):
         # The kernel sends a folder's lookups in turn, so this one may have waited for that stall.
         share = _SECOND_TRY_SHARE if parent_number in self._stalled_folders else 1.0
         try:
-            entry = await self._call(
-                self._files.lookup, parent, os.fsdecode(name), ctx.pid, share=share
-            )
+            text = os.fsdecode(name)
+            entry = await self._call(self._files.lookup, parent, text, ctx.pid, share=share)
         except engine_errors.StalledError:
             self._stalled_folders.note(parent_number)
             raise
@@ -198,9 +197,8 @@ class Operations(pyfuse3.Operations):
 
     @_guarded
     async def open(self, number: int, flags: int, ctx: Any) -> pyfuse3.FileInfo:
-        return self._register(
-            await self._call(self._files.open, self._inodes[number], flags, ctx.pid)
-        )
+        handle = await self._call(self._files.open, self._inodes[number], flags, ctx.pid)
+        return self._register(handle)
 
     @_guarded
     async def read(self, number: int, offset: int, size: int) -> Any:
@@ -233,9 +231,8 @@ class Operations(pyfuse3.Operations):
     async def create(
         self, parent: int, name: bytes, mode: int, flags: int, ctx: Any
     ) -> tuple[pyfuse3.FileInfo, pyfuse3.EntryAttributes]:
-        handle, attributes = await self._call(
-            self._files.create, self._inodes[parent], os.fsdecode(name), flags, ctx.pid
-        )
+        place = self._inodes[parent], os.fsdecode(name)
+        handle, attributes = await self._call(self._files.create, *place, flags, ctx.pid)
         return self._register(handle), self._convert(attributes)
 
     @_guarded
@@ -296,9 +293,8 @@ class Operations(pyfuse3.Operations):
         stats = pyfuse3.StatvfsData()
         stats.f_bsize = stats.f_frsize = 4096
         stats.f_blocks = stats.f_files = 1 << 38
-        stats.f_bfree = stats.f_bavail = stats.f_ffree = stats.f_favail = (
-            stats.f_blocks if self._options.can_write else 0
-        )
+        free = stats.f_blocks if self._options.can_write else 0
+        stats.f_bfree = stats.f_bavail = stats.f_ffree = stats.f_favail = free
         stats.f_namemax = 255
         return stats
 

@@ -112,9 +112,8 @@ def detach(point: Path, *, lazy: bool = False, force: bool = False) -> None:
         command = ["umount", "--internal-only", "--no-canonicalize", "-fl" if lazy else "-f"]
     else:
         command = ["fusermount3", "-uz" if lazy else "-u"]
-    result = subprocess.run(
-        [*command, "--", point], capture_output=True, text=True, errors="replace", check=False
-    )
+    command += ["--", str(point)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         raise UsageError(f"cannot unmount {point}: {result.stderr.rpartition(': ')[2].strip()}")
 

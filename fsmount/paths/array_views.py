@@ -7,10 +7,8 @@ import numpy as np
 
 from fsmount import names
 from fsmount.paths.coordinate_views import positions_at
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array, Axis, Indices, Role
 from fsmount.store.arrays.casts import INTEGER_TYPES
-from fsmount.store.arrays.description import Axis, Role
-from fsmount.store.arrays.selection import Indices
 from fsmount.store.arrays.views import index, reduce, values
 from fsmount.store.errors import ViewError
 

@@ -7,7 +7,7 @@ from typing import Protocol, Self, TypeVar
 from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError
 from fsmount.paths.array_views import apply_view
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.blob import Blob
 from fsmount.store.catalog import Catalog
 from fsmount.store.errors import ViewError

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from fsmount import names
-from fsmount.store.arrays import cf
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.description import Axis
-from fsmount.store.arrays.selection import Indices, everything, simplify
+from fsmount.store.arrays import Array, Axis, Indices, cf, everything
+from fsmount.store.arrays.selection import simplify
 from fsmount.store.arrays.views import values
 from fsmount.store.conventions import cf_times as times
 from fsmount.store.errors import ViewError

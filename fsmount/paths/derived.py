@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fsmount.config.recipes import Recipe
 from fsmount.errors import UsageError
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.views import computed, mosaic
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import Engine
@@ -33,9 +33,8 @@ class Deriver:
         if kind == "overlay":
             return mosaic.overlay(inputs, get("offsets"), get("fill_value"))
         with self._loading:
-            function, key = self._loaded = self._loaded or _load(
-                get(kind, ""), get("arguments", {})
-            )
+            self._loaded = self._loaded or _load(get(kind, ""), get("arguments", {}))
+            function, key = self._loaded
         name = os.path.basename(get(kind, ""))
         if inputs:
             settings = get("halo", {}), get("dtype"), get("chunks")

@@ -8,7 +8,7 @@ from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError, UsageError
 from fsmount.paths.base import ArrayPath, DatasetPath, Source, UnreadablePath
 from fsmount.paths.variables import VariablesPath
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.blob import Blob
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.conventions.ome.members import LABELS, takes_labels

@@ -57,9 +57,8 @@ class Writer:
         with contextlib.suppress(OSError):
             for info in Path(f"/proc/{self.pid}/fdinfo").iterdir():
                 with contextlib.suppress(OSError, KeyError):
-                    fields = dict(
-                        line.partition(":\t")[::2] for line in info.read_text().split("\n")
-                    )
+                    lines = info.read_text().split("\n")
+                    fields = dict(line.partition(":\t")[::2] for line in lines)
                     can_write = int(fields["flags"], 8) & os.O_ACCMODE != os.O_RDONLY
                     is_alike = can_write and fields["ino"] == str(inode_number)
                     if is_alike and self._is_our_mount(fields["mnt_id"]):

@@ -39,14 +39,11 @@ class DatasetFolder(Folder):
     def entries(self) -> Iterator[tuple[str, Node]]:
         members = self.path.members()
         yield from (entry for entry in self.own.entries() if entry[0] not in members)
-        yield from (
-            (name, plain_file(blob) if blob else Folder()) for name, blob in members.items()
-        )
+        for name, blob in members.items():
+            yield name, plain_file(blob) if blob else Folder()
 
     def child(self, name: str) -> Node:
-        finders = (
-            (self.own.find, self.member) if self.own.hides_members else (self.member, self.own.find)
-        )
+        finders = [self.member, self.own.find][:: -1 if self.own.hides_members else 1]
         for find in (*finders, self._alias):
             if node := find(name):
                 return node
@@ -125,9 +122,8 @@ def _contents_of(path: DatasetPath) -> Contents:
         return VariablesContents(path)
     if isinstance(path, UnreadablePath):
         info = json_file({"error": path.reason}, path.modified_ns)
-        return FixedContents(
-            {"info.json": info}, {"kind": "unreadable dataset", "reason": path.reason}
-        )
+        facts = {"kind": "unreadable dataset", "reason": path.reason}
+        return FixedContents({"info.json": info}, facts)
     if isinstance(path, MountFilePath):
         readme = text_file(introduce_datasets([*path.entries.values()]), path.modified_ns)
         return FixedContents({README: readme}, {"kind": "mount file", "datasets": [*path.entries]})

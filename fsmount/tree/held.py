@@ -73,9 +73,8 @@ class Handle:
         self._is_direct = bool(flags & os.O_DIRECT)
         self._asked_at: dict[int, float] = {}
         """By offset, for reads that could not be answered at once and will come again."""
-        self.keeps_pages = (
-            inode.pages_true_at >= pages_valid_since and not inode.opens_dropping_pages
-        )
+        are_true = inode.pages_true_at >= pages_valid_since
+        self.keeps_pages = are_true and not inode.opens_dropping_pages
         self._is_dropping_pages = not self.keeps_pages
         if self._is_dropping_pages:
             inode.pages_true_at = math.inf

@@ -12,8 +12,7 @@ from fsmount.config.mount_file import DatasetEntry
 from fsmount.names import escape
 from fsmount.paths.base import ArrayPath, DatasetPath
 from fsmount.paths.stored import GroupPath
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.description import Axis, Role
+from fsmount.store.arrays import Array, Axis, Role
 from fsmount.store.errors import EngineError
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.runtime.workers import Workers
@@ -54,9 +53,8 @@ class Readme:
 
     def text(self, top: DatasetPath) -> str:
         first_wait = min(_MOST_SECONDS_EXPLORING, current_job().patience / 6)
-        arrays, is_complete = _explore(
-            top, self._workers, _MOST_SECONDS_EXPLORING_AGAIN if self._last else first_wait
-        )
+        seconds = _MOST_SECONDS_EXPLORING_AGAIN if self._last else first_wait
+        arrays, is_complete = _explore(top, self._workers, seconds)
         if is_complete or not self._last:
             self._last = _introduce(self._title, arrays)
         return self._last

@@ -1,1 +1,7 @@
-"""Arrays: their descriptions, selections and chunk grids, and the views over them."""
+"""Arrays, their chunk grids and views. The layers above take the main types from here."""
+
+from fsmount.store.arrays.array import Array, Cost, Origin, Patch
+from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays.description import Axis, Channel, Description, Role
+from fsmount.store.arrays.selection import Box, Indices, Selection, everything, shape_of
+from fsmount.store.arrays.stored import StoredArray

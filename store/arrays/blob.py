@@ -15,11 +15,9 @@ class Blob(ChunkedArray):
 
     def __init__(self, engine: Engine, store: KeyValueStore, key: str, stat: Stat) -> None:
         location = store.location(key)
-        super().__init__(
-            Description((Axis("byte", stat.size, Role.SPACE, MIB),), np.dtype(np.uint8)),
-            Origin(engine, frozenset({location}), store.is_remote, stat.modified_ns),
-            derive_key(location, stat),
-        )
+        description = Description((Axis("byte", stat.size, Role.SPACE, MIB),), np.dtype(np.uint8))
+        origin = Origin(engine, frozenset({location}), store.is_remote, stat.modified_ns)
+        super().__init__(description, origin, derive_key(location, stat))
         self._store, self._object_key, self._stat = store, key, stat
 
     def load_chunk(self, index: ChunkIndex) -> np.ndarray:

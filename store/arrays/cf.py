@@ -2,7 +2,7 @@
 
 import base64
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -72,9 +72,7 @@ def is_missing(values: np.ndarray, missing: Any) -> np.ndarray | None:
 def without(description: Description, untrue: Iterable[str], **changes: Any) -> Description:
     """`description` minus the attributes, and any display ranges, that a view made untrue."""
     dropped = set(untrue)
-    attributes: Mapping[str, Any] = {
-        name: value for name, value in description.attributes.items() if name not in dropped
-    }
+    attributes = {name: v for name, v in description.attributes.items() if name not in dropped}
     if dropped.issuperset(MISSING):
         changes.setdefault("missing_value", None)
     axes = changes.pop("axes", description.axes)

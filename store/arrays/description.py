@@ -176,10 +176,8 @@ def make_axes(
             name = customary[position - rank] if rank - position <= len(customary) else None
             name = None if name in given else name
         chosen.append(name if name and name not in chosen else f"d{position}")
-    return tuple(
-        Axis(name, size, role_of(name), chunk)
-        for name, size, chunk in zip(chosen, shape, chunks, strict=True)
-    )
+    sides = zip(chosen, shape, chunks, strict=True)
+    return tuple(Axis(name, size, role_of(name), chunk) for name, size, chunk in sides)
 
 
 def check_limits(shape: Sequence[int], chunks: Sequence[int], itemsize: int) -> None:

@@ -72,7 +72,6 @@ class CoordinateVariable:
         """Each block's mean, as in xarray's `coarsen`. Only numbers have one."""
         if self.array.dtype.kind not in "iuf":
             return None
-        array = (
-            self.array if self.array.dtype.kind == "f" else values.cast(self.array, values.FLOAT64)
-        )
+        is_float = self.array.dtype.kind == "f"
+        array = self.array if is_float else values.cast(self.array, values.FLOAT64)
         return CoordinateVariable(reduce.downsample(array, [factor], "mean"))

@@ -37,8 +37,7 @@ def period(text: str, units: str, calendar: str) -> tuple[Fraction, Fraction]:
         elapsed = epoch.replace(**dict(zip(_FIELDS, parts, strict=True)), microsecond=0) - epoch
     except (ValueError, TypeError, OverflowError) as error:
         raise ViewError(f"{text} in the {calendar} calendar: {error}") from None
-    start = Fraction(elapsed // datetime.timedelta(microseconds=1), 10**6) + Fraction(
-        f"0.{decimals}0"
-    )
+    seconds = Fraction(elapsed // datetime.timedelta(microseconds=1), 10**6)
+    start = seconds + Fraction(f"0.{decimals}0")
     length = Fraction(_SECONDS_BY_LENGTH[len(whole)], 10 ** len(decimals))
     return start / Fraction(str(unit)), (start + length) / Fraction(str(unit))

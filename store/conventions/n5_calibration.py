@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays.description import Axis, Description, Role, make_axes
+from fsmount.store.arrays import Axis, Description, Role
+from fsmount.store.arrays.description import make_axes
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions import fields
 from fsmount.store.conventions.ome.image import Image
@@ -117,11 +118,10 @@ def _scaled(
             units = _units([named[0] if a.role is Role.SPACE else None for a in axes[::-1]], rank)
         if name == "resolution" and isinstance(offset := attributes.get("offset"), list):
             offsets = fields.numbers(_for_each_axis(offset, rank, 0), "offset", rank)
+    sides = zip(axes[::-1], sizes, offsets, factors, units, strict=True)
     return tuple(
         replace(axis, scale=size * factor, origin=offset + size * (factor - 1) / 2, unit=unit)
-        for axis, size, offset, factor, unit in zip(
-            axes[::-1], sizes, offsets, factors, units, strict=True
-        )
+        for axis, size, offset, factor, unit in sides
     )[::-1]
 
 

@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fsmount.store.arrays import cf
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.description import Axis, Description, Role
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import Array, Axis, Description, Role, StoredArray, cf
 from fsmount.store.arrays.variables import CoordinateVariable, Variables
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.cf_times import counts_time
@@ -106,9 +103,8 @@ def _gather(catalog: Catalog, path: str, group: Group) -> Variables | None:
         return None  # one name for several sizes, as in a pyramid
     found = {axis.name: axis.coordinate.array for axis in axes if axis.coordinate} | found
     modified_ns = max(group.modified_ns, *(array.origin.modified_ns for array in found.values()))
-    return Variables(
-        dict(sorted(found.items())), group.attributes, modified_ns, tuple(sorted(notes))
-    )
+    arrays = dict(sorted(found.items()))
+    return Variables(arrays, group.attributes, modified_ns, tuple(sorted(notes)))
 
 
 def _children(catalog: Catalog, path: str, group: Group) -> set[str]:

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array, Axis, Description, Role
 from fsmount.store.arrays.blocks import Extents
 from fsmount.store.arrays.casts import converted
-from fsmount.store.arrays.description import Axis, Description, Role
 from fsmount.store.arrays.views import index
 from fsmount.store.errors import ViewError
 

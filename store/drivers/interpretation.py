@@ -7,12 +7,9 @@ import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fsmount.store.arrays import cf
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.description import Description
+from fsmount.store.arrays import Array, Description, StoredArray, cf
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.multiscale.pyramid import Level
-from fsmount.store.arrays.stored import StoredArray
 from fsmount.store.arrays.views import index, values
 from fsmount.store.catalog import Catalog, Dataset
 from fsmount.store.conventions import xarray

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.catalog import Catalog, Dataset, Probe
 from fsmount.store.drivers.blueprint import Blueprint, Choices
 from fsmount.store.drivers.interpretation import interpret

@@ -45,16 +45,12 @@ class CachedStore(Layer):
         self._scope = [below.settings, secrets, sorted(options.missing)]
         self._doubts: dict[str, _Sighting] = {}
         self._doubts_lock = threading.Lock()
-        self._count(
-            disk_cache_hits=0, disk_cache_misses=0, disk_cache_bytes_read=0, disk_cache_failures=0
-        )
+        for count in ("hits", "misses", "bytes_read", "failures"):
+            self.traffic[f"disk_cache_{count}"] += 0  # so that status shows it from the start
         size = DEFAULT_SIZE if options.cache_size is None else options.cache_size
         self.traffic["disk_cache_size"] = size
-        self._disk = DiskCache(
-            options.cache_dir or default_folder(),
-            size,
-            on_failure=lambda: self._count(disk_cache_failures=1),
-        )
+        folder = options.cache_dir or default_folder()
+        self._disk = DiskCache(folder, size, on_failure=lambda: self._count(disk_cache_failures=1))
 
     def allow_writes(self, *, single_writer: bool) -> None:
         """From now on every version is asked for, so that no commit rests on a stale one."""

@@ -90,6 +90,5 @@ class FsspecStore(KeyValueStore):
 def _stat_of(details: dict[str, Any]) -> Stat:
     moment = next((details[name] for name in _TIME_FIELDS if details.get(name)), 0)
     seconds = moment.timestamp() if isinstance(moment, datetime) else moment
-    return Stat(
-        details["size"], None, int(seconds * 1e9) if isinstance(seconds, int | float) else 0
-    )
+    modified_ns = int(seconds * 1e9) if isinstance(seconds, int | float) else 0
+    return Stat(details["size"], None, modified_ns)

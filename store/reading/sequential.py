@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array, is_uniform
-from fsmount.store.arrays.selection import boxes_of_run, overlaps_of, shape_of
+from fsmount.store.arrays import Array, shape_of
+from fsmount.store.arrays.array import is_uniform
+from fsmount.store.arrays.selection import boxes_of_run, overlaps_of
 from fsmount.store.errors import EngineError
 from fsmount.store.reading.tiles import TileGrid, TileIndex
 from fsmount.store.runtime.cache import Keep
@@ -163,9 +164,8 @@ class SequentialReader:
                 values = self.array.read(self._grid.box(index))
                 return values if is_uniform(values) else np.require(values, requirements="C")
 
-        return self._engine.cache.get(
-            self._key(index), assemble, not_before=self.array.not_before(), keep=Keep.OR_SPILL
-        )
+        key, not_before = self._key(index), self.array.not_before()
+        return self._engine.cache.get(key, assemble, not_before=not_before, keep=Keep.OR_SPILL)
 
     def _key(self, index: TileIndex) -> tuple[str, TileIndex]:
         return self._grid.key, index

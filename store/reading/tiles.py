@@ -8,8 +8,8 @@ A remote or computed array keeps small tiles, so that one slow chunk holds up li
 
 import math
 
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.selection import Box, Overlap, cell_range, split_axis
+from fsmount.store.arrays import Array, Box
+from fsmount.store.arrays.selection import Overlap, cell_range, split_axis
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
 
@@ -37,9 +37,8 @@ class TileGrid:
         room = max(1, min(target // cell_weight, _MOST_CHUNKS_PER_TILE))
         self.is_cheap = cell_weight <= 2 * cell_bytes
         """Whether a tile is little more than a copy of its chunks."""
-        thick = next(
-            (n for n, axis in enumerate(axes) if min(axis.chunk, axis.size) > 1), len(axes)
-        )
+        thick_axes = (n for n, axis in enumerate(axes) if min(axis.chunk, axis.size) > 1)
+        thick = next(thick_axes, len(axes))
         slab_cells = math.prod(axis.chunk_count for axis in axes[thick + 1 :])
         self.is_slab = (
             self.is_cheap
@@ -59,10 +58,8 @@ class TileGrid:
         """Two routes to one view can estimate its chunk grid differently."""
         self.weight = max(cells * cell_bytes, min(cells * cell_weight, target))
         """Roughly the memory that making one tile takes."""
-        self._counts = [
-            -(-(size + offset) // extent)
-            for size, offset, extent in zip(self._shape, self._offsets, self._extents, strict=True)
-        ]
+        grid = zip(self._shape, self._offsets, self._extents, strict=True)
+        self._counts = [-(-(size + offset) // extent) for size, offset, extent in grid]
         self.count = math.prod(self._counts)
         self._strides = [math.prod(self._shape[axis + 1 :]) for axis in range(len(axes))]
         sides = [min(pair) for pair in zip(self._extents, self._shape, strict=True)]

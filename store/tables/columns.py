@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
-from fsmount.store.arrays.description import Axis, Description, Role, make_axes
+from fsmount.store.arrays import Axis, ChunkIndex, Description, Role
+from fsmount.store.arrays.chunked import ChunkedArray
+from fsmount.store.arrays.description import make_axes
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
@@ -54,11 +55,8 @@ class _RowArray(ChunkedArray):
         typical = table.stored.largest_group_rows
         rows = Axis("row", table.row_count, Role.ROW, -(-typical // -(-typical // most)))
         storage = {"format": "parquet", "column": name, "type": str(table.field(name).type)}
-        super().__init__(
-            Description((rows, *inner), dtype, storage=storage),
-            table.origin,
-            derive_key(table.key, name, type(self).__name__),
-        )
+        key = derive_key(table.key, name, type(self).__name__)
+        super().__init__(Description((rows, *inner), dtype, storage=storage), table.origin, key)
         self._table, self._name, self._form = table, name, form
 
     @property
@@ -80,9 +78,8 @@ class _RowArray(ChunkedArray):
 class ColumnArray(_RowArray):
     def __init__(self, table: Table, name: str, form: Form) -> None:
         if form.needs_mask and not form.fits_float64:
-            raise NoArrayError(
-                f"it has nulls, and float64 cannot hold its other {form.dtype} values exactly"
-            )
+            reason = f"it has nulls, and float64 cannot hold its other {form.dtype} values exactly"
+            raise NoArrayError(reason)
         dtype = np.dtype(np.float64) if form.needs_mask else form.dtype
         super().__init__(table, name, form, _inner_axes(form), dtype)
 
@@ -181,9 +178,8 @@ def _form_of_cells(table: Table, name: str, list_shape: tuple[int, ...]) -> Form
                 raise NoArrayError(f"a cell cannot be decoded: {error}") from None
             form = form or Form(list_shape, shape, dtype, cells.sniff(cell))
             if (shape, dtype) != (form.cell_shape, form.dtype):
-                raise NoArrayError(
-                    f"its cells differ: {form.dtype} {form.cell_shape} and {dtype} {shape}"
-                )
+                forms = f"{form.dtype} {form.cell_shape} and {dtype} {shape}"
+                raise NoArrayError(f"its cells differ: {forms}")
     if form is None:
         raise NoArrayError("it has no values to take a shape from")
     if not form.dtype.itemsize:

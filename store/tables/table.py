@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from fsmount.store.arrays.array import Origin
+from fsmount.store.arrays import Origin
 from fsmount.store.errors import ViewError
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.workers import CORES

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays.description import Axis
+from fsmount.store.arrays import Axis
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.multiscale.pyramid import Level, steps_between
 from fsmount.store.arrays.views import index

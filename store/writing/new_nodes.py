@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fsmount.store.arrays.description import Axis
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import Axis, StoredArray
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr.documents import (
     Documents,

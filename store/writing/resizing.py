@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array, Patch
+from fsmount.store.arrays import Array, Box, Patch, StoredArray, everything, shape_of
 from fsmount.store.arrays.description import check_limits
-from fsmount.store.arrays.selection import Box, everything, shape_of
-from fsmount.store.arrays.stored import StoredArray
 from fsmount.store.arrays.views.index import IndexView
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.registry import DRIVERS

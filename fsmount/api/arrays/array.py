@@ -19,12 +19,12 @@ from fsmount.api.per_process import PerProcess
 from fsmount.names import split_view
 from fsmount.paths.array_views import apply_view
 from fsmount.paths.base import ArrayPath, DatasetPath
+from fsmount.store.arrays import Box, everything
 from fsmount.store.arrays import array as engine
 from fsmount.store.arrays.blocks import as_slices, spans_of_blocks
 from fsmount.store.arrays.casts import as_values
 from fsmount.store.arrays.chunked import ChunkedArray
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
-from fsmount.store.arrays.selection import Box, everything
 from fsmount.store.arrays.views import index, numpy_index
 from fsmount.store.arrays.views.points import Points
 from fsmount.store.arrays.views.reduce import ReducedView

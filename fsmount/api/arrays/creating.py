@@ -14,8 +14,8 @@ from fsmount.api import session
 from fsmount.api.addresses import Address, open_destination
 from fsmount.api.arrays.array import Array, array_at, sizes
 from fsmount.api.errors import UsageError
+from fsmount.store.arrays import Axis
 from fsmount.store.arrays.blocks import Extents
-from fsmount.store.arrays.description import Axis
 from fsmount.store.arrays.views import computed
 from fsmount.store.drivers.blueprint import Choices
 from fsmount.store.drivers.registry import driver_to_create
@@ -57,9 +57,8 @@ def create(
         driver = driver_to_create(format, address.source)
         arranged = driver.arrange(blank)
         if (names := arranged.description.names) != description.names:
-            raise UsageError(
-                f"{address}: in that format, give the axes {', '.join(names)}, in order"
-            )
+            order = ", ".join(names)
+            raise UsageError(f"{address}: in that format, give the axes {order}, in order")
         blueprint = driver.create(arranged, choices)
         store = open_destination(address)
         store.allow_writes(single_writer=address.options.single_writer)

@@ -13,8 +13,8 @@ from fsmount.api.arrays.creating import ChunkSizes, extents_of
 from fsmount.api.errors import UsageError, public_errors
 from fsmount.api.per_process import PerProcess
 from fsmount.config.options import Options
+from fsmount.store.arrays import Description
 from fsmount.store.arrays import array as engine
-from fsmount.store.arrays.description import Description
 from fsmount.store.arrays.views import computed as views
 from fsmount.store.arrays.views import mosaic
 
@@ -50,9 +50,8 @@ def computed(
     name = _name_of(function)
     with public_errors(name):
         given = session.parse_keywords(options)
-        description = views.describe(
-            sizes(shape, "shape"), dtype, axes, extents_of(chunks, "chunks")
-        )
+        extents = extents_of(chunks, "chunks")
+        description = views.describe(sizes(shape, "shape"), dtype, axes, extents)
     handle = PerProcess(_from_nothing, given, function, name, uuid.uuid4().hex, description)
     session.opened(handle, name)
     return Array(handle, name)

@@ -11,10 +11,9 @@ import numpy as np
 
 from fsmount.api import futures, session
 from fsmount.api.errors import UsageError
-from fsmount.store.arrays.array import Array, Patch
+from fsmount.store.arrays import Array, Box, Patch
 from fsmount.store.arrays.blocks import blocks
 from fsmount.store.arrays.casts import converted
-from fsmount.store.arrays.selection import Box
 from fsmount.store.location import Location
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.writing.transactions.transaction import Transaction

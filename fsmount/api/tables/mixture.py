@@ -39,9 +39,8 @@ class Mixture(RowSource):
         ]
         step = max(1, min(_MOST_PIECE_ROWS, BLOCK_BYTES // self._bytes_per_row()))
         for start in range(rows.start, rows.stop, step):
-            edges = np.array(
-                [self._counts(n) for n in range(start, min(start + step, rows.stop) + 1)]
-            )
+            end = min(start + step, rows.stop)
+            edges = np.array([self._counts(n) for n in range(start, end + 1)])
             taken = [
                 cursor.take(range(first, stop)).select(self._names)
                 for cursor, first, stop in zip(cursors, edges[0], edges[-1], strict=True)

@@ -10,16 +10,10 @@ from fsmount.api.addresses import Address
 from fsmount.api.errors import UsageError
 from fsmount.api.per_process import PerProcess
 from fsmount.api.tables.pinning import pin
+from fsmount.api.training import values
 from fsmount.api.training.feed import Pieces, ahead
 from fsmount.api.training.rows import RowSource
-from fsmount.api.training.values import (
-    Batch,
-    Row,
-    as_batch,
-    as_rows,
-    decode_columns,
-    encoded_columns,
-)
+from fsmount.api.training.values import Batch, Row, decode_columns, encoded_columns
 from fsmount.names import split_view
 from fsmount.paths.base import DatasetPath
 from fsmount.paths.table_views import apply_view
@@ -76,9 +70,8 @@ class Table(RowSource):
 
     def to_arrow(self) -> pa.Table:
         """All the rows in memory, with nothing decoded."""
-        return pa.concat_tables(
-            [self.schema.empty_table(), *self._pieces(None, 0, range(len(self)))]
-        )
+        pieces = self._pieces(None, 0, range(len(self)))
+        return pa.concat_tables([self.schema.empty_table(), *pieces])
 
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> Batch: ...
@@ -89,14 +82,16 @@ class Table(RowSource):
     def __getitem__(self, index: Any) -> Row | Batch:
         """A row by its number; a batch by a slice or a list of numbers."""
         if isinstance(index, slice):
-            return as_batch(self._take(np.arange(*index.indices(len(self)))))
+            return values.as_batch(self._take(np.arange(*index.indices(len(self)))))
         if isinstance(index, str | tuple):
             raise UsageError("a table's index is a row; for columns, use a view such as cols_a+b")
-        return as_batch(self._take(index)) if np.ndim(index) else self.__getitems__([index])[0]
+        return (
+            values.as_batch(self._take(index)) if np.ndim(index) else self.__getitems__([index])[0]
+        )
 
     def __getitems__(self, rows: Sequence[int]) -> list[Row]:
         """PyTorch's DataLoader fetches a sampler's batch with this."""
-        return as_rows(self._take(rows))
+        return values.as_rows(self._take(rows))
 
     def _take(self, rows: Sequence[int] | np.ndarray) -> dict[str, Any]:
         numbers, count = np.asarray(rows), len(self)

@@ -48,9 +48,8 @@ def write_table(
     most_rows = MOST_BLOCK_ROWS if group_rows is None else whole_number("group_rows", group_rows, 1)
     address = Address.parse(destination, "", options)
     store = address.run(lambda: open_destination(address))
-    exists = _check_destination(
-        address, address.run(lambda: require_listing(store, "")), columns, append
-    )
+    listing = address.run(lambda: require_listing(store, ""))
+    exists = _check_destination(address, listing, columns, append)
     declared = dump_schema({name: c.declared for name, c in columns.items()})
     arrow_schema = pa.schema([c.field for c in columns.values()], {SCHEMA_KEY: declared})
 

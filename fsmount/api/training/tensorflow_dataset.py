@@ -25,9 +25,8 @@ def make_dataset(feed: Feed) -> Any:
             for name, values in batch.items():
                 # TensorFlow would cast a column of another type without a word.
                 if (spec := _spec(values)) != signature.get(name):
-                    raise UsageError(
-                        f"column {name!r} was {signature.get(name)}, but is now {spec}"
-                    )
+                    earlier = signature.get(name)
+                    raise UsageError(f"column {name!r} was {earlier}, but is now {spec}")
             yield batch
 
     dataset = tf.data.Dataset.from_generator(one_epoch, output_signature=signature)

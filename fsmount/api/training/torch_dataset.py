@@ -83,9 +83,8 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         """Have the next pass give the rest of that epoch, with any number of workers."""
         for name, value in {"version": CHECKPOINT_VERSION, **self._settings()}.items():
             if checkpoint.get(name) != value:
-                raise UsageError(
-                    f"the checkpoint has {name} {checkpoint.get(name)}, but the dataset has {value}"
-                )
+                saved = checkpoint.get(name)
+                raise UsageError(f"the checkpoint has {name} {saved}, but the dataset has {value}")
         least = {"epoch": 0, "batches": 0, "lanes": 1}
         place = [whole_number(name, checkpoint.get(name), least[name]) for name in least]
         if place[_SKIPPED] > len(self):

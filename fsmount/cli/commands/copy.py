@@ -65,10 +65,7 @@ def copy(
         with progress_bar() as bar:
             update = functools.partial(bar.update, bar.add_task("copying", total=None))
             copying.copy(
-                opened,
-                target,
-                progress=lambda done, total: update(completed=done, total=total),
-                **how,
+                opened, target, progress=lambda done, n: update(completed=done, total=n), **how
             )
     except (errors.Error, ImportError) as error:
         raise UsageError(str(error).replace("; overwrite ", "; --overwrite ")) from None

@@ -14,11 +14,8 @@ class _ListingMountOptions(click.Command):
 
 def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
     earlier, comma, start = typed.rpartition(",")
-    return [
-        CompletionItem(earlier + comma + name + ("" if is_flag(name) else "="))
-        for name in SPECS
-        if name.startswith(start)
-    ]
+    spelt = (name if is_flag(name) else f"{name}=" for name in SPECS if name.startswith(start))
+    return [CompletionItem(earlier + comma + option) for option in spelt]
 
 
 @click.command(cls=_ListingMountOptions)

@@ -17,9 +17,8 @@ def setup(user: bool, undo: bool) -> None:
     again after moving or upgrading fsmount.
     """
     if not user and os.geteuid() != 0:
-        raise UsageError(
-            f"this needs root: run sudo {sys.executable} -m fsmount setup, or add --user"
-        )
+        command = f"sudo {sys.executable} -m fsmount setup"
+        raise UsageError(f"this needs root: run {command}, or add --user")
     files = list(installation.user_files() if user else installation.system_files())
     if undo:
         for file in files:

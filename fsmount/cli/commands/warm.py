@@ -50,9 +50,8 @@ def warm(path: str) -> None:
     )
     needed, room = used["bytes_read"] + used["disk_cache_bytes_read"], after["disk_cache_size"]
     if "disk_cache_size" in after and needed > room:
-        _warn(
-            f"that took {spell_size(needed)}, so not all of it fits cache_size={spell_size(room)}"
-        )
+        limit = f"cache_size={spell_size(room)}"
+        _warn(f"that took {spell_size(needed)}, so not all of it fits {limit}")
     elif used["disk_cache_failures"]:
         _warn(f"some entries were damaged or could not be kept; see fsmount status {point}")
 

@@ -35,9 +35,8 @@ def simulate() -> Organoid:
     is_inside = nearest <= _CELL_REACH
     photons = np.full((2, *SHAPE), 4, np.float32)
     photons[0, near] += 260 * brightness[0, cell] / (1 + (nearest / _NUCLEUS_RADIUS) ** 10)
-    photons[1, near] += 10 * is_inside + 200 * brightness[1, cell] * np.exp(
-        -((to_membrane / _MEMBRANE_WIDTH) ** 2)
-    )
+    membrane = np.exp(-((to_membrane / _MEMBRANE_WIDTH) ** 2))
+    photons[1, near] += 10 * is_inside + 200 * brightness[1, cell] * membrane
     photons += np.sqrt(photons) * random.standard_normal(photons.shape, np.float32)
     labels[near] *= is_inside
     return Organoid((_DARK_LEVEL + 10 * photons.clip(0)).astype(np.uint16), labels)

@@ -14,7 +14,7 @@ from fsmount.formats import limits
 from fsmount.formats.layout import Content, Layout, Literal, Pixels, padding, read_only, round_up
 from fsmount.formats.netcdf import model as netcdf_model
 from fsmount.formats.netcdf.model import Model, Variable
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.variables import Variables
 
 _TYPE_CODES = {"i1": 1, "S1": 2, "i2": 3, "i4": 4, "f4": 5, "f8": 6, "i8": 10, "u8": 11}
@@ -49,16 +49,12 @@ def _layout(model: Model, *, writable: Variable | None) -> Layout:
         gap = min(variable.nbytes // 4, _WIDEST_GAP) if variable.is_data else 0
         starts.append(round_up(end + gap, 8))
         values = Pixels(variable.array, big_endian=True)
-        segments += [
-            padding(starts[-1] - end),
-            values if variable is writable else read_only(values),
-        ]
+        body = values if variable is writable else read_only(values)
+        segments += [padding(starts[-1] - end), body]
         end = starts[-1] + variable.nbytes
+    others = [variable.array for variable in variables if variable is not writable]
     return Layout(
-        Literal(packer.header(model, starts)),
-        *segments,
-        padding(-end % 4),
-        also_reads=[variable.array for variable in variables if variable is not writable],
+        Literal(packer.header(model, starts)), *segments, padding(-end % 4), also_reads=others
     )
 
 
@@ -69,10 +65,8 @@ class _Packer:
     def header(self, model: Model, starts: Sequence[int]) -> bytes:
         numbers = {name: number for number, name in enumerate(model.dimensions)}
         dimensions = [self._name(name) + self._count(n) for name, n in model.dimensions.items()]
-        variables = [
-            self._variable(variable, numbers, start)
-            for variable, start in zip(model.variables, starts, strict=True)
-        ]
+        placed = zip(model.variables, starts, strict=True)
+        variables = [self._variable(variable, numbers, start) for variable, start in placed]
         return (
             b"CDF"
             + bytes([self.version])

@@ -1,6 +1,7 @@
 """Arrays in NetCDF's terms: its names, its types, coordinate variables and attributes."""
 
 import contextlib
+import functools
 import itertools
 import re
 import unicodedata
@@ -12,11 +13,9 @@ import numpy as np
 
 from fsmount.formats import attributes, limits
 from fsmount.formats.layout import NotOfferedError
-from fsmount.store.arrays import cf
-from fsmount.store.arrays.array import Array, Cost
+from fsmount.store.arrays import Array, Axis, Cost, Description, Selection, cf
 from fsmount.store.arrays.casts import exact_cast, saturating_cast
-from fsmount.store.arrays.description import Axis, Description
-from fsmount.store.arrays.selection import Selection, as_array
+from fsmount.store.arrays.selection import as_array
 from fsmount.store.arrays.variables import Variables
 from fsmount.store.arrays.views import index
 from fsmount.store.arrays.views.values import FLOAT64, ValueView, exact
@@ -171,12 +170,9 @@ def _as_characters(array: Array) -> Array:
         return array
     dtype = np.dtype(f"S{array.dtype.itemsize}")  # UTF-8 is never longer than UTF-32
     stated = {**array.description.attributes, "_Encoding": "utf-8"}
-    return ValueView(
-        array,
-        replace(array.description, dtype=dtype, attributes=stated),
-        "utf-8",
-        lambda values: np.strings.encode(values, "utf-8", "surrogatepass").astype(dtype),
-    )
+    description = replace(array.description, dtype=dtype, attributes=stated)
+    encode = functools.partial(np.strings.encode, encoding="utf-8", errors="surrogatepass")
+    return ValueView(array, description, "utf-8", lambda values: encode(values).astype(dtype))
 
 
 def _as_counts(array: Array) -> Array:

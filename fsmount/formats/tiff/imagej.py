@@ -12,7 +12,7 @@ from fsmount.formats.limits import crops
 from fsmount.formats.tiff import imagej_metadata
 from fsmount.formats.tiff.ifd import ASCII, BYTE, CLASSIC, LONG, RATIONAL, SHORT, Tags, image_tags
 from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.views.values import exact
 
 ROLE_ORDER = "TZCYXS"
@@ -79,9 +79,8 @@ def _stack_that_fits(array: Array) -> Hyperstack:
         reasons.append("ImageJ cannot count that many planes")
         views.append(crops(stack.axes("TZC"), 100))
     if reasons:
-        raise NotOfferedError(
-            "; ".join(reasons), "/".join(filter(None, [*views, cast])), listed=cast
-        )
+        view = "/".join(filter(None, [*views, cast]))
+        raise NotOfferedError("; ".join(reasons), view, listed=cast)
     return stack
 
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from fsmount.formats.hyperstack import Hyperstack
-from fsmount.store.arrays.description import Axis
+from fsmount.store.arrays import Axis
 from fsmount.store.arrays.units import microns_per, seconds_per
 
 _MOST_COMPOSITE_CHANNELS = 7

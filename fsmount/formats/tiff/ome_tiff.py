@@ -16,7 +16,7 @@ from fsmount.formats.layout import Content, Layout, NotOfferedError, padding, ro
 from fsmount.formats.tiff import ifd, ome_xml, pyramid
 from fsmount.formats.tiff.ifd import ASCII, IFD8, LONG, LONG8, RATIONAL, SHORT, Tags, TagValues
 from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH, Tiles
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 
 _TILE_OFFSETS, _TILE_BYTE_COUNTS, _SUB_IFDS = 324, 325, 330
 # A Java array of one plane's tile addresses must stay under 2 GiB.
@@ -59,14 +59,11 @@ def layout(array: Array) -> Layout:
 def _check_size(stack: Hyperstack, dtype: np.dtype) -> None:
     limits.require_lengths(stack.axes("YX"), limits.INT32_MAX, "OME-TIFF")
     if stack.planes > limits.INT32_MAX:
-        raise NotOfferedError(
-            "OME-TIFF cannot count that many planes", limits.crops(stack.axes("TZC"), 1000)
-        )
+        view = limits.crops(stack.axes("TZC"), 1000)
+        raise NotOfferedError("OME-TIFF cannot count that many planes", view)
     if Tiles(pyramid.TiffLevel(stack, stack), dtype).per_plane > _MOST_TILES_PER_PLANE:
-        raise NotOfferedError(
-            "TIFF readers cannot index that many tiles in a plane",
-            limits.crops(stack.axes("YX"), _SUGGESTED_EDGE),
-        )
+        view = limits.crops(stack.axes("YX"), _SUGGESTED_EDGE)
+        raise NotOfferedError("TIFF readers cannot index that many tiles in a plane", view)
 
 
 class _Directories:

@@ -8,8 +8,8 @@ import numpy as np
 from fsmount.formats import attributes
 from fsmount.formats.calibration import MICRONS, SECONDS, spacing_in
 from fsmount.formats.hyperstack import Hyperstack
+from fsmount.store.arrays import Channel
 from fsmount.store.arrays.casts import INTEGER_TYPES
-from fsmount.store.arrays.description import Channel
 
 PIXEL_TYPES = {name: name for name in INTEGER_TYPES if "64" not in name}
 PIXEL_TYPES |= {"float32": "float", "float64": "double"}

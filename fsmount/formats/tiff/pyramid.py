@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from fsmount.formats.hyperstack import Hyperstack
-from fsmount.store.arrays.description import Axis
-from fsmount.store.arrays.selection import Box
+from fsmount.store.arrays import Axis, Box
 from fsmount.store.arrays.views import reduce, reducers
 
 SMALLEST_EDGE = 512

@@ -18,8 +18,8 @@ from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import IncompleteError, Spool
 from fsmount.formats.tiff.imagej import ROLE_ORDER
 from fsmount.formats.tiff.saved_calibration import pixel_sizes
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.description import Axis, make_axes
+from fsmount.store.arrays import Array, Axis
+from fsmount.store.arrays.description import make_axes
 from fsmount.store.arrays.views.index import transpose
 from fsmount.store.arrays.views.values import ValueView
 from fsmount.store.errors import EngineError
@@ -65,10 +65,8 @@ class SavedTiff(SavedFile):
             raise self.wrong_shape(array)
         # Roles are unknown, or there is just one: try the order of data.tif, and the array's own.
         served = [stack.positions[role] for role in ROLE_ORDER if role in stack.positions]
-        orders = {
-            tuple(axis for axis in order if array.shape[axis] > 1)
-            for order in (served, range(len(array.shape)))
-        }
+        candidates = (served, range(len(array.shape)))
+        orders = {tuple(axis for axis in order if array.shape[axis] > 1) for order in candidates}
         sizes = [size for _, size in saved]
         fitting = [order for order in orders if [array.shape[axis] for axis in order] == sizes]
         if len(fitting) > 1:

@@ -14,7 +14,7 @@ import numpy as np
 
 from fsmount.formats.layout import Content, Generated, round_up
 from fsmount.formats.tiff.pyramid import TiffLevel
-from fsmount.store.arrays.description import Axis
+from fsmount.store.arrays import Axis
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.cache import Keep
 from fsmount.store.runtime.engine import MIB
@@ -60,9 +60,8 @@ class Tiles:
         self.size = self.count * self.stride
 
         self._array, self._dtype = stack.array, dtype
-        self._key = derive_key(
-            stack.array.key, stack.positions, level.full.array.description.axes, dtype.str
-        )
+        full_axes = level.full.array.description.axes
+        self._key = derive_key(stack.array.key, stack.positions, full_axes, dtype.str)
         self._lock = threading.Lock()
         self._run = range(0)
         """Tiles that were read one after another."""
@@ -108,11 +107,10 @@ class Tiles:
         return self._key, self.height, self.width, number
 
     def _tile(self, number: int) -> np.ndarray:
-        return self._array.engine.cache.get(
-            self._name(number),
-            lambda: self._render(number),
-            not_before=self._array.not_before(),
-            keep=Keep.OR_SPILL if self.level.block > 1 else Keep.IF_ROOM,
+        keep = Keep.OR_SPILL if self.level.block > 1 else Keep.IF_ROOM
+        render, array = functools.partial(self._render, number), self._array
+        return array.engine.cache.get(
+            self._name(number), render, not_before=array.not_before(), keep=keep
         )
 
     def _render(self, number: int) -> np.ndarray:

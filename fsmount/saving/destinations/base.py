@@ -7,7 +7,7 @@ from fsmount.formats.registry import formats_with
 from fsmount.formats.saved_file import SavedCopy
 from fsmount.formats.spool import Spool
 from fsmount.paths.base import Source
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.arrays.files import ArrayFile
 

@@ -10,8 +10,7 @@ from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
 from fsmount.paths.stored import GroupPath
 from fsmount.saving.destinations.base import Destination
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.description import Role
+from fsmount.store.arrays import Array, Role
 from fsmount.store.arrays.views import index
 from fsmount.store.location import join
 from fsmount.store.writing import new_labels, new_nodes

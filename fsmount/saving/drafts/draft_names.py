@@ -40,9 +40,8 @@ class DraftNames(Overrides):
             file = ArrayFile(draft.source, destination.array, suffix, destination.layout)
             file.identity = draft.identity
             draft.is_retired = True
-            self.put(
-                Override(override.folder, override.name, file, file.array), instead_of=override
-            )
+            saved = Override(override.folder, override.name, file, file.array)
+            self.put(saved, instead_of=override)
         else:  # compressed, or of a narrower type: only the spool has these bytes, and it ages
             seconds = min(max(draft.source.options.ttl, REOPEN_SECONDS), RENAME_SECONDS)
             override.array, override.expires_at = destination.array, time.monotonic() + seconds

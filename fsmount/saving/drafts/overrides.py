@@ -10,7 +10,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.runtime.workers import Workers, log_failure
 from fsmount.tree.held import Inode
 from fsmount.tree.nodes import File

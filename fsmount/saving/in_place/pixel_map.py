@@ -9,8 +9,8 @@ import numpy as np
 
 from fsmount.formats.layout import Layout
 from fsmount.saving.in_place.sparse import SparseBytes
-from fsmount.store.arrays.array import Patch
-from fsmount.store.arrays.selection import boxes_of_run, shape_of
+from fsmount.store.arrays import Patch, shape_of
+from fsmount.store.arrays.selection import boxes_of_run
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.writing.transactions.transaction import Transaction
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fsmount import names
 from fsmount.formats.layout import NotOfferedError
 from fsmount.paths.array_views import apply_view
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.errors import ViewError
 
 _MOST_ROUNDS = 6

@@ -11,7 +11,7 @@ from fsmount.formats import limits, preview
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.registry import formats_with, is_listed
 from fsmount.paths.base import Source
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.errors import EngineError
 from fsmount.tree.arrays.advice import view_that_fits
 from fsmount.tree.arrays.facts import fetch_cost, info, summary

@@ -5,9 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from fsmount.names import escape, spell_size
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array, everything
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
-from fsmount.store.arrays.selection import everything
 
 
 def summary(array: Array) -> dict[str, Any]:

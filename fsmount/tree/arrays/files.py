@@ -5,7 +5,7 @@ from typing import Any
 from fsmount.formats import preview
 from fsmount.formats.layout import Layout
 from fsmount.paths.base import Source
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.location import derive_key
 from fsmount.tree.arrays.facts import fetch_cost, summary
 from fsmount.tree.nodes import File
@@ -20,9 +20,8 @@ class ArrayFile(File):
         self.bypasses_page_cache = layout.bypasses_page_cache
         arrays = (array, *layout.also_reads)
         keys = [each.key for each in arrays]
-        self.identity = derive_key(
-            keys, suffix, array.description.axes, layout.size, layout.headers
-        )
+        axes = array.description.axes
+        self.identity = derive_key(keys, suffix, axes, layout.size, layout.headers)
         self.modified_ns = array.origin.modified_ns
         self.sources = frozenset().union(*(each.origin.sources for each in arrays))
 

@@ -11,7 +11,7 @@ from fsmount.formats.layout import Layout, NotOfferedError
 from fsmount.formats.tiff import imagej
 from fsmount.names import pad
 from fsmount.paths.base import Source
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.views import index
 from fsmount.store.location import derive_key
 from fsmount.tree.arrays.files import ArrayFile

@@ -38,11 +38,9 @@ class MultiscaleImage(Array):
         first = open_level(levels[0])
         self._finest = finest = first.array
         store = first.stored.store
-        origin = replace(
-            finest.origin,
-            sources=frozenset(store.location(join(path, level)) for level in levels),
-            modified_ns=max(finest.origin.modified_ns, group.modified_ns),
-        )
+        sources = frozenset(store.location(join(path, level)) for level in levels)
+        modified_ns = max(finest.origin.modified_ns, group.modified_ns)
+        origin = replace(finest.origin, sources=sources, modified_ns=modified_ns)
         super().__init__(finest.description, origin, finest.key)
 
     def read(self, selection: Selection) -> np.ndarray:

@@ -31,9 +31,8 @@ class Points(Array):
     def __init__(self, base: Array, lists: Mapping[int, np.ndarray], axes: Sequence[Axis]) -> None:
         """`lists` has, for some axes of the base, positions that broadcast to the new `axes`."""
         others = [at for at in range(len(base.shape)) if at not in lists]
-        description = replace(
-            base.description, axes=(*axes, *(base.description.axes[at] for at in others))
-        )
+        kept = (base.description.axes[at] for at in others)
+        description = replace(base.description, axes=(*axes, *kept))
         spelled = [
             (at, item.shape, hashlib.blake2b(item.tobytes()).digest()) for at, item in lists.items()
         ]

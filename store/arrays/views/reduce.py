@@ -176,9 +176,8 @@ def project(array: Array, axis: int, method: str) -> Array:
     axes[axis] = replace(axes[axis], size=1, chunk=1, chunk_offset=0, channels=None)
     dtype = _projected_dtype(array.dtype, method)
     missing = cf.missing_value(array.description.missing_value, dtype)
-    description = _describe(
-        array.description, method, axes=tuple(axes), dtype=dtype, missing_value=missing
-    )
+    changes = {"axes": tuple(axes), "dtype": dtype, "missing_value": missing}
+    description = _describe(array.description, method, **changes)
     factors = [size if other == axis else 1 for other, size in enumerate(array.shape)]
     return index.take(Memoized(ReducedView(array, factors, method, description)), axis, 0)
 

@@ -102,10 +102,8 @@ class Sum(Reducer):
         if bits < 64:
             return [_fold(np.add, values, factors, np.dtype(np.int32 if bits < 32 else np.int64))]
         values = values.astype(np.uint64 if self.dtype.kind == "u" else np.int64, copy=False)
-        return [
-            _fold(np.add, values >> 32, factors, np.dtype(np.int64)),
-            _fold(np.add, values & 0xFFFFFFFF, factors, np.dtype(np.int64)),
-        ]
+        halves = values >> 32, values & 0xFFFFFFFF
+        return [_fold(np.add, half, factors, np.dtype(np.int64)) for half in halves]
 
     def conclude(self, counts: np.ndarray, *state: np.ndarray) -> np.ndarray:
         if len(state) == 1:

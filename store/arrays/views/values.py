@@ -74,13 +74,9 @@ def exact(array: Array, dtype: np.dtype) -> Array:
         return array
     require_numbers(array, NUMBER_KINDS)
     missing = cf.missing_value(array.description.missing_value, dtype)
-    return _ExactView(
-        array,
-        replace(array.description, dtype=dtype, missing_value=missing),
-        ("exact", dtype.str),
-        functools.partial(exact_cast, dtype=dtype),
-        functools.partial(exact_cast, dtype=array.dtype),
-    )
+    description = replace(array.description, dtype=dtype, missing_value=missing)
+    convert, invert = (functools.partial(exact_cast, dtype=kind) for kind in (dtype, array.dtype))
+    return _ExactView(array, description, ("exact", dtype.str), convert, invert)
 
 
 def with_meant_sign(array: Array) -> Array:
@@ -92,12 +88,10 @@ def with_meant_sign(array: Array) -> Array:
     if description.missing_value is not None:
         missing = np.asarray(description.missing_value, stored).astype(meant)[()]
     untrue = ("_Unsigned", *cf.MISSING, *cf.RANGES)
+    description = cf.without(description, untrue, dtype=meant, missing_value=missing)
+    name = "sign", meant.str
     return ValueView(
-        array,
-        cf.without(description, untrue, dtype=meant, missing_value=missing),
-        ("sign", meant.str),
-        lambda values: values.astype(meant),
-        lambda values: values.astype(stored),
+        array, description, name, lambda v: v.astype(meant), lambda v: v.astype(stored)
     )
 
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fsmount.store.arrays.description import Axis, Channel, Description, Role, make_axes, role_of
+from fsmount.store.arrays import Axis, Channel, Description, Role
+from fsmount.store.arrays.description import make_axes, role_of
 from fsmount.store.conventions import fields
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group

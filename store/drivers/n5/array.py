@@ -8,10 +8,8 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from fsmount.store.arrays.chunked import ChunkIndex
-from fsmount.store.arrays.description import Description, check_limits
-from fsmount.store.arrays.selection import shape_of
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import ChunkIndex, Description, StoredArray, shape_of
+from fsmount.store.arrays.description import check_limits
 from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import decompressor
 from fsmount.store.conventions import fields

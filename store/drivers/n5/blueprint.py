@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array
 from fsmount.store.arrays.blocks import chunks_for
 from fsmount.store.arrays.casts import NUMBER_TYPES
 from fsmount.store.drivers import blueprint
@@ -16,9 +16,7 @@ def design(array: Array, choices: Choices) -> Blueprint:
     # gzip comes first, as every N5 reader has it.
     name, level = choices.codec_among({"gzip": blueprint.CODECS["gzip"], **blueprint.CODECS})
     level = blueprint.USUAL_LEVEL if level is None else level
-    compression: dict[str, Any] = (
-        {"type": "raw"} if name == "none" else {"type": name, "level": level}
-    )
+    compression: Any = {"type": "raw"} if name == "none" else {"type": name, "level": level}
     if name.startswith("blosc-"):
         compression = {"type": "blosc", "cname": name.removeprefix("blosc-"), "clevel": level}
         compression |= {"shuffle": 1, "blocksize": 0}

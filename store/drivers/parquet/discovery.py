@@ -67,9 +67,8 @@ def _folder(catalog: Catalog, path: str) -> Contents | None:
     folders, files = _visible(listing)
     if not all(map(_is_partition, folders)):
         return None
-    is_marked = bool(
-        folders or _MARKERS & listing.files.keys() or any(n.startswith("part-") for n in files)
-    )
+    has_parts = any(n.startswith("part-") for n in files)
+    is_marked = bool(folders or _MARKERS & listing.files.keys() or has_parts)
     if not is_marked and len({_suffix(name) for name in files}) != 1:
         return None
     if (suffix := _suffix_of_parts(catalog, path, is_marked)) is None:

@@ -95,10 +95,8 @@ class RowGroup:
         self.rows = part.group_rows[number]
         self._int96_unit = int96_unit
         self._released: dict[str, int] = {}
-        pieces = max(
-            -(-self.estimate_bytes(part.schema.names) // BLOCK_BYTES),
-            -(-self.rows // MOST_BLOCK_ROWS),
-        )
+        by_size = -(-self.estimate_bytes(part.schema.names) // BLOCK_BYTES)
+        pieces = max(by_size, -(-self.rows // MOST_BLOCK_ROWS))
         self.block_rows = -(-self.rows // pieces)
         self.block_count = -(-self.rows // self.block_rows)
 
@@ -153,14 +151,12 @@ class RowGroup:
         with _registry_lock:
             cursor = cursors.pop(key, None)
         if cursor is None or cursor.next_block > block:
-            buffer_size = (
-                max(64 << 10, 8 * MIB // len(names)) if self.part.store.is_remote else 4096
-            )
+            is_remote = self.part.store.is_remote
+            buffer_size = max(64 << 10, 8 * MIB // len(names)) if is_remote else 4096
             file = pa.PythonFile(_PartFile(self.part), mode="r")
             reader = self.part.open_reader(file, self._int96_unit, buffer_size)
-            batches = reader.iter_batches(
-                self.block_rows, [self.number], self._leaves(names), use_threads=False
-            )
+            leaves = self._leaves(names)
+            batches = reader.iter_batches(self.block_rows, [self.number], leaves, use_threads=False)
             cursor = _Cursor(reader, batches)
         for passed in range(cursor.next_block, block + 1):
             batch = next(cursor.batches, None)
@@ -179,9 +175,8 @@ class RowGroup:
         self, block: int | None, rows: pa.Table, expected: int, *, spills: bool
     ) -> dict[str, pa.Array]:
         if rows.num_rows != expected:
-            raise CorruptDataError(
-                f"{self.part.location} is corrupt: row group {self.number} lacks rows"
-            )
+            cause = f"row group {self.number} lacks rows"
+            raise CorruptDataError(f"{self.part.location} is corrupt: {cause}")
         columns = {}
         for name, column in zip(rows.column_names, rows.columns, strict=True):
             kind = self._type_of(name)

@@ -76,9 +76,8 @@ def unify(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
         try:
             merged = pa.unify_schemas([unified, schema], promote_options="permissive")
         except pa.ArrowException as error:
-            raise BrokenTableError(
-                f"{address} does not agree with the parts from {first_address} on: {error}"
-            ) from None
+            message = f"{address} does not agree with the parts from {first_address} on: {error}"
+            raise BrokenTableError(message) from None
         unified = pa.schema(f if f.name in shared else f.with_nullable(True) for f in merged)
     return unified
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from fsmount.store.arrays.array import Origin
+from fsmount.store.arrays import Origin
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions import petastorm
 from fsmount.store.drivers.parquet.discovery import COMMON_METADATA, BrokenTableError, Contents
@@ -38,9 +38,8 @@ class StoredTable(Table):
         self.common = None
         """The footer without rows in which Spark and Petastorm keep the schema."""
         if stat := contents.common_metadata:
-            self.common = open_part(
-                catalog.engine, catalog.store, join(path, COMMON_METADATA), stat
-            )
+            common_key = join(path, COMMON_METADATA)
+            self.common = open_part(catalog.engine, catalog.store, common_key, stat)
         self.declared_by = ""
         self.declared = self._read_declared()
         int96_unit = self._choose_int96_unit()
@@ -56,9 +55,7 @@ class StoredTable(Table):
         if sum(group.block_count for group in self.groups) > MOST_BLOCKS:
             raise BrokenTableError(f"{self.location} is over the limit of {MOST_BLOCKS:,} blocks")
         self._blocks = [
-            (number, block)
-            for number, group in enumerate(self.groups)
-            for block in range(group.block_count)
+            (n, block) for n, group in enumerate(self.groups) for block in range(group.block_count)
         ]
         self._column_bytes = dict.fromkeys(self.names, 0)
         for part in parts:
@@ -149,9 +146,8 @@ class StoredTable(Table):
         self.partition_names = list(dict.fromkeys(name for _, found in folders for name in found))
         for name in self.partition_names:
             texts = {part: found[name] for part, found in folders if name in found}
-            kind = _held_type(schema, name) or (
-                self.common and _held_type(self.common.schema, name)
-            )
+            common = self.common and _held_type(self.common.schema, name)
+            kind = _held_type(schema, name) or common
             if not kind:
                 present = [text for text in set(texts.values()) if text is not None]
                 kind = partition_type(present, self.declared.get(name))
@@ -220,9 +216,8 @@ def _partition_value(part: Part, name: str, text: str | None, kind: pa.DataType)
     try:
         return pa.nulls(1, kind) if text is None else parse_value(text, kind)
     except ValueError as error:
-        raise BrokenTableError(
-            f"{part.location} is in a wrong folder for {name}: {error}"
-        ) from None
+        message = f"{part.location} is in a wrong folder for {name}: {error}"
+        raise BrokenTableError(message) from None
 
 
 def _widen(values: pa.Array, field: pa.Field, part: Part) -> pa.Array:

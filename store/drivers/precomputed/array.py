@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays.chunked import ChunkIndex
-from fsmount.store.arrays.description import Axis, Description, Role, check_limits
-from fsmount.store.arrays.selection import shape_of
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import Axis, ChunkIndex, Description, Role, StoredArray, shape_of
+from fsmount.store.arrays.description import check_limits
 from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import deflate, inflate
 from fsmount.store.conventions import fields
@@ -102,10 +100,8 @@ class Scale(StoredArray):
         return data
 
     def _plain_key(self, index: ChunkIndex) -> str:
-        spans = [
-            axis.voxel_coordinates[part.start : part.stop]
-            for axis, part in zip(self.description.axes, self.chunk_box(index), strict=True)
-        ]
+        sides = zip(self.description.axes, self.chunk_box(index), strict=True)
+        spans = [axis.voxel_coordinates[part.start : part.stop] for axis, part in sides]
         return join(self.path, "_".join(f"{span[0]}-{span[-1] + 1}" for span in spans[:0:-1]))
 
     def _first_stored(self, key: str, suffixes: tuple[str, ...]) -> str | None:

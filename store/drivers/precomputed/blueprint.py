@@ -1,9 +1,7 @@
 """New precomputed volumes."""
 
-from fsmount.store.arrays import units
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array, Role, units
 from fsmount.store.arrays.blocks import chunks_for
-from fsmount.store.arrays.description import Role
 from fsmount.store.arrays.views import index, numpy_index
 from fsmount.store.drivers import blueprint
 from fsmount.store.drivers.blueprint import Blueprint, Choices, NewLevel

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays.chunked import ChunkIndex
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import ChunkIndex, StoredArray
 from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import fill_from_many, fill_from_one
 from fsmount.store.drivers.zarr.codecs import LOSSLESS, Shard, object_codec

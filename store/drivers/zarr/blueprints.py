@@ -7,21 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import units
-from fsmount.store.arrays.array import Array
+from fsmount.store.arrays import Array, Axis, Channel, Description, Role, units
 from fsmount.store.arrays.blocks import chunks_for, extents
-from fsmount.store.arrays.description import MAX_CHUNK_BYTES, Axis, Channel, Description, Role
-from fsmount.store.drivers.blueprint import (
-    CODECS,
-    USUAL_LEVEL,
-    Blueprint,
-    Choices,
-    NewLevel,
-    encode_documents,
-    in_standard_order,
-    pixel_size,
-    portable_attributes,
-)
+from fsmount.store.arrays.description import MAX_CHUNK_BYTES
+from fsmount.store.drivers import blueprint
+from fsmount.store.drivers.blueprint import Blueprint, Choices, NewLevel
 from fsmount.store.drivers.zarr.documents import Documents, array_documents, group_documents
 from fsmount.store.errors import MetadataError, ViewError
 from fsmount.store.location import join
@@ -37,7 +27,9 @@ def plain(array: Array, choices: Choices, version: int = 3) -> Blueprint:
     documents = _array(array.description, choices, version)
     # Where there is no fill value, the specification leaves an unwritten chunk undefined.
     has_no_fill = version == 2 and documents[".zarray"]["fill_value"] is None
-    return Blueprint(encode_documents(documents), (NewLevel(""),), stores_blank_chunks=has_no_fill)
+    return Blueprint(
+        blueprint.encode_documents(documents), (NewLevel(""),), stores_blank_chunks=has_no_fill
+    )
 
 
 def as_image(array: Array) -> Array:
@@ -51,7 +43,7 @@ def as_image(array: Array) -> Array:
         )
     if array.dtype.kind not in "biuf" or 0 in array.shape:
         raise ViewError(f"OME-Zarr cannot hold {array.dtype} values of shape {array.shape}")
-    return in_standard_order(array)
+    return blueprint.in_standard_order(array)
 
 
 def pyramid(array: Array, choices: Choices) -> Blueprint:
@@ -85,14 +77,14 @@ def pyramid(array: Array, choices: Choices) -> Blueprint:
     if channels := next((axis.channels for axis in axes if axis.channels), None):
         ome["omero"] = {"channels": [_ome_channel(channel, array.dtype) for channel in channels]}
     documents |= group_documents(3, {"ome": ome})
-    return Blueprint(encode_documents(documents), tuple(levels), method)
+    return Blueprint(blueprint.encode_documents(documents), tuple(levels), method)
 
 
 def _array(description: Description, choices: Choices, version: int) -> Documents:
     dtype, chunks = description.dtype, chunks_for(description, choices.chunks)
-    attributes = portable_attributes(description)
-    name, level = choices.codec_among(CODECS)
-    codec = name, USUAL_LEVEL if level is None else level
+    attributes = blueprint.portable_attributes(description)
+    name, level = choices.codec_among(blueprint.CODECS)
+    codec = name, blueprint.USUAL_LEVEL if level is None else level
     fill, layout = choices.fill_for(description), {"chunks": chunks}
     if (missing := description.missing_value) is not None:  # as xarray spells it in each version
         attributes.pop("_FillValue", None)
@@ -115,7 +107,7 @@ def _array(description: Description, choices: Choices, version: int) -> Document
 
 def _calibrated(axis: Axis) -> Axis:
     """A flipped or uneven axis starts again from 0."""
-    scale, unit = pixel_size(axis)
+    scale, unit = blueprint.pixel_size(axis)
     origin = (axis.origin or 0.0) if scale == axis.scale else 0.0
     return replace(axis, scale=scale, unit=unit, origin=origin, coordinate=None)
 

@@ -18,7 +18,7 @@ from zarr.buffer import cpu
 from zarr.registry import get_codec_class
 from zarr.storage import MemoryStore, StorePath
 
-from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays import ChunkIndex
 from fsmount.store.arrays.description import check_limits
 from fsmount.store.codecs.compression import Decompress, decompressor
 from fsmount.store.drivers.zarr.metadata import Metadata, codec_names, named

@@ -11,9 +11,9 @@ import zarr
 from zarr.codecs import BloscCodec
 from zarr.dtype import parse_dtype
 
+from fsmount.store.arrays import Axis, StoredArray
 from fsmount.store.arrays.blocks import default_chunks
-from fsmount.store.arrays.description import Axis, make_axes
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays.description import make_axes
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr.array import open_array
 from fsmount.store.errors import MetadataError

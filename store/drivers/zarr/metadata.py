@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from zarr.dtype import Structured, data_type_registry
 
-from fsmount.store.arrays import cf
-from fsmount.store.arrays.description import Axis, Description, check_limits, make_axes
+from fsmount.store.arrays import Axis, Description, cf
+from fsmount.store.arrays.description import check_limits, make_axes
 from fsmount.store.errors import MetadataError
 
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)?\s*(.*?)\s*", re.DOTALL)

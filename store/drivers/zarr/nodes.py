@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import StoredArray
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr.array import open_array
 from fsmount.store.errors import MetadataError

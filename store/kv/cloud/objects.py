@@ -200,9 +200,8 @@ class ObjectStore(base.KeyValueStore):
             yield
         except (exceptions.BaseError, OSError, ValueError, NotImplementedError) as error:
             if re.search(r"kind: Timeout|TimedOut", str(error)):
-                raise errors.StalledError(
-                    f"{self.describe(key)}: the server stopped answering"
-                ) from None
+                where = self.describe(key)
+                raise errors.StalledError(f"{where}: the server stopped answering") from None
             kind = _ERROR_KINDS.get(type(error), StoreError)
             if re.search(r"status code: (400|501)", str(error)):
                 kind = _UnimplementedError

@@ -19,12 +19,8 @@ import obstore.store
 
 from fsmount.store.errors import AccessDeniedError, StoreError
 from fsmount.store.kv.base import StoreOptions
-from fsmount.store.kv.cloud.objects import (
-    BareRedirectError,
-    ObjectStore,
-    public_settings,
-    split_bucket,
-)
+from fsmount.store.kv.cloud import objects
+from fsmount.store.kv.cloud.objects import BareRedirectError, ObjectStore
 from fsmount.store.location import redact
 
 T = TypeVar("T")
@@ -48,14 +44,14 @@ def _in_its_region(request: Callable[..., T]) -> Callable[..., T]:
 
 class S3Store(ObjectStore):
     def __init__(self, url: str, options: StoreOptions) -> None:
-        self.bucket, self.prefix = split_bucket(url)
+        self.bucket, self.prefix = objects.split_bucket(url)
         try:
             self.access = _access(options)
             """obstore's settings for the bucket, credentials included."""
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
             raise AccessDeniedError(f"{url}: {redact(str(error))}") from None
         super().__init__(url, self.prefix, self._connector(), options)
-        self.settings = public_settings(
+        self.settings = objects.public_settings(
             endpoint=self.access.get("endpoint"),
             region=self.access["region"],
             profile=options.profile,
@@ -86,12 +82,8 @@ class S3Store(ObjectStore):
 
 def _access(options: StoreOptions) -> dict[str, Any]:
     session = botocore.session.Session(profile=options.profile)
-    settings: dict[str, Any] = {
-        "region": options.region
-        or os.environ.get("AWS_REGION")
-        or session.get_config_variable("region")
-        or "us-east-1"
-    }
+    region = options.region or os.environ.get("AWS_REGION") or session.get_config_variable("region")
+    settings: dict[str, Any] = {"region": region or "us-east-1"}
     if endpoint := (
         options.endpoint
         or os.environ.get("AWS_ENDPOINT_URL_S3")

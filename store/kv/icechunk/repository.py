@@ -125,9 +125,8 @@ class IcechunkStore(Layer):
             except StoreError as error:
                 failure = error
             if time.monotonic() > deadline:
-                raise StoreError(
-                    f"{failure}; the commit has landed if {HISTORY}/{_LOG} comes to list {snapshot}"
-                )
+                advice = f"the commit has landed if {HISTORY}/{_LOG} comes to list {snapshot}"
+                raise StoreError(f"{failure}; {advice}")
             time.sleep(_PAUSE_SECONDS)
 
     def _read_branch(self, files: KeyValueStore) -> tuple[str, str | None]:
@@ -184,9 +183,8 @@ class IcechunkStore(Layer):
         return ask_below(lambda: snapshot.list(within)) if snapshot else Listing()
 
     def _write(self, key: str, data: Bytes, expect: base.Expected) -> None:
-        self.change_atomically(
-            lambda draft: draft.write(key, data, expect=expect), f"fsmount: {key}"
-        )
+        message = f"fsmount: {key}"
+        self.change_atomically(lambda draft: draft.write(key, data, expect=expect), message)
 
     def _log(self) -> Value:
         """A line for each snapshot, newest first: its name, time and message."""

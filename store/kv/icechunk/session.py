@@ -102,9 +102,8 @@ def _storage(files: Any, timeout: float) -> tuple[icechunk.Storage, icechunk.Rep
 def _credentials(number: int) -> icechunk.S3StaticCredentials:
     """Icechunk pickles what it is to call, so a provider goes by its number."""
     found = _providers[number]()
-    return icechunk.S3StaticCredentials(
-        found["access_key_id"], found["secret_access_key"], found["token"], found["expires_at"]
-    )
+    names = "access_key_id", "secret_access_key", "token", "expires_at"
+    return icechunk.S3StaticCredentials(*(found[name] for name in names))
 
 
 class SessionStore(Layer):

@@ -106,11 +106,8 @@ class Ngrams(View):
 
     def _are_close(self, times: pa.Array) -> np.ndarray:
         """For each step from one row to the next."""
-        values = (
-            (ticks_of(times) if types.is_temporal(times.type) else times)
-            .fill_null(0)
-            .to_numpy(False)
-        )
+        ticks = ticks_of(times) if types.is_temporal(times.type) else times
+        values = ticks.fill_null(0).to_numpy(False)
         later, earlier = values[1:], values[:-1]
         if self._gap is None:
             return later >= earlier

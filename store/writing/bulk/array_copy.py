@@ -1,16 +1,16 @@
 """Copying an array in blocks of whole destination objects, so that no two writers meet."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array, first_element, is_uniform
+from fsmount.store.arrays import Array, Box, ChunkIndex, StoredArray, everything
+from fsmount.store.arrays.array import first_element, is_uniform
 from fsmount.store.arrays.blocks import grow
-from fsmount.store.arrays.chunked import ChunkIndex
-from fsmount.store.arrays.selection import Box, cell_range, everything
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays.selection import cell_range
 from fsmount.store.arrays.views import reduce
 from fsmount.store.drivers.blueprint import Blueprint
 from fsmount.store.drivers.registry import open_catalog
@@ -100,10 +100,8 @@ class ArrayCopy:
         level, block = self._levels[stage], division[stage]
         counts = [-(-size // edge) for size, edge in zip(level.shape, block, strict=True)]
         cell = np.unravel_index(number, counts)
-        box: Box = tuple(
-            cell_range(int(at), edge, 0, size)
-            for at, edge, size in zip(cell, block, level.shape, strict=True)
-        )
+        sides = zip(cell, block, level.shape, strict=True)
+        box: Box = tuple(cell_range(int(at), edge, 0, size) for at, edge, size in sides)
         self.engine.expire(self.locations, older_than=0)  # an earlier dataset may have lain here
         values = self._sources[stage].read(box)
         before_writing()
@@ -114,12 +112,9 @@ class ArrayCopy:
         for index, _, place in level.chunks_under(box):
             holder = tuple(at // count for at, count in zip(index, per_object, strict=True))
             objects.setdefault(holder, []).append((index, values[*place, ...]))
-        self.engine.workers.run_all(
-            lambda chunks: self._write_object(level, chunks),
-            list(objects.values()),
-            waits=True,
-            width=REQUESTS_IN_FLIGHT if self._store.is_remote else _LOCAL_WRITERS,
-        )
+        width = REQUESTS_IN_FLIGHT if self._store.is_remote else _LOCAL_WRITERS
+        write = functools.partial(self._write_object, level)
+        self.engine.workers.run_all(write, list(objects.values()), waits=True, width=width)
 
     def _write_object(
         self, level: StoredArray, chunks: Sequence[tuple[ChunkIndex, np.ndarray]]

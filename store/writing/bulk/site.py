@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from fsmount.store.arrays.array import Array, Origin
+from fsmount.store.arrays import Array, Origin
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import ConflictError, MetadataError, NotWritableError
 from fsmount.store.kv.base import KeyValueStore

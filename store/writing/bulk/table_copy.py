@@ -47,10 +47,8 @@ class TableCopy:
     def divide(self) -> Division:
         table, layout = self._table, self._layout
         first = next(table.batches(), None)
-        row_bytes = 1 + max(
-            first.nbytes // len(first) if first else 0,
-            table.stored.estimate_bytes(table.names) // max(1, table.stored.row_count),
-        )
+        estimate = table.stored.estimate_bytes(table.names) // max(1, table.stored.row_count)
+        row_bytes = 1 + max(first.nbytes // len(first) if first else 0, estimate)
         usual = max(1, min(GROUP_BYTES // row_bytes, MOST_BLOCK_ROWS))
         group_rows = layout.group_rows or usual
         part_bytes = min(PART_BYTES, self.engine.working_memory)

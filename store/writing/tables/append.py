@@ -31,14 +31,10 @@ def stage_rows(
     table: StoredTable, batches: Iterable[pa.Table], name: str, transaction: Transaction
 ) -> None:
     """A part called `name` in each partition that gains rows. `batches` have the table's schema."""
-    in_folders_only = [
-        column
-        for column in table.partition_names
-        if not any(column in part.leaves for part in table.parts)
-    ]
-    schema = _schema_like(
-        table.parts[0], [f for f in table.schema if f.name not in in_folders_only]
-    )
+    in_parts = {column for part in table.parts for column in part.leaves}
+    in_folders_only = [column for column in table.partition_names if column not in in_parts]
+    kept = [f for f in table.schema if f.name not in in_folders_only]
+    schema = _schema_like(table.parts[0], kept)
     uses_int96 = bool(table.parts[0].int96_names)  # Spark cannot read nanoseconds in any other form
     parts: dict[_Partition, PartWriter] = {}
     for batch in batches:

@@ -11,9 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays.chunked import ChunkIndex
-from fsmount.store.arrays.selection import shape_of
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import ChunkIndex, StoredArray, shape_of
 from fsmount.store.errors import ConflictError, InexactValueError
 from fsmount.store.kv.base import Bytes, KeyValueStore, Stat, attempts
 from fsmount.store.writing.transactions.amendments import Amendment
@@ -102,9 +100,8 @@ def prepare(
 
     array.engine.workers.run_all(encode_over_old, partial, waits=False)
     if not is_whole and not staged.is_new:
-        return ObjectPatch(
-            key, fingerprint(old.stat if old else None), old.data if old else b"", edits
-        )
+        base = fingerprint(old.stat if old else None)
+        return ObjectPatch(key, base, old.data if old else b"", edits)
     data = array.pack_object({edit.index: edit.data for edit in edits})
     base = None if staged.is_new else fingerprint(store.stat(key))
     return Replacement(key, base, data, is_strict=staged.is_new)

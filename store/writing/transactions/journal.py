@@ -135,15 +135,13 @@ class Journal:
         return ObjectPatch(header["key"], header["base"], parts[0], list(chunks))
 
     def load_header(self) -> None:
-        magic, version = _START.unpack(
-            os.pread(self._descriptor, _START.size, 0).ljust(_START.size)
-        )
+        start = os.pread(self._descriptor, _START.size, 0).ljust(_START.size)
+        magic, version = _START.unpack(start)
         if magic != _MAGIC:
             raise CorruptDataError(f"{self.path} is not a journal")
         if not 1 <= version <= VERSION:
-            raise UnknownVersionError(
-                f"{self.path} has version {version}: it needs a later fsmount"
-            )
+            message = f"{self.path} has version {version}: it needs a later fsmount"
+            raise UnknownVersionError(message)
         self.header, _, self._end = self._read(_START.size)
 
     def load_records(self) -> None:
@@ -154,9 +152,8 @@ class Journal:
                     raise CorruptDataError(f"{self.path} has lost records")
                 break
             size = sum(header["sizes"])
-            self.records.append(
-                Record(offset, header["target"], header["key"], header["order"], size)
-            )
+            record = Record(offset, header["target"], header["key"], header["order"], size)
+            self.records.append(record)
         with contextlib.suppress(CorruptDataError):  # the end of the file, or a torn last hint
             self.done.update(header["offset"] for _, header in self._scan())
 

@@ -10,11 +10,9 @@ import uuid
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array, Cost, Patch
-from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays import Array, ChunkIndex, Cost, Patch, Selection, StoredArray, shape_of
 from fsmount.store.arrays.multiscale.pyramid import Step
-from fsmount.store.arrays.selection import Selection, as_index, shape_of
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays.selection import as_index
 from fsmount.store.writing.transactions.transaction import Transaction
 
 

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable
 
-from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays import ChunkIndex
 from fsmount.store.writing.transactions import changes
 from fsmount.store.writing.transactions.replay import Target, reopen
 from fsmount.store.writing.transactions.transaction import StagedArray, Transaction
@@ -16,10 +16,8 @@ Emit = Callable[[changes.Change, int, int], None]
 def targets_of(transaction: Transaction) -> list[Target]:
     """One for each array, then one for each document."""
     arrays = (staged.array for staged in transaction.arrays.values())
-    return [
-        *(Target(array.store, array.path) for array in arrays),
-        *(Target(doc.store, doc.key.rpartition("/")[0]) for doc in transaction.documents),
-    ]
+    documents = [Target(doc.store, doc.key.rpartition("/")[0]) for doc in transaction.documents]
+    return [Target(array.store, array.path) for array in arrays] + documents
 
 
 def check_targets(transaction: Transaction, unchecked: list[Target]) -> list[Target]:
@@ -28,9 +26,8 @@ def check_targets(transaction: Transaction, unchecked: list[Target]) -> list[Tar
     for number, staged in enumerate(transaction.arrays.values()):
         if not staged.is_new:
             array = staged.array
-            targets[number] = reopen(
-                array.engine, unchecked[number].store, array.path, array.encoding
-            )
+            store = unchecked[number].store
+            targets[number] = reopen(array.engine, store, array.path, array.encoding)
             array.prepare_to_write()
     return targets
 

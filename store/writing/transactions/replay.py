@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import StoredArray
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import ConflictError, MetadataError, StoreError
 from fsmount.store.kv.base import KeyValueStore

@@ -11,11 +11,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from fsmount.store.arrays.array import Patch, first_element, is_uniform
-from fsmount.store.arrays.chunked import ChunkIndex
+from fsmount.store.arrays import ChunkIndex, Patch, Selection, StoredArray, shape_of
+from fsmount.store.arrays.array import first_element, is_uniform
 from fsmount.store.arrays.multiscale.pyramid import Step
-from fsmount.store.arrays.selection import Selection, as_index, shape_of
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays.selection import as_index
 from fsmount.store.kv.base import Bytes, KeyValueStore
 from fsmount.store.location import Location
 from fsmount.store.runtime.engine import MIB, Engine
