@@ -6,12 +6,7 @@ from rich.console import Console
 
 def progress_bar() -> progress.Progress:
     console = Console(stderr=True)
-    return progress.Progress(
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-        console=console,
-        disable=not console.is_terminal,
-    )
+    amounts = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
+    left = progress.TimeRemainingColumn(elapsed_when_finished=True)
+    columns = "{task.description}", progress.BarColumn(), *amounts, left
+    return progress.Progress(*columns, console=console, disable=not console.is_terminal)

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import math
 import os
 import re
@@ -68,10 +69,6 @@ def _one_of(text: str, choices: Iterable[str]) -> str:
     return text
 
 
-def _commit(text: str) -> str:
-    return _one_of(text, ("close", "fsync"))
-
-
 def _formats(text: str) -> frozenset[str]:
     from fsmount.formats.registry import FORMATS  # slow to import, and most commands never ask
 
@@ -108,11 +105,14 @@ def _default_memory() -> int:
     return max(MIN_MEMORY, min(min(limits) // 4, 4 * GIB))
 
 
-_id = _number(r"\d{1,10}", 10, "1000")
+_id, _umask = _number(r"\d{1,10}", 10, "1000"), _number(r"0?[0-7]{1,3}", 8, "022")
+_commit = functools.partial(_one_of, choices=("close", "fsync"))
 
 
-def _option(example: str, parse: Callable[[str], Any], meaning: str, **default: Any) -> Any:
-    return field(metadata={"example": example, "parse": parse, "meaning": meaning}, **default)
+def _option(example: str, parse: Callable[[str], Any], meaning: str, default: Any = None) -> Any:
+    """A `default` that is a function is called in each process that needs it."""
+    how: Any = {"default_factory" if callable(default) else "default": default}
+    return field(metadata={"example": example, "parse": parse, "meaning": meaning}, **how)
 
 
 def _flag(meaning: str) -> Any:
@@ -125,61 +125,55 @@ class Options:
         "2G",
         _memory,
         "One budget for chunks, read-ahead and staged writes (a quarter of RAM, at most 4G).",
-        default_factory=_default_memory,
+        _default_memory,
     )
     cache_dir: Path | None = _option(
         "DIR",
         _folder,
         "Keep remote bytes on disk, across mounts (~/.cache/fsmount, or /var/cache/fsmount for "
         "root). The cache is off unless this or cache_size is given.",
-        default=None,
     )
-    cache_size: int | None = _option("20G", parse_size, "The disk cache's limit.", default=None)
+    cache_size: int | None = _option("20G", parse_size, "The disk cache's limit.")
     state_dir: Path = _option(
         "DIR",
         _folder,
         "Journal, log and spill files (~/.local/state/fsmount, or /var/lib/fsmount for root).",
-        default_factory=default_state_dir,
+        default_state_dir,
     )
     spill_size: int | None = _option(
         "32G",
         parse_size,
         "Disk for what outgrows memory (a quarter of the free space, at most 32G).",
-        default=None,
     )
     ttl: float = _option(
-        "60", _ttl, "Seconds before others' changes show at the next open, or never.", default=60.0
+        "60", _ttl, "Seconds before others' changes show at the next open, or never.", 60.0
     )
     timeout: float = _option(
-        "30", _timeout, "Seconds without progress before a request fails with EIO.", default=30.0
+        "30", _timeout, "Seconds without progress before a request fails with EIO.", 30.0
     )
     writable: bool = _flag("Allow writes.")
     rw: bool = _flag("No effect, because mount(8) passes it by itself.")
     ro: bool = _flag("Forbid writes, even with writable.")
-    commit: str = _option(
-        "close", _commit, "Or fsync: only an explicit fsync publishes.", default="close"
-    )
+    commit: str = _option("close", _commit, "Or fsync: only an explicit fsync publishes.", "close")
     single_writer: bool = _flag("Write to a store that cannot compare-and-swap.")
     formats: frozenset[str] | None = _option(
-        "npy+tif", _formats, "Which data.* files are listed (all).", default=None
+        "npy+tif", _formats, "Which data.* files are listed (all)."
     )
-    endpoint: str | None = _option("URL", _endpoint, "The object store's address.", default=None)
-    region: str | None = _option("NAME", str, "The bucket's region.", default=None)
-    profile: str | None = _option("NAME", str, "A profile in ~/.aws.", default=None)
+    endpoint: str | None = _option("URL", _endpoint, "The object store's address.")
+    region: str | None = _option("NAME", str, "The bucket's region.")
+    profile: str | None = _option("NAME", str, "A profile in ~/.aws.")
     anon: bool = _flag("Send no credentials.")
     missing: frozenset[int] = _option(
         "404+403",
         _statuses,
         "Which HTTP answers mean that a chunk was never written (404).",
-        default=frozenset({404}),
+        frozenset({404}),
     )
     follow_links: bool = _flag("Follow symbolic links that lead out of a local source.")
     allow_other: bool = _flag("Let other users in, as far as the files' modes allow.")
-    uid: int = _option("1000", _id, "The files' owner (you).", default_factory=os.getuid)
-    gid: int = _option("1000", _id, "The files' group (yours).", default_factory=os.getgid)
-    umask: int = _option(
-        "022", _number(r"0?[0-7]{1,3}", 8, "022"), "Permission bits to clear.", default=0o022
-    )
+    uid: int = _option("1000", _id, "The files' owner (you).", os.getuid)
+    gid: int = _option("1000", _id, "The files' group (yours).", os.getgid)
+    umask: int = _option("022", _umask, "Permission bits to clear.", 0o022)
     debug: bool = _flag("Log each read: its path, range, chunks, use of the cache and time.")
 
     @property

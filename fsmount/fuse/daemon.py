@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mmap
 import os
 import signal
 import sys
@@ -41,6 +42,8 @@ _OPENING_SECONDS = 3.0
 class Daemon:
     """A mount must not appear before it can answer, nor go while it still owes a commit."""
 
+    _files: Filesystem
+
     def __init__(self, plan: MountPlan, point: Path, *, foreground: bool) -> None:
         """Raises, with nothing mounted, unless something can be served."""
         tuning.recycle_buffers()
@@ -61,12 +64,9 @@ class Daemon:
             lambda thread: Writer.of_thread(thread, self._device),
         )
         try:
-            self.log_path = logs.log_path(options.state_dir, point)
-            self._recent = logs.start_logging(
-                self.log_path, to_terminal=foreground, debug=options.debug
-            )
+            self.log_path = path = logs.log_path(options.state_dir, point)
+            self._recent = logs.start_logging(path, to_terminal=foreground, debug=options.debug)
             root = Root(self._title, self._open_top(), self._engine.workers)
-            self._files: Filesystem
             self._files = Filesystem(root, options, self._engine, self.status, self._saving)
             self._operations = kernel.Operations(self._files)
             self._attach()
@@ -88,7 +88,7 @@ class Daemon:
             raise PendingCommitError(unfinished)
 
     def status(self) -> dict[str, Any]:
-        cache = self._engine.cache
+        engine, cache = self._engine, self._engine.cache
         traffic = Counter(dict.fromkeys(("requests", "bytes_read", "bytes_written"), 0))
         for source in list(self._sources):
             counts = dict(source.catalog.store.traffic)
@@ -96,6 +96,9 @@ class Daemon:
                 traffic["disk_cache_size"] = max(size, traffic["disk_cache_size"])
             traffic.update(counts)
         served, lookups = self._operations.bytes_served, cache.hits + cache.misses
+        hit_rate = cache.hits / lookups if lookups else None
+        cost = traffic["bytes_read"] / served if served else None
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
         return {
             "version": STATUS_VERSION,
             "source": self._title,
@@ -107,22 +110,10 @@ class Daemon:
             "timeout": self._options.timeout,
             "state_dir": str(self._options.state_dir),
             "log": str(self.log_path),
-            "memory": {
-                "budget": self._engine.memory,
-                "cached": cache.used,
-                "resident": _resident_bytes(),
-            },
-            "spill": {"size": self._engine.spill.capacity, "used": self._engine.spill.used},
-            "cache": {
-                "hits": cache.hits,
-                "misses": cache.misses,
-                "hit_rate": cache.hits / lookups if lookups else None,
-            },
-            "traffic": {
-                **traffic,
-                "bytes_served": served,
-                "fetched_per_served": traffic["bytes_read"] / served if served else None,
-            },
+            "memory": {"budget": engine.memory, "cached": cache.used, "resident": resident},
+            "spill": {"size": engine.spill.capacity, "used": engine.spill.used},
+            "cache": {"hits": cache.hits, "misses": cache.misses, "hit_rate": hit_rate},
+            "traffic": {**traffic, "bytes_served": served, "fetched_per_served": cost},
             "commits": self._saving.status(),
             "waiting": self._operations.waiting(),
             "errors": list(self._recent.records),
@@ -206,10 +197,6 @@ def _check_apart(path_or_url: str, point: Path) -> None:
             raise UsageError(f"the source is inside the mount point {point}")
 
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
 @contextlib.contextmanager
 def _captured_stderr() -> Iterator[Callable[[], str]]:
     """libfuse and fusermount3 give their reasons only there."""
@@ -218,9 +205,7 @@ def _captured_stderr() -> Iterator[Callable[[], str]]:
     with tempfile.TemporaryFile() as file:
         os.dup2(file.fileno(), 2)
         try:
-            yield lambda: " ".join(
-                os.pread(file.fileno(), 4096, 0).decode(errors="replace").split()
-            )
+            yield lambda: os.fsdecode(b" ".join(os.pread(file.fileno(), 4096, 0).split()))
         finally:
             os.dup2(original, 2)
             os.close(original)

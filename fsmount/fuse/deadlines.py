@@ -45,8 +45,7 @@ async def within(patience: float, work: Callable[[], T], *, must_finish: bool = 
             raise
         with trio.move_on_after(max(0, job.seconds_left())):
             await finished.wait()
-    value: T = results.pop().unwrap()
-    return value
+    return results.pop().unwrap()
 
 
 class RecentStalls:

@@ -95,16 +95,10 @@ class Filesystem:
             brief = 0.0  # a commit moves its time
         committed_ns = self.saving.commits.committer.last_commit_ns(node.sources)
         modified_ns = max(node.modified_ns, committed_ns) or self.root.modified_ns
-        return Attributes(
-            number,
-            stat.S_IFREG | mode & allowed,
-            size or 0,
-            modified_ns,
-            brief,
-            seconds,
-            node.block_size,
-            time_moves=self.options.can_write and isinstance(node, ArrayFile),
-        )
+        mode = stat.S_IFREG | mode & allowed
+        found = Attributes(number, mode, size or 0, modified_ns, brief, seconds, node.block_size)
+        found.time_moves = self.options.can_write and isinstance(node, ArrayFile)
+        return found
 
     def open(self, inode: Inode, flags: int, thread: int) -> Handle:
         file = inode.node

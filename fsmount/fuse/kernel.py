@@ -337,8 +337,7 @@ class Operations(pyfuse3.Operations):
         entry.st_atime_ns = entry.st_mtime_ns = entry.st_ctime_ns = attributes.modified_ns
         entry.entry_timeout = attributes.name_seconds
         entry.attr_timeout = attributes.attribute_seconds
-        converted: pyfuse3.EntryAttributes = entry
-        return converted
+        return entry
 
 
 def drop_pages(inode: Inode) -> None:

@@ -64,9 +64,7 @@ def wait_for_commits(ask: Callable[[], Report], say: Callable[[str], None]) -> R
     deadline = time.monotonic() + status["timeout"]
     if waiting := status["commits"]["active"] + len(status["commits"]["pending"]):
         say(f"waiting for {_count(waiting)}")
-    while status["commits"]["active"] or (
-        status["commits"]["pending"] and time.monotonic() < deadline
-    ):
+    while (now := status["commits"])["active"] or (now["pending"] and time.monotonic() < deadline):
         time.sleep(_POLL_SECONDS)
         status = ask()
     return status

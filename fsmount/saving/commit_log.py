@@ -80,9 +80,5 @@ class CommitLog:
     def status(self) -> dict[str, Any]:
         headers = [(each.journal.header, each.reason) for each in list(self.committer.pending)]
         pending = [{**h["about"], "time": h["time"], "reason": reason} for h, reason in headers]
-        return {
-            "committed": self.committer.committed,
-            "active": self.active,
-            "pending": pending,
-            "refused": list(self._refused),
-        }
+        counts = {"committed": self.committer.committed, "active": self.active}
+        return counts | {"pending": pending, "refused": list(self._refused)}

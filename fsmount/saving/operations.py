@@ -133,9 +133,8 @@ class Saving:
             with file.lock:
                 if file.destination is None and flags & os.O_TRUNC:
                     file.change(lambda spool: spool.truncate(0))
-                if not flags & os.O_TRUNC or not (
-                    file.spool.size or file.writers or file.is_retired
-                ):
+                is_untouched = not (file.spool.size or file.writers or file.is_retired)
+                if is_untouched or not flags & os.O_TRUNC:
                     return self._open_draft(inode, file, flags, thread)
         elif not flags & os.O_TRUNC:
             return self._open_in_place(inode, flags, thread, valid_since)

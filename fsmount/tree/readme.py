@@ -12,7 +12,7 @@ from fsmount.config.mount_file import DatasetEntry
 from fsmount.names import escape
 from fsmount.paths.base import ArrayPath, DatasetPath
 from fsmount.paths.stored import GroupPath
-from fsmount.store.arrays import Array, Axis, Role
+from fsmount.store.arrays import Axis, Role
 from fsmount.store.errors import EngineError
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.runtime.workers import Workers
@@ -63,7 +63,8 @@ class Readme:
 def _introduce(title: str, arrays: list[tuple[str, ArrayPath]]) -> str:
     text = _INTRODUCTION.format(title=title)
     if arrays:
-        prefix, folder = max(arrays, key=lambda found: _rank(found[1].array))
+        ranks = [(len(path.array.shape), not path.array.description.is_label) for _, path in arrays]
+        prefix, folder = arrays[ranks.index(max(ranks))]
         description = folder.array.description
         shape = ", ".join(f"{axis.name} {axis.size}" for axis in description.axes)
         text += f"\n{prefix or 'This folder'} is {description.dtype} ({shape}). Try:\n\n"
@@ -71,10 +72,6 @@ def _introduce(title: str, arrays: list[tuple[str, ArrayPath]]) -> str:
         width = max((len(path) for path, _ in examples), default=0)
         text += "".join(f"    {path:{width}}   {what}\n" for path, what in examples)
     return text + _ENDING
-
-
-def _rank(array: Array) -> tuple[int, bool]:
-    return len(array.shape), not array.description.is_label
 
 
 def _explore(

@@ -1,4 +1,4 @@
-"""Arrays, their chunk grids and views. The layers above take the main types from here."""
+"""Arrays, their chunk grids and views. Other packages take the main types from here."""
 
 from fsmount.store.arrays.array import Array, Cost, Origin, Patch
 from fsmount.store.arrays.chunked import ChunkIndex

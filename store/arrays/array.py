@@ -56,6 +56,11 @@ class Patch:
     def then(self, conversion: Callable[[np.ndarray], np.ndarray]) -> "Patch":
         return replace(self, conversions=(*self.conversions, conversion))
 
+    def convert(self, part: np.ndarray) -> np.ndarray:
+        for conversion in self.conversions:
+            part = conversion(part)
+        return part
+
 
 class Staging(Protocol):
     """All that an array knows of the transaction that it is written in."""

@@ -281,10 +281,9 @@ class Cache:
             self._failures[key] = (now, remembered)
 
     def _raise_recent_failure(self, key: Hashable, not_before: float) -> None:
-        if record := self._failures.get(key):
-            when, failure = record
-            if when >= max(not_before, time.monotonic() - FAILURE_MEMORY_SECONDS):
-                raise type(failure)(*failure.args)
+        when, failure = self._failures.get(key, (0, None))
+        if failure and when >= max(not_before, time.monotonic() - FAILURE_MEMORY_SECONDS):
+            raise type(failure)(*failure.args)
 
 
 def _overhead(evidence: Evidence) -> int:

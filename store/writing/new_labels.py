@@ -13,12 +13,7 @@ from fsmount.store.arrays.views import index
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.ome.image import ome_attributes
 from fsmount.store.conventions.ome.members import LABELS, takes_labels
-from fsmount.store.drivers.zarr.documents import (
-    Documents,
-    array_documents,
-    group_documents,
-    open_new_array,
-)
+from fsmount.store.drivers.zarr import documents as zarr
 from fsmount.store.errors import MetadataError, NotWritableError
 from fsmount.store.group import Group
 from fsmount.store.location import join
@@ -52,17 +47,17 @@ def create_label_image(
     require_free(catalog, path)
     version, dtype = int(image.group.format[-1]), _label_type(saved_dtype)
     levels: dict[str, Level] = {}
-    nodes: dict[str, Documents] = {}
+    nodes: dict[str, zarr.Documents] = {}
     for number, model in enumerate((image, *image.coarser_levels())[first_level:]):
         axes = tuple(
             replace(axis, size=1 if at in flat_axes else axis.size, channels=None)
             for at, axis in enumerate(model.description.axes)
         )
         name = str(number)
-        documents = array_documents(version, [a.size for a in axes], dtype, axes, None)
+        documents = zarr.array_documents(version, [a.size for a in axes], dtype, axes, None)
         if version == 2:  # as OME-Zarr has required since 0.2
             documents[".zarray"] |= {"dimension_separator": "/", "fill_value": 0}
-        stored = open_new_array(catalog, join(path, name), documents)
+        stored = zarr.open_new_array(catalog, join(path, name), documents)
         chunked = zip(axes, stored.chunk_shape, strict=True)
         axes = tuple(replace(axis, chunk=chunk) for axis, chunk in chunked)
         description = replace(stored.description, axes=axes, is_label=True)
@@ -74,7 +69,7 @@ def create_label_image(
         transaction.create(stored)
         levels[name], nodes[stored.path] = level, documents
     attributes = _attributes(version, path.rpartition("/")[2], levels)
-    nodes[path] = group_documents(version, attributes)
+    nodes[path] = zarr.group_documents(version, attributes)
     put_new_nodes(transaction, catalog, nodes)
     _register(transaction, catalog, version, path)
     group = Group(image.group.format, attributes, 0)
@@ -116,7 +111,7 @@ def _register(transaction: Transaction, catalog: Catalog, version: int, path: st
     group = catalog.node(folder)
     if isinstance(group, Group) and not isinstance(ome_attributes(group).get(LABELS, []), list):
         raise MetadataError(f"{catalog.store.describe(folder)} has no proper list of labels")
-    ((file, blank),) = group_documents(version).items()
+    ((file, blank),) = zarr.group_documents(version).items()
     edits: list[JsonEdit] = [("default", [], blank)]
     if version == 2:
         amend_node(transaction, catalog, folder, file, edits)

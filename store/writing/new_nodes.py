@@ -7,12 +7,7 @@ import numpy as np
 
 from fsmount.store.arrays import Axis, StoredArray
 from fsmount.store.catalog import Catalog
-from fsmount.store.drivers.zarr.documents import (
-    Documents,
-    array_documents,
-    group_documents,
-    open_new_array,
-)
+from fsmount.store.drivers.zarr import documents as zarr
 from fsmount.store.errors import ConflictError
 from fsmount.store.group import Group
 from fsmount.store.kv.base import Listing
@@ -32,16 +27,16 @@ def create_array(
 ) -> StoredArray:
     """In its parent's version of Zarr. Write its values into the same transaction."""
     version = _prepare_parent(transaction, catalog, path)
-    documents = array_documents(version, shape, dtype, axes, None)
+    documents = zarr.array_documents(version, shape, dtype, axes, None)
     put_new_nodes(transaction, catalog, {path: documents})
-    array = open_new_array(catalog, path, documents)
+    array = zarr.open_new_array(catalog, path, documents)
     transaction.create(array)
     return array
 
 
 def create_group(transaction: Transaction, catalog: Catalog, path: str) -> None:
     version = _prepare_parent(transaction, catalog, path)
-    put_new_nodes(transaction, catalog, {path: group_documents(version)})
+    put_new_nodes(transaction, catalog, {path: zarr.group_documents(version)})
 
 
 def require_free(catalog: Catalog, path: str) -> Listing:
@@ -59,13 +54,15 @@ def _prepare_parent(transaction: Transaction, catalog: Catalog, path: str) -> in
     listing, folder = require_free(catalog, path), path.rpartition("/")[0]
     parent = catalog.open(folder)
     if parent is None and not listing.folders and not listing.files:
-        edits: list[JsonEdit] = [("default", [], group_documents(3)["zarr.json"])]
+        edits: list[JsonEdit] = [("default", [], zarr.group_documents(3)["zarr.json"])]
         amend_node(transaction, catalog, folder, "zarr.json", edits)
     is_v2 = isinstance(parent, Group) and ".zgroup" in listing.files
     return 2 if is_v2 and "zarr.json" not in listing.files else 3
 
 
-def put_new_nodes(transaction: Transaction, catalog: Catalog, nodes: dict[str, Documents]) -> None:
+def put_new_nodes(
+    transaction: Transaction, catalog: Catalog, nodes: dict[str, zarr.Documents]
+) -> None:
     """By path, in the order given. The last node is the one that holds any others."""
     store, (top, documents) = catalog.store, [*nodes.items()][-1]
     if not store.is_atomic:

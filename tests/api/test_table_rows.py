@@ -325,3 +325,10 @@ def test_extras_are_imported_only_on_use(folder):
     """
     result = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True)
     assert "fsmount[torch]" in result.stderr.splitlines()[-1]
+
+
+def test_a_column_opens_as_an_array(folder):
+    images = fsmount.open(folder, "columns/image")
+    assert isinstance(images, fsmount.Array)
+    np.testing.assert_array_equal(images[30:40], PIXELS[30:40])
+    np.testing.assert_array_equal(fsmount.open(folder, "rows_5-9/columns/id"), range(5, 9))

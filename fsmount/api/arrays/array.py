@@ -159,7 +159,7 @@ class Array:
         if joined_writes(self._name):
             raise UsageError(f"{self._name}: an array cannot be resized within a transaction")
         array, path = self._array, self._address.path()
-        writing.wait_for_commits(array)
+        writing.wait_for_commits(array.origin.sources)
 
         def change() -> None:
             found = path.get()

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from fsmount.store.writing.transactions.transaction import Transaction
 log = logging.getLogger(__name__)
 
 _MOST_BYTES_STAGED_AT_ONCE = 32 * MIB
+_queues: dict[int, "_Queue"] = {}
 
 
 class Writes:
@@ -61,11 +62,11 @@ class Writes:
         self._failure = self._failure or error
 
     def commit(self) -> None:
-        concurrent.futures.wait(_Queue.here().last_commits(self._sources))
+        wait_for_commits(self._sources)
         self._commit()
 
     def commit_later(self) -> futures.Future[None]:
-        return _Queue.here().add(self._sources, self._commit)
+        return _queues.setdefault(os.getpid(), _Queue()).add(self._sources, self._commit)
 
     def discard(self) -> None:
         with self._lock:
@@ -87,15 +88,9 @@ class Writes:
 class _Queue:
     """The last commit to each dataset that is still under way in the background."""
 
-    _of_process: "dict[int, _Queue]" = {}  # noqa: RUF012
-
     def __init__(self) -> None:
         self._last: dict[Location, futures.Future[None]] = {}
         self._lock = threading.RLock()
-
-    @classmethod
-    def here(cls) -> "_Queue":
-        return cls._of_process.setdefault(os.getpid(), cls())
 
     def last_commits(self, sources: set[Location]) -> set[futures.Future[None]]:
         with self._lock:
@@ -118,5 +113,5 @@ class _Queue:
         return future
 
 
-def wait_for_commits(array: Array) -> None:
-    concurrent.futures.wait(_Queue.here().last_commits(set(array.origin.sources)))
+def wait_for_commits(sources: Iterable[Location]) -> None:
+    concurrent.futures.wait(_queues.get(os.getpid(), _Queue()).last_commits(set(sources)))

@@ -85,9 +85,8 @@ class Table(RowSource):
             return values.as_batch(self._take(np.arange(*index.indices(len(self)))))
         if isinstance(index, str | tuple):
             raise UsageError("a table's index is a row; for columns, use a view such as cols_a+b")
-        return (
-            values.as_batch(self._take(index)) if np.ndim(index) else self.__getitems__([index])[0]
-        )
+        taken = self._take(index if np.ndim(index) else [index])
+        return values.as_batch(taken) if np.ndim(index) else values.as_rows(taken)[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Row]:
         """PyTorch's DataLoader fetches a sampler's batch with this."""

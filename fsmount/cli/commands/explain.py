@@ -30,10 +30,8 @@ def explain(path: str) -> None:
 
 
 def _spell(name: str, value: Any) -> str:
-    if name == "size" and value >= 1024:
-        return f"{spell_size(value)} ({value} bytes)"
     if name == "size":
-        return spell_size(value)
+        return spell_size(value) + f" ({value} bytes)" * (value >= 1024)
     if isinstance(value, list):
         return (" x " if name == "shape" else ", ").join(map(str, value)) or "none"
     return str(value)

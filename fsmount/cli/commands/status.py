@@ -50,8 +50,10 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "memory", f"{held}; the process has {spell_size(memory['resident'])}"
     yield "spill", f"{spell_size(spill['used'])} of {spell_size(spill['size'])}"
     yield "cache", _hits(report["cache"]["hits"], report["cache"]["misses"])
-    if hits := _disk_cache(traffic):
-        yield "disk cache", hits
+    if "disk_cache_size" in traffic:
+        counts = {name.removeprefix("disk_cache_"): count for name, count in traffic.items()}
+        read = f"{spell_size(traffic['disk_cache_bytes_read'])} read, {counts['failures']} failures"
+        yield "disk cache", f"{_hits(counts['hits'], counts['misses'])}, {read}"
     yield "fetched", f"{spell_size(traffic['bytes_read'])} in {traffic['requests']} requests"
     ratio = traffic["fetched_per_served"]
     cost = "" if ratio is None else f" ({ratio:.2f} bytes fetched for each byte served)"
@@ -72,22 +74,12 @@ def _hits(hits: int, misses: int) -> str:
     return f"{hits} hits, {misses} misses{rate}"
 
 
-def _disk_cache(traffic: dict[str, Any]) -> str | None:
-    counts = [traffic.get(f"disk_cache_{n}") for n in ("hits", "misses", "bytes_read", "failures")]
-    if all(count is None for count in counts):
-        return None
-    hits, misses, nbytes, failures = (count or 0 for count in counts)
-    return f"{_hits(hits, misses)}, {spell_size(nbytes)} read, {failures} failures"
-
-
 def _commit_rows(commits: dict[str, Any]) -> Iterator[tuple[str, str]]:
     troubled = ", ".join(f"{len(commits[kind])} {kind}" for kind in ("pending", "refused"))
     yield "commits", f"{commits['committed']} done, {commits['active']} active, {troubled}"
     for kind in ("pending", "refused"):
         for commit in commits[kind]:
-            known = [
-                f"{key} {commit[key]}" for key in ("pid", "uid") if commit.get(key) is not None
-            ]
+            known = [f"{id} {commit[id]}" for id in ("pid", "uid") if commit.get(id) is not None]
             who = ", ".join(filter(None, [commit.get("program"), *known])) or "unknown writer"
             kept = f"; set aside at {commit['set_aside']}" if commit.get("set_aside") else ""
             what = f"{commit.get('path')} ({who}): {commit['reason']}{kept}"

@@ -185,13 +185,9 @@ def _as_counts(array: Array) -> Array:
         stated["units"] += " since 1970-01-01"
         stated["calendar"] = "proleptic_gregorian"
     not_a_time = np.int64(np.iinfo(_INT64).min)
-    return ValueView(
-        array,
-        replace(array.description, dtype=_INT64, attributes=stated, missing_value=not_a_time),
-        "counts",
-        lambda times: times.astype(_INT64),
-        lambda counts: counts.astype(array.dtype),
-    )
+    counts = replace(array.description, dtype=_INT64, attributes=stated, missing_value=not_a_time)
+    both_ways = lambda times: times.astype(_INT64), lambda numbers: numbers.astype(array.dtype)
+    return ValueView(array, counts, "counts", *both_ways)
 
 
 def _variable_attributes(description: Description) -> dict[str, np.ndarray]:

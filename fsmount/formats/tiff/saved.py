@@ -91,13 +91,9 @@ class SavedTiff(SavedFile):
         array = super().encoded(array)
         if self._stored_dtype == self.dtype:
             return array
-        return ValueView(
-            array,
-            replace(array.description, dtype=self._stored_dtype),
-            "shifted by 32768",
-            lambda values: values.astype(np.uint16) ^ np.uint16(0x8000),
-            lambda values: (values ^ np.uint16(0x8000)).astype(np.int16),
-        )
+        description, sign = replace(array.description, dtype=self._stored_dtype), np.uint16(0x8000)
+        both_ways = lambda v: v.astype(np.uint16) ^ sign, lambda v: (v ^ sign).astype(np.int16)
+        return ValueView(array, description, "shifted by 32768", *both_ways)
 
     def pixels(self, like: Array) -> np.ndarray:
         if self.offset is not None:

@@ -82,10 +82,6 @@ class ColumnContents(Contents):
 
     def _info_without_array(self, refusal: NoArrayError) -> File:
         table = self._table
-        document = {
-            "type": str(table.field(self._name).type),
-            "rows": table.row_count,
-            "formats": [],
-            "not_offered": {"data.npy": {"reason": str(refusal), "view": None}},
-        }
+        facts = {"type": str(table.field(self._name).type), "rows": table.row_count, "formats": []}
+        document = facts | {"not_offered": {"data.npy": {"reason": str(refusal), "view": None}}}
         return json_file(document, table.origin.modified_ns)

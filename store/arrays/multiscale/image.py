@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array, Cost, Patch, Staging
+from fsmount.store.arrays import Array, Cost, Patch, Selection
+from fsmount.store.arrays.array import Staging
 from fsmount.store.arrays.multiscale.pyramid import Level, Step, steps_between
-from fsmount.store.arrays.selection import Selection
 from fsmount.store.errors import AccessDeniedError, EngineError, MetadataError, NotWritableError
 from fsmount.store.group import Group
 from fsmount.store.location import join

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array
-from fsmount.store.arrays.description import Axis
-from fsmount.store.arrays.selection import Box, everything, shape_of
-from fsmount.store.arrays.stored import StoredArray
+from fsmount.store.arrays import Array, Axis, Box, StoredArray, everything, shape_of
 from fsmount.store.arrays.views import index, reduce
 from fsmount.store.errors import NotWritableError, ViewError
 

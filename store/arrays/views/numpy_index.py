@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array, Cost, Patch, Staging
-from fsmount.store.arrays.description import MAX_RANK, Axis, Role, role_of
-from fsmount.store.arrays.selection import Selection, shape_of
+from fsmount.store.arrays import Array, Axis, Cost, Patch, Role, Selection, shape_of
+from fsmount.store.arrays.array import Staging
+from fsmount.store.arrays.description import MAX_RANK, role_of
 from fsmount.store.arrays.views import index
 from fsmount.store.arrays.views.points import Points
 from fsmount.store.location import derive_key

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fsmount.store.arrays.array import Array, Cost, Patch, Staging
-from fsmount.store.arrays.description import Axis
-from fsmount.store.arrays.selection import Selection, as_array, shape_of, simplify
+from fsmount.store.arrays import Array, Axis, Cost, Patch, Selection, shape_of
+from fsmount.store.arrays.array import Staging
+from fsmount.store.arrays.selection import as_array, simplify
 from fsmount.store.location import derive_key
 
 

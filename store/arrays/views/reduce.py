@@ -10,18 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import cf
-from fsmount.store.arrays.array import Array, Cost
+from fsmount.store.arrays import Array, Cost, Description, Indices, Selection, cf, shape_of
 from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
-from fsmount.store.arrays.description import Description
-from fsmount.store.arrays.selection import (
-    Indices,
-    Selection,
-    as_array,
-    shape_of,
-    simplify,
-    split_axis,
-)
+from fsmount.store.arrays.selection import as_array, simplify, split_axis
 from fsmount.store.arrays.views import index, reducers
 from fsmount.store.arrays.views.values import require_numbers
 from fsmount.store.errors import ViewError

@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import cf
-from fsmount.store.arrays.array import Array, Cost, Patch, Staging, first_element, is_uniform
+from fsmount.store.arrays import Array, Cost, Description, Patch, Selection, cf
+from fsmount.store.arrays.array import Staging, first_element, is_uniform
 from fsmount.store.arrays.casts import NUMBER_KINDS, exact_cast, holds, saturating_cast
-from fsmount.store.arrays.description import Description
-from fsmount.store.arrays.selection import Selection
 from fsmount.store.errors import InexactValueError, ViewError
 from fsmount.store.location import derive_key
 

@@ -146,14 +146,11 @@ class Committer:
     def _publish(self, transaction: Transaction, about: dict[str, Any]) -> None:
         targets = plan.targets_of(transaction)
         is_atomic = any(target.store.is_atomic for target in targets)
-        event = CommitEvent(
-            frozenset(target.location for target in targets),
-            about.get("path"),
-            frozenset(each.array.location for each in transaction.arrays.values() if each.is_new),
-            # A commit to an atomic store also brings in what others have committed.
-            is_atomic or bool(transaction.documents),
-            transaction.only_within,
-        )
+        changed = frozenset(target.location for target in targets)
+        new = frozenset(each.array.location for each in transaction.arrays.values() if each.is_new)
+        # A commit to an atomic store also brings in what others have committed.
+        is_wider = is_atomic or bool(transaction.documents)
+        event = CommitEvent(changed, about.get("path"), new, is_wider, transaction.only_within)
         if is_atomic:
             try:
                 _commit_atomically(transaction, targets, f"fsmount: {event.path or 'commit'}")

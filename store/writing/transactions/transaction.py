@@ -119,12 +119,12 @@ class Transaction:
             if patch.mask is not None:
                 chosen = patch.mask[(*place, ...)]
                 merged = values[where]
-                merged[chosen] = _convert(patch, part[chosen])
+                merged[chosen] = patch.convert(part[chosen])
                 values[where] = merged
                 if mask is not None:
                     mask[where] |= chosen
             else:
-                values[where] = _convert(patch, part)
+                values[where] = patch.convert(part)
                 if mask is not None:
                     mask[where] = True
         self._release_mapped_pages(values.nbytes)
@@ -167,12 +167,6 @@ class Transaction:
             self._touched_bytes = 0
             for mapping in self._mappings:
                 mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def _convert(patch: Patch, values: np.ndarray) -> np.ndarray:
-    for conversion in patch.conversions:
-        values = conversion(values)
-    return values
 
 
 def _mapping_under(values: np.ndarray) -> mmap.mmap | None:
