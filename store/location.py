@@ -18,7 +18,7 @@ class Location(NamedTuple):
     """From `server_of`. Empty where the URL says it all."""
 
     def __str__(self) -> str:
-        return self.url
+        return f"{self.url} (at {self.server})" if "://" in self.server else self.url
 
     def __repr__(self) -> str:
         """Keys derive from this, and an unfinished `copy` has stored one: it must not change."""

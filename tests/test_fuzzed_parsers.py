@@ -20,7 +20,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fsmount.config.mount_file import plan_mount
-from fsmount.config.options import SPECS, Options, parse_options
+from fsmount.config.options import SPECS, Options, given_options
 from fsmount.errors import NoSuchPathError, UsageError
 from fsmount.paths.base import follow
 from fsmount.store.conventions import petastorm
@@ -196,7 +196,7 @@ def test_a_table_view_is_absent_or_what_its_info_says(engine, folder, name):
 )
 def test_good_mount_options_are_understood(megabytes, seconds, umask, word):
     text = f'memory={megabytes}M,ttl={seconds},writable,umask={umask:o},profile="<{word}>"'
-    assert parse_options([text]) == Options(
+    assert Options(**given_options([text])) == Options(
         memory=megabytes * MIB, ttl=seconds, writable=True, umask=umask, profile=f"<{word}>"
     )
 
@@ -207,7 +207,7 @@ def test_good_mount_options_are_understood(megabytes, seconds, umask, word):
 @given(st.sampled_from(list(SPECS)), texts_of(*'=,"+ GM~/', "http://", "[", "never", "npy", "404"))
 def test_a_mount_option_is_refused_or_sets_only_itself(name, value):
     with contextlib.suppress(UsageError):
-        options, defaults = parse_options([f"{name}={value}"]), Options()
+        options, defaults = Options(**given_options([f"{name}={value}"])), Options()
         assert dataclasses.replace(options, **{name: getattr(defaults, name)}) == defaults
         assert getattr(options, name) is not None
 

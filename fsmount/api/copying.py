@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -18,9 +17,9 @@ from fsmount.api.per_process import PerProcess
 from fsmount.store.arrays import Origin
 from fsmount.store.drivers.blueprint import Choices
 from fsmount.store.drivers.registry import driver_named_by, driver_to_create
-from fsmount.store.errors import AccessDeniedError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.opening import url_of
+from fsmount.store.kv.walking import are_one_place
 from fsmount.store.location import Location, derive_key, urls_overlap
 from fsmount.store.runtime.workers import CORES
 from fsmount.store.writing.bulk.array_copy import ArrayCopy
@@ -98,18 +97,11 @@ def refuse_overlap(sources: Iterable[Location], destination: Address) -> None:
 
 
 def _are_on_one_server(source: Location, destination: KeyValueStore) -> bool:
-    """Two endpoints can be names of one server. So write at one, and look at the other."""
     if source.server == destination.location().server:
         return True
-    url = f"{max(source.url, destination.url, key=len)}/.fsmount-probe-{uuid.uuid4().hex}"
+    url = max(source.url, destination.url, key=len)
     stores = session.stores_holding(source._replace(url=url))
-    destination.write(key := url.removeprefix(f"{destination.url}/"), b"")
-    try:
-        return any(store.stat(url.removeprefix(f"{store.url}/")) for store in stores)
-    except AccessDeniedError:  # S3's answer for an absent key, where listing is denied
-        return False
-    finally:
-        destination.delete(key)
+    return any(are_one_place(destination, s, url) for s in stores if len(s.url) <= len(url))
 
 
 def _claim(work: _Work, address: Address, overwrite: bool) -> Site:

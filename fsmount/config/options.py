@@ -220,10 +220,6 @@ def describe_options() -> list[tuple[str, str]]:
     ]
 
 
-def parse_options(texts: Iterable[str]) -> Options:
-    return Options(**given_options(texts))
-
-
 def given_options(texts: Iterable[str], *, sloppy: bool = False) -> dict[str, Any]:
     """The last use of an option wins. `sloppy` skips unknown ones."""
     return {

@@ -75,6 +75,8 @@ def _guarded(handler: Callable[..., Awaitable[T]]) -> Callable[..., Any]:
             code = _errno_for(error, f"{handler.__name__} {self.describe(subject)}")
         finally:
             del self.under_way[id(request)]
+            if (seconds := time.monotonic() - request[2]) >= _SLOW_SECONDS:
+                log.debug("%s %r took %.2f s", request[0], self.describe(subject), seconds)
         raise pyfuse3.FUSEError(code)
 
     return guard

@@ -13,6 +13,7 @@ from fsmount.paths.base import ArrayPath, DatasetPath, E, Source, follow
 from fsmount.paths.derived import Deriver
 from fsmount.paths.stored import top_of
 from fsmount.store.errors import EngineError, StoreError, ViewError
+from fsmount.store.location import public_url
 from fsmount.store.runtime.jobs import JobLock
 
 _RETRY_SECONDS = 1.0
@@ -88,6 +89,7 @@ class MountFilePath(DatasetPath):
         return {
             name: {
                 "source": entry.origin,
+                "endpoint": entry.options.endpoint and public_url(entry.options.endpoint),
                 "view": "/".join(entry.view),
                 "writable": entry.options.can_write,
                 "error": self.errors.get(name, "no answer yet"),

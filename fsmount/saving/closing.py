@@ -3,6 +3,7 @@
 close(2) does not wait for the release, so whatever comes next has to.
 """
 
+import functools
 import math
 import threading
 import time
@@ -45,8 +46,6 @@ class Closing:
         def is_over() -> bool:
             return self._jobs.keys().isdisjoint(awaited) or time.monotonic() >= deadline
 
+        wait = functools.partial(self._changed.wait_for, is_over)
         with self._changed:
-            current_job().wait_on(
-                lambda seconds: self._changed.wait_for(is_over, seconds),
-                lambda: filter(None, map(self._jobs.get, awaited)),
-            )
+            current_job().wait_on(wait, lambda: filter(None, map(self._jobs.get, awaited)))

@@ -111,11 +111,9 @@ class Handle:
         if is_traced:
             keys = sorted(key for _, key, _ in evidence.observations)
             cache = "miss" if evidence.fetched_at >= started else "hit"
-            log.debug(
-                "read %r range=%d-%d chunks=%d%s cache=%s time=%.2fms",
-                *(self.inode.path, offset, stop, len(keys), f" {keys[:8]}" * bool(keys)),
-                *(cache, 1000 * (time.monotonic() - started)),
-            )
+            chunks, milliseconds = f"{len(keys)} {keys[:8]}", 1000 * (time.monotonic() - started)
+            facts = self.inode.path, offset, stop, chunks.removesuffix(" []"), cache, milliseconds
+            log.debug("read %r range=%d-%d chunks=%s cache=%s time=%.2fms", *facts)
         return data
 
     def write(self, offset: int, data: bytes, *, wait: bool) -> int | None:

@@ -16,7 +16,7 @@ from fsmount.store.drivers.precomputed import blueprint as new_precomputed
 from fsmount.store.drivers.precomputed import nodes as precomputed
 from fsmount.store.drivers.zarr import blueprints as new_zarr
 from fsmount.store.drivers.zarr import nodes as zarr
-from fsmount.store.errors import ViewError
+from fsmount.store.errors import ConflictError, ViewError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.runtime.engine import Engine
 
@@ -44,12 +44,18 @@ class Driver:
     """A destination with this ending gets the format."""
 
 
-def _probe_parquet(catalog: Catalog, path: str) -> "Dataset | None":
+def _probe_parquet(catalog: Catalog, path: str, tries: int = 8) -> "Dataset | None":
     if (contents := find_contents(catalog, path)) is None:
         return None
     from fsmount.store.drivers.parquet.table import open_table
 
-    return open_table(catalog, path, contents)
+    try:
+        return open_table(catalog, path, contents)
+    except ConflictError:  # replaced since it was listed, as Petastorm's index is by each append
+        if tries == 1:
+            raise
+    catalog.refresh(path)
+    return _probe_parquet(catalog, path, tries - 1)
 
 
 _new_zarr2 = partial(new_zarr.plain, version=2)

@@ -17,6 +17,7 @@ from fsmount.store.location import Location, is_plain_name, join, public_url, se
 from fsmount.store.runtime import evidence
 from fsmount.store.runtime.jobs import current_job
 
+PROBE_PREFIX = ".fsmount-probe-"
 _MOST_ATTEMPTS = 200
 _LONGEST_PAUSE_SECONDS = 0.25
 

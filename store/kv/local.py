@@ -249,12 +249,11 @@ def _wait_for_lock(descriptor: int) -> None:
     while True:
         try:
             fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _WHOLE_FILE_LOCK)
+            return
         except (BlockingIOError, PermissionError):
             current_job().check()
             time.sleep(pause)
             pause = min(2 * pause, 0.02)
-        else:
-            return
 
 
 def _still_names(path: str, descriptor: int) -> bool:

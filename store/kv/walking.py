@@ -1,9 +1,10 @@
-"""Finding and deleting every object under a folder."""
+"""What takes several requests: walking a folder, deleting it, and finding out where it is."""
 
+import uuid
 from collections.abc import Iterable, Iterator
 
-from fsmount.store.errors import NotWritableError
-from fsmount.store.kv.base import KeyValueStore, Listing
+from fsmount.store.errors import AccessDeniedError, NotWritableError
+from fsmount.store.kv.base import PROBE_PREFIX, KeyValueStore, Listing
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import Engine
 
@@ -29,3 +30,15 @@ def walk(store: KeyValueStore, folder: str, engine: Engine) -> Iterator[str]:
 
 def delete_all(store: KeyValueStore, keys: Iterable[str], engine: Engine) -> None:
     engine.workers.run_all(store.delete, list(keys), waits=store.is_remote)
+
+
+def are_one_place(writable: KeyValueStore, other: KeyValueStore, url: str) -> bool:
+    """Two endpoints or profiles can lead to one bucket. So write by one, and look by the other."""
+    probe = f"{url}/{PROBE_PREFIX}{uuid.uuid4().hex}"
+    writable.write(key := probe.removeprefix(f"{writable.url}/"), b"")
+    try:
+        return other.stat(probe.removeprefix(f"{other.url}/")) is not None
+    except AccessDeniedError:  # S3's answer for an absent key, where listing is denied
+        return False
+    finally:
+        writable.delete(key)

@@ -113,12 +113,9 @@ class SequentialReader:
         absent = {i for i in missing if not cache.has(self._key(i), not_before=not_before)}
         with self._lock:
             # A scattered read makes a tile only if it needs its chunks anyway.
-            worthwhile = [
-                index
-                for index, within, _ in pieces
-                if index in absent
-                and (stream.is_sequential or self._grid.is_needed_for(index, within))
-            ]
+            wanted = [(index, within) for index, within, _ in pieces if index in absent]
+            is_needed = self._grid.is_needed_for
+            worthwhile = [i for i, within in wanted if stream.is_sequential or is_needed(i, within)]
             if any(index not in self._queued for index in worthwhile):
                 stream.planned = -1  # the plan has fallen behind, or its tiles were evicted
             for index in worthwhile:

@@ -89,12 +89,8 @@ class TileGrid:
         """Whether this part of a tile reaches into all of its chunks, or half of a slab's."""
         share = 1.0
         for whole, part, axis in zip(self.box(index), within, self._axes, strict=True):
-            reached, total = (
-                (side[-1] + axis.chunk_offset) // axis.chunk
-                - (side[0] + axis.chunk_offset) // axis.chunk
-                + 1
-                for side in (whole[part], whole)
-            )
+            shift, edge, sides = axis.chunk_offset, axis.chunk, (whole[part], whole)
+            reached, total = ((s[-1] + shift) // edge - (s[0] + shift) // edge + 1 for s in sides)
             share *= reached / total
         return share >= (0.5 if self.is_slab else 1)
 

@@ -46,14 +46,17 @@ class Engine:
 
     def not_before(self, sources: Iterable[Location]) -> float:
         """Cached data of these datasets counts only if it was true at this time or later."""
-        return self._expiries.not_before(sources)
+        return self._expiries.not_before([source.url for source in sources])
 
     def expire_all(self) -> None:
         self._expiries.expire_all(time.monotonic())
 
     def expire(self, sources: Iterable[Location], *, older_than: float) -> None:
-        """Have data cached more than `older_than` seconds ago checked before its next use."""
-        self._expiries.expire(sources, time.monotonic() - older_than)
+        """Have data cached more than `older_than` seconds ago checked before its next use.
+
+        By URL alone, as two profiles or endpoints may lead to one dataset, and a check is harmless.
+        """
+        self._expiries.expire([source.url for source in sources], time.monotonic() - older_than)
 
     def close(self) -> None:
         self.workers.close()

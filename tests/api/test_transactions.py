@@ -1,5 +1,6 @@
 """`fsmount.transaction()` when other threads write."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -123,3 +124,10 @@ def test_a_background_write_that_fails_is_logged(tmp_path, caplog):
     (tmp_path / "a.zarr/c/0").write_bytes(b"not a chunk")
     array[:2].write_async(np.ones(2, "u1"))
     assert eventually(lambda: "a.zarr/c/0" in caplog.text)
+
+
+def test_a_thread_that_inherits_the_context_has_joined(array, stored):
+    with fsmount.transaction():
+        asyncio.run(asyncio.to_thread(array.__setitem__, 1, 2))
+        assert stored() == [0, 0, 0, 0]
+    assert stored() == [0, 2, 0, 0]

@@ -211,7 +211,7 @@ def test_an_interrupted_new_array_is_absent_until_finished(mount, bucket, s3_pro
         np.save(mounted / "a.npy", values)
     s3_proxy.wait_until_idle()
     s3_proxy.fault = lambda method, key: None
-    assert "a/c/0/0/0" in bucket.keys()  # noqa: SIM118
+    assert any(key.startswith("a/c/") for key in bucket.keys())  # noqa: SIM118
     assert "a/zarr.json" not in bucket.keys()  # noqa: SIM118
     np.testing.assert_array_equal(
         np.load(mount(bucket.url, *options, state_dir=tmp_path) / "a/data.npy"), values

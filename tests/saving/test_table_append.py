@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fsmount.store.conventions import petastorm
-from tests.support import corpus
+from tests.support import corpus, volumes
 from tests.support.tables import encode, every_type, read_arrow, read_jsonl, why_absent, write
 
 SEED = {
@@ -287,3 +287,12 @@ def test_a_refused_append_leaves_petastorms_index_alone(sample, source, mount):
     with pytest.raises(OSError, match="Errno"):
         (mounted / sample.folder.name / "append/new.arrow").write_bytes(rows)
     assert (sample.stored / "_common_metadata").read_bytes() == index
+
+
+@corpus.needs_corpus
+def test_a_table_opens_if_another_mount_appends_after_it_was_listed(sample, engine):
+    shutil.copytree(corpus.ROOT / "petastorm/legacy-0.7.6", sample.stored)
+    catalog = volumes.catalog_of(engine, sample.stored)
+    catalog.list("")
+    sample.append((sample.folder / "rows_0-1/data.arrow").read_bytes(), "new.arrow")
+    assert catalog.open("").row_count == pq.read_table(sample.stored, columns=["id"]).num_rows

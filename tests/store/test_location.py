@@ -101,18 +101,13 @@ def test_in_the_journal(one, two, mount, s3_proxy, tmp_path):
     two.stored[...] = 1
     state = tmp_path / "state"
     dying = mount(one.url, f"endpoint={s3_proxy.url}", "writable", state_dir=state)
-    s3_proxy.fault = lambda method, key: (dying.kill() or 503) if method == "PUT" else None
-    with pytest.raises(OSError, match=r"abort|not connected"):
-        (dying / "data.raw").write_bytes(b"\7" * 64)
-    dying.remove()
-    s3_proxy.wait_until_idle()
-    s3_proxy.fault = lambda method, key: None
+    interrupt_save(dying, s3_proxy)
 
     other = mount(two.url, two.bucket.options, "writable", state_dir=state)
     assert commits(other)["pending"] == commits(other)["refused"] == []
     other.unmount()
     recovered = mounts.fsmount("recover", "-o", f"state_dir={state},{two.bucket.options}")
-    assert "Finished 0" in recovered.stdout
+    assert "Finished 0 interrupted commits.\nLeft 1 for another" in recovered.stdout
     assert (one.values(), two.values()) == ([1], [1])
     assert "Finished 1" in mounts.fsmount("recover", "-o", f"state_dir={state}").stdout
     assert (one.values(), two.values()) == ([7], [1])
@@ -176,3 +171,72 @@ def test_web_addresses_that_differ_only_in_their_query(tmp_path, monkeypatch):
 def test_which_settings_name_a_server(first, second, is_one_server):
     whole, part = Location("s3://a", server_of(first)), Location("s3://a/b", server_of(second))
     assert whole.overlaps(part) is is_one_server
+
+
+@pytest.fixture
+def profiles(tmp_path, monkeypatch):
+    keys = f"aws_access_key_id = {s3.ACCESS_KEY}\naws_secret_access_key = {s3.SECRET_KEY}\n"
+    (tmp_path / "credentials").write_text(f"[reader]\n{keys}[writer]\n{keys}")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+
+
+@pytest.fixture(params=["profile", "address"])
+def other_way(request, profiles, s3_proxy):
+    """Options that lead to the same bucket."""
+    return {"profile": "reader"} if request.param == "profile" else {"endpoint": s3_proxy.url}
+
+
+def test_one_array_reached_in_two_ways_takes_writes_in_order(one, other_way):
+    first, second = one.open(writable=True), one.open(writable=True, **other_way)
+    keys = one.bucket.keys()
+    with fsmount.transaction():
+        first[...], second[...], first[0, :5] = 10, 20, 30
+    assert (one.values(), (one.stored[...] == 30).sum()) == ([20, 30], 5)
+    assert one.bucket.keys() == keys
+    writes = [(first, second)[value % 2].write_async(value) for value in range(8)]
+    assert [write.result() for write in writes] == [None] * 8
+    assert one.values() == [7]
+
+
+def test_a_commit_shows_at_once_whichever_way_it_is_read(one, other_way):
+    reader = one.open(view="bin_2", **other_way)
+    assert (reader.read() == 1).all()
+    one.open(writable=True)[...] = 5
+    assert (reader.read() == 5).all()
+
+
+def interrupt_save(dying, proxy, path="data.raw"):
+    proxy.fault = lambda method, key: (dying.kill() or 503) if method == "PUT" else None
+    with pytest.raises(OSError, match=r"abort|not connected"):
+        (dying / path).write_bytes(b"\7" * 64)
+    dying.remove()
+    proxy.wait_until_idle()
+    proxy.fault = lambda method, key: None
+
+
+def test_a_mount_finishes_a_commit_made_under_another_profile(one, mount, s3_proxy, profiles):
+    options = f"endpoint={s3_proxy.url},writable"
+    interrupt_save(dying := mount(one.url, options, "profile=writer"), s3_proxy)
+    mounted = mount(one.url, options, state_dir=dying.state_dir)
+    assert one.values() == [7]
+    assert (mounted / "data.raw").read_bytes() == b"\7" * 64
+
+
+@pytest.mark.parametrize("how", ["recover", "mount"])
+def test_recovering_a_mount_file(one, two, mount, s3_proxy, tmp_path, how):
+    (file := tmp_path / "lab.toml").write_text(f"""
+        [options]
+        writable = true
+        state_dir = "state"
+        [datasets]
+        two = {{ source = "{two.url}", endpoint = "{two.bucket.endpoint}" }}
+        via = {{ source = "{one.url}", endpoint = "{s3_proxy.url}" }}
+    """)
+    interrupt_save(mount(file, state_dir=tmp_path / "state"), s3_proxy, "via/data.raw")
+    if how == "recover":
+        assert mounts.fsmount("recover", file).stdout == "Finished 1 interrupted commit.\n"
+    else:
+        mounted = mount(file, state_dir=tmp_path / "state")
+        assert mounted.status()["errors"] == []
+        assert f"{one.url} at {s3_proxy.url}" in mounts.fsmount("status", mounted.path).stdout
+    assert (one.values(), two.values()) == ([7], [2])

@@ -89,13 +89,14 @@ class _Queue:
     """The last commit to each dataset that is still under way in the background."""
 
     def __init__(self) -> None:
-        self._last: dict[Location, futures.Future[None]] = {}
+        self._last: dict[str, futures.Future[None]] = {}
+        """By URL, as two profiles or endpoints may lead to one dataset."""
         self._lock = threading.RLock()
 
     def last_commits(self, sources: set[Location]) -> set[futures.Future[None]]:
         with self._lock:
-            self._last = {source: last for source, last in self._last.items() if not last.done()}
-            return {self._last[source] for source in sources & self._last.keys()}
+            self._last = {url: last for url, last in self._last.items() if not last.done()}
+            return {self._last[source.url] for source in sources if source.url in self._last}
 
     def add(self, sources: set[Location], commit: Callable[[], None]) -> futures.Future[None]:
         def in_turn() -> None:
@@ -109,7 +110,7 @@ class _Queue:
         with self._lock:
             earlier = self.last_commits(sources)
             future = futures.start(in_turn)
-            self._last |= dict.fromkeys(sources, future)
+            self._last |= {source.url: future for source in sources}
         return future
 
 

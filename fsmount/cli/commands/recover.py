@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from fsmount.config.options import parse_options
+from fsmount.config.mount_file import plan_mount
+from fsmount.config.options import Options, given_options
 from fsmount.errors import UsageError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.opening import url_of
@@ -23,28 +24,33 @@ from fsmount.store.writing.transactions.set_aside import list_set_aside
 @click.option("-o", "option_lists", multiple=True, metavar="OPTS", help="Such as state_dir=DIR.")
 def recover(source: str | None, option_lists: tuple[str, ...]) -> None:
     """Finish interrupted commits, to SOURCE or to anywhere, and list saves that were set aside."""
-    options = parse_options(option_lists)
-    given = options.for_store()
+    plan = plan_mount(source or "/", given_options(option_lists))
+    options, places = (
+        plan.options,
+        [(each.source, each.options) for each in plan.datasets or [plan]],
+    )
     logging.disable()  # all that it would log is printed below
 
-    address = source and url_of(source)
+    def place_of(record: recovery.StoreRecord) -> tuple[str, Options] | None:
+        for where, its in places:
+            server = its.endpoint and public_url(its.endpoint).rstrip("/")
+            is_there = server in (None, record["settings"].get("endpoint"))
+            if is_there and (not source or urls_overlap(record["url"], url_of(where))):
+                return where, its
+        return None
 
     def open_recorded(record: recovery.StoreRecord) -> KeyValueStore:
+        # One commit can reach other places too. SOURCE may carry secrets, which a journal lacks.
+        where, its = place_of(record) or ("/", dataclasses.replace(options, endpoint=None))
+        given, where = its.for_store(), where if url_of(where) == record["url"] else record["url"]
         unset = {name: v for name, v in record["settings"].items() if not getattr(given, name)}
-        # SOURCE may carry secrets, which a journal never holds.
-        where = source if source and address == record["url"] else record["url"]
         return recovery.open_for_replay(where, dataclasses.replace(given, **unset))
-
-    def is_wanted(record: recovery.StoreRecord) -> bool:
-        on_server = options.endpoint and public_url(options.endpoint).rstrip("/")
-        is_there = on_server in (None, record["settings"].get("endpoint"))
-        return is_there and (not address or urls_overlap(record["url"], address))
 
     engine = options.new_engine()
     try:
         conflicts: list[dict[str, Any]] = []
         committer = Committer(engine, on_conflict=conflicts.append)
-        adopt = functools.partial(recovery.adopt_interrupted, committer, open_recorded, is_wanted)
+        adopt = functools.partial(recovery.adopt_interrupted, committer, open_recorded, place_of)
         problems = Job(options.timeout).run(adopt)
         adopted, damaged = len(committer.pending), len(conflicts)
         Job(options.timeout).run(committer.finish_pending)
@@ -52,6 +58,9 @@ def recover(source: str | None, option_lists: tuple[str, ...]) -> None:
         engine.close()
     finished = adopted - len(committer.pending) - (len(conflicts) - damaged)
     click.echo(f"Finished {finished} interrupted commit{'s' * (finished != 1)}.")
+    left = len([*committer.journal_folder.glob("*.journal")]) - len(committer.pending)
+    if others := max(0, left - len(problems)):
+        click.echo(f"Left {others} for another source or server, or to a program that is running.")
     _show_set_aside(options.state_dir)
     problems += [f"{entry.journal.path.name}: {entry.reason}" for entry in committer.pending]
     problems += [report["reason"] for report in conflicts[damaged:]]

@@ -41,6 +41,7 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "source", f"{report['source']} ({'writable' if report['writable'] else 'read-only'})"
     for name, dataset in report["datasets"].items():
         address = "/".join(filter(None, (dataset["source"], dataset["view"])))
+        address += f" at {dataset['endpoint']}" if dataset.get("endpoint") else ""
         state = "writable" if dataset["writable"] else "read-only"
         state = f"unavailable: {dataset['error']}" if dataset["error"] else state
         yield "dataset", f"{name} = {address} ({state})"

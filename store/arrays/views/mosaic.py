@@ -124,11 +124,9 @@ def concat(arrays: Sequence[Array], axis: int | str) -> Array:
     own = [array.description.axes[along] for array in arrays]
     channels = tuple(channel for each in own for channel in each.channels or ())
     is_even = all((each.scale, each.unit) == (own[0].scale, own[0].unit) for each in own)
-    axes[along] = replace(
-        _extended(axes[along], total),
-        scale=own[0].scale if is_even else None,
-        channels=channels if channels and len(channels) == total else None,
-    )
+    scale = own[0].scale if is_even else None
+    known = channels if channels and len(channels) == total else None
+    axes[along] = replace(_extended(axes[along], total), scale=scale, channels=known)
     corners = [[start * (at == along) for at in range(len(axes))] for start in starts]
     return Mosaic(arrays, corners, axes)
 

@@ -70,14 +70,11 @@ class Image:
         stated = [{"name": axis} if isinstance(axis, str) else axis for axis in stated]
         names = [axis["name"] for axis in _objects(stated, "axes")]
         axes = make_axes([axis.size for axis in plain], [axis.chunk for axis in plain], names)
-        return tuple(
-            replace(
-                axis,
-                role=_ROLES.get(entry.get("type") or "", role_of(axis.name)),
-                unit=_text(entry.get("unit")),
-            )
-            for axis, entry in zip(axes, stated, strict=True)
-        )
+        described = []
+        for axis, entry in zip(axes, stated, strict=True):
+            role = _ROLES.get(entry.get("type") or "", role_of(axis.name))
+            described.append(replace(axis, role=role, unit=_text(entry.get("unit"))))
+        return tuple(described)
 
     def _with_channels(self, description: Description) -> Description:
         if not (stated := (self.attributes.get("omero") or {}).get("channels")):

@@ -109,11 +109,8 @@ def _walk(catalog: Catalog, path: str, suffix: str) -> Contents:
             below += [join(folder, name) for name in folders]
             for name, stat in files.items():
                 key = join(folder, name)
-                if (
-                    has_parquet_suffix(name)
-                    or _suffix(name) == suffix
-                    or _starts_as_parquet(catalog, key, stat)
-                ):
+                is_named_so = has_parquet_suffix(name) or _suffix(name) == suffix
+                if is_named_so or _starts_as_parquet(catalog, key, stat):
                     contents.parts[key] = stat
                 else:
                     contents.ignored.append(key)

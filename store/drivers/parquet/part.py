@@ -67,11 +67,8 @@ class Part:
         self.nbytes = len(self.leaves) * (_SCHEMA_BYTES_PER_COLUMN + 8 * len(groups))
 
     def footer(self) -> pq.FileMetaData:
-        return self.engine.cache.get(
-            (self.key, "footer"),
-            self._read_footer,
-            size=lambda footer: _PARSED_FOOTER_GROWTH * footer.serialized_size,
-        )
+        get, key = self.engine.cache.get, (self.key, "footer")
+        return get(key, self._read_footer, size=lambda f: _PARSED_FOOTER_GROWTH * f.serialized_size)
 
     def written_schema(self) -> pa.Schema:
         """With the dictionaries and views that `schema` has undone."""

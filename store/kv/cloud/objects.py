@@ -25,7 +25,6 @@ from fsmount.store.runtime.jobs import current_job
 Connect = Callable[..., Any]
 """Makes an obstore store for a bucket or host, given `client_options` and `retry_config`."""
 
-PROBE_PREFIX = ".fsmount-probe-"
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 1 << 19
 _RESENDS = 8
 _STREAM_PIECE_BYTES = 1 << 16
@@ -56,7 +55,7 @@ class ObjectStore(base.KeyValueStore):
 
     def can_compare_and_swap(self) -> bool:
         """Tried rather than assumed: some S3 clones accept a condition and ignore it."""
-        key = PROBE_PREFIX + uuid.uuid4().hex
+        key = base.PROBE_PREFIX + uuid.uuid4().hex
         self._write(key, b"1", base.ANYTHING)
         try:
             first = self._stat(key)
@@ -125,7 +124,7 @@ class ObjectStore(base.KeyValueStore):
         }
         return Listing(
             {prefix.rpartition("/")[2] for prefix in found["common_prefixes"]},
-            {name: stat for name, stat in files.items() if not name.startswith(PROBE_PREFIX)},
+            {name: stat for name, stat in files.items() if not name.startswith(base.PROBE_PREFIX)},
         )
 
     def _write(self, key: str, data: Bytes, expect: Expected) -> None:

@@ -95,7 +95,7 @@ def claim_site(
     engine, (found, version) = source.engine, _read_claim(store)
     if found and found.version == 1 and any(location.server for location in source.sources):
         overwrite = True  # its pieces may have come from another server, so they are made again
-    exists = ConflictError(f"{store.url} exists already; overwrite replaces it")
+    exists = ConflictError(f"{store.location()} exists already; overwrite replaces it")
     claim = Claim(fingerprint, division, replaces=bool(found) or _is_taken(store))
     if found and not overwrite:
         if found.fingerprint != fingerprint or found.version > VERSION:

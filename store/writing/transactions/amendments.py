@@ -30,7 +30,7 @@ class Amendment:
         if self.how in ("claim", "absent"):
             ours = self.arguments[0].encode()
             if old not in (None, ours):
-                raise ConflictError(f"{self.key} has been written by someone else")
+                raise ConflictError(f"{self.key.rpartition('/')[0]} has been made by someone else")
             return ours if self.how == "claim" else old
         try:
             if self.how == "json":

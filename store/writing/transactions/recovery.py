@@ -22,7 +22,7 @@ OpenStore = Callable[[StoreRecord], KeyValueStore]
 def adopt_interrupted(
     committer: Committer,
     open_recorded: OpenStore,
-    is_wanted: Callable[[StoreRecord], bool] = lambda _: True,
+    is_wanted: Callable[[StoreRecord], object] = lambda _: True,
 ) -> list[str]:
     """Hand the committer every wanted journal that nobody holds. Gives why others were left."""
     problems = []
@@ -55,9 +55,9 @@ def adopt_related(committer: Committer, store: KeyValueStore, options: StoreOpti
 
     def is_related(record: StoreRecord) -> bool:
         theirs = recorded_location(record, like=store)
-        if urls_overlap(theirs.url, ours.url) and theirs.server != ours.server:
-            log.warning("a commit to %s on another server awaits fsmount recover", theirs)
-        return theirs.overlaps(ours)
+        # One made under another profile may be to this very bucket. It is replayed under that one.
+        is_near = record["settings"].get("endpoint", False) == store.settings.get("endpoint")
+        return theirs.overlaps(ours) or (is_near and urls_overlap(theirs.url, ours.url))
 
     def open_recorded(record: StoreRecord) -> KeyValueStore:
         theirs = recorded_location(record, like=store)
@@ -88,7 +88,6 @@ def _open_stores(journal: Journal, open_recorded: OpenStore) -> list[KeyValueSto
         store = opened[name] = opened.get(name) or open_recorded(record)
         # The environment, or a missing secret, can lead the same URL to other data.
         if (wanted := recorded_location(record, like=store)).server != store.location().server:
-            server = wanted.server if record["settings"].get("endpoint") else "another server"
-            raise StoreError(f"it is for {wanted} at {server}, not for the one that is set up here")
+            raise StoreError(f"it is for {wanted}, and what is set up here leads to another server")
         stores.append(store)
     return stores

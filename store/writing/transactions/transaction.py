@@ -1,4 +1,4 @@
-"""Staged writes: for each chunk, the patches that touch it. Nothing reaches a store from here."""
+"""Staged writes: for each chunk, the patches that touch it. None reaches a store from here."""
 
 import mmap
 import os
@@ -16,6 +16,7 @@ from fsmount.store.arrays.array import first_element, is_uniform
 from fsmount.store.arrays.multiscale.pyramid import Step
 from fsmount.store.arrays.selection import as_index
 from fsmount.store.kv.base import Bytes, KeyValueStore
+from fsmount.store.kv.walking import are_one_place
 from fsmount.store.location import Location
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.runtime.memory import SteadyMapping
@@ -57,6 +58,7 @@ class Transaction:
         self.pyramids: dict[Location, list[Step]] = {}
         self.only_within: Location | None = None
         """A folder, if the documents change nothing about those around it."""
+        self._by_route: dict[tuple[Location, str], StagedArray] = {}
         self._engine = engine
         self._lock = threading.Lock()
         self._held_bytes = 0
@@ -71,6 +73,7 @@ class Transaction:
         self._engine.cache.lend(-self._held_bytes)
         self._held_bytes = 0
         self.arrays.clear()
+        self._by_route.clear()
         self._mappings.clear()
         if self._spill:
             self._spill[0].close()
@@ -131,7 +134,13 @@ class Transaction:
         return values, None if mask is None or mask.all() else mask
 
     def staged(self, array: StoredArray) -> StagedArray:
-        return self.arrays.setdefault((array.location, array.encoding), StagedArray(array))
+        """One array that is reached in two ways is staged once, or its writes would race."""
+        key = array.location, array.encoding
+        if key not in self._by_route:
+            same = (each for each in self.arrays.values() if _are_one(array, each.array))
+            found = next(same, None) or self.arrays.setdefault(key, StagedArray(array))
+            self._by_route[key] = found
+        return self._by_route[key]
 
     def _keep(self, values: np.ndarray) -> np.ndarray:
         if (mapping := _mapping_under(values)) is not None:
@@ -167,6 +176,12 @@ class Transaction:
             self._touched_bytes = 0
             for mapping in self._mappings:
                 mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _are_one(array: StoredArray, other: StoredArray) -> bool:
+    url = array.location.url
+    is_alike = (url, array.encoding) == (other.location.url, other.encoding)
+    return is_alike and not array.store.is_atomic and are_one_place(array.store, other.store, url)
 
 
 def _mapping_under(values: np.ndarray) -> mmap.mmap | None:
