@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import platform
 import sys
 from importlib.abc import MetaPathFinder
 from pathlib import Path
@@ -16,8 +17,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 def recycle_buffers() -> None:
     """Have glibc reuse freed chunks and tiles: faulting in fresh pages costs more than decoding."""
-    # Arrow's own allocator keeps a heap for each of our hundred threads.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # Arrow's default pool keeps a heap for each of our hundred threads, and its aligned buffers
+    # fragment glibc's. jemalloc does neither, but only Arrow's wheels for x86 have it.
+    pool = "jemalloc" if platform.machine() == "x86_64" else "system"
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", pool)
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)  # with one heap, what one thread frees serves all
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
