@@ -1,4 +1,4 @@
-"""Runs the benchmarks that are named, or all, and prints the table of docs/performance.md."""
+"""Runs the benchmarks that are named, or all, and prints each result beside its target."""
 
 import multiprocessing
 import pkgutil
