@@ -62,6 +62,7 @@ class Filesystem:
         self.inodes = InodeTable(Folder())
         self.saving = saving
         self._status = status
+        self._refused: dict[int, Inode] = {}  # by thread, until the kernel retries its open
         # The engine's caches already last for `ttl`, so anything remembered here adds to it.
         self._brief_seconds = min(options.ttl / 10, 1.0)
 
@@ -107,7 +108,7 @@ class Filesystem:
         # The kernel retries an open only once after ESTALE, and a save needs that for its new
         # inode. A file that can be saved over is looked up before every open anyway.
         if not (self.options.can_write and self.saving.can_write(file)):
-            self._check_current(inode, file)
+            self._check_current(inode, file, thread)
         if flags & os.O_ACCMODE != os.O_RDONLY or flags & os.O_TRUNC:
             return self.saving.open_to_write(inode, flags, thread, self.expire(file))
         self.saving.abandon_if_empty(file)
@@ -148,14 +149,21 @@ class Filesystem:
         self.engine.expire(file.sources, older_than=self.options.ttl)
         return self.engine.not_before(file.sources) if file.sources else -math.inf
 
-    def _check_current(self, inode: Inode, file: File) -> None:
+    def _check_current(self, inode: Inode, file: File, thread: int) -> None:
         """Raises `StaleError` if the inode's name has come to mean something else."""
         assert inode.parent
+        # The retry's lookup came after the program's call began, so what it found is fresh enough.
+        # A second ESTALE, from a table that has grown again, would reach the program.
+        refused = self._refused.pop(thread, inode)
+        if refused.number != inode.number and refused.path == inode.path:
+            return
         try:
             now = self.child(inode.parent, inode.name)
         except (NoSuchPathError, ViewError):
             now = None
         if not isinstance(now, File) or now.identity != file.identity:
+            if thread and isinstance(now, File):
+                self._refused[thread] = inode
             raise StaleError(f"{inode.path} has been replaced")
 
     def folder(self, inode: Inode) -> Folder:
