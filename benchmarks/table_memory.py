@@ -9,21 +9,11 @@ import pyarrow.parquet as pq
 
 from benchmarks import harness
 from benchmarks.harness import MIB
-from benchmarks.tables import mixed_rows
+from tests.support.large_tables import write_large
 from tests.support.mounts import peak_memory
 
 BUDGET_MIB = 128
 CELLS = 1_000_000
-
-
-def write_large(folder: Path) -> None:
-    rows = mixed_rows(200_000)
-    noise = np.random.default_rng(0).bytes(256 * len(rows))
-    blobs = pa.Array.from_buffers(pa.binary(256), len(rows), [None, pa.py_buffer(noise)])
-    rows = rows.append_column("blob", blobs.cast(pa.binary()))
-    pq.write_table(rows, first := folder / "part-00.parquet", row_group_size=50_000)
-    for part in range(1, -(-10 * BUDGET_MIB * MIB // rows.nbytes)):
-        (folder / f"part-{part:02}.parquet").hardlink_to(first)
 
 
 def growth(name: str, folder: Path, *commands: str) -> None:
@@ -42,7 +32,7 @@ def growth(name: str, folder: Path, *commands: str) -> None:
 
 def main() -> None:
     with harness.scratch() as folder:
-        write_large(folder)
+        write_large(folder, 10 * BUDGET_MIB * MIB)
         files = ("shard_0of5/data.arrow", "data.arrow", "drop_blob/data.csv")
         growth("a table of 10 x the budget", folder, *(f"cat {file} | wc -c" for file in files))
     with harness.scratch() as folder:

@@ -6,24 +6,11 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from benchmarks import harness
+from tests.support.large_tables import mixed_rows
 
 COLUMN_ROWS = 32_000_000
 CSV_ROWS = 3_000_000
 ROUNDS = 5
-
-
-def mixed_rows(count: int, seed: int = 0) -> pa.Table:
-    random = np.random.default_rng(seed)
-    words = pa.array([f"word{number}" for number in range(5000)])
-    return pa.table(
-        {
-            "id": np.arange(count),
-            "x": random.normal(size=count),
-            "count": pa.array(random.integers(0, 1000, count), mask=random.random(count) < 0.05),
-            "word": words.take(random.integers(0, len(words), count)),
-            "when": random.integers(10**15, 2 * 10**15, count).astype("M8[us]"),
-        }
-    )
 
 
 def one_column() -> float:
