@@ -1,14 +1,15 @@
 """What is at each path of a store."""
 
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from fsmount.store.arrays import Array, StoredArray
-from fsmount.store.errors import AccessDeniedError, MetadataError
+from fsmount.store.errors import AccessDeniedError, ConflictError, MetadataError
 from fsmount.store.group import Group
-from fsmount.store.kv.base import Document, KeyValueStore, Listing
+from fsmount.store.kv.base import Bytes, Document, KeyValueStore, Listing, Stat
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.runtime.expiry import Expiries
@@ -95,6 +96,18 @@ class Catalog:
                 return None
             raise
 
+    def read_listed(self, key: str, span: range, stat: Stat) -> Bytes:
+        """Part of an object, at the version that we listed. `ConflictError` if that has gone.
+
+        Its folder is then looked at again, or every open would fail until `ttl` had passed.
+        """
+        try:
+            return self.store.read_version(key, span, stat)
+        except ConflictError:
+            # A part belongs to the table above its partitions, whose names are `column=value`.
+            self.refresh("/".join(itertools.takewhile(lambda s: "=" not in s, key.split("/")[:-1])))
+            raise
+
     def remember(
         self, what: tuple[Any, ...], compute: Callable[[], T], size: Callable[[T], int]
     ) -> T:
@@ -108,8 +121,9 @@ class Catalog:
         return self.engine.metadata.get((self, *what), compute, not_before=not_before, size=size)
 
     def refresh(self, folder: str = "") -> None:
-        """We changed the store's structure ourselves: check all of `folder` before its next use."""
+        """The store's structure is known to have changed: check `folder` before its next use."""
         self._expiries.expire([folder], time.monotonic())
+        self.engine.restructured_at = time.monotonic()
 
     def _probe(self, path: str) -> "Dataset | None":
         # Where listing is denied S3 answers 403 for absent keys, so one refusal settles nothing.

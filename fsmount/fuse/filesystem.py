@@ -169,7 +169,7 @@ class Filesystem:
     def folder(self, inode: Inode) -> Folder:
         """The folder as it is now, even for a program that has sat in it for hours."""
         now = time.monotonic()
-        if inode.resolved_at <= max(now - self._brief_seconds, self.saving.changed_at):
+        if inode.resolved_at <= max(now - self._brief_seconds, self.engine.restructured_at):
             node = self.child(inode.parent, inode.name) if inode.parent else self.root.folder()
             inode.node, inode.resolved_at = node, now
         if not isinstance(inode.node, Folder):

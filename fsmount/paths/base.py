@@ -8,8 +8,8 @@ from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError
 from fsmount.paths.array_views import apply_view
 from fsmount.store.arrays import Array
-from fsmount.store.arrays.blob import Blob
 from fsmount.store.catalog import Catalog
+from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import ViewError
 
 _LONGEST_NAME = 4096  # no path is longer, and `int` refuses more than 4300 digits

@@ -9,10 +9,10 @@ from fsmount.errors import NoSuchPathError, UsageError
 from fsmount.paths.base import ArrayPath, DatasetPath, Source, UnreadablePath
 from fsmount.paths.variables import VariablesPath
 from fsmount.store.arrays import Array
-from fsmount.store.arrays.blob import Blob
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.conventions.ome.members import LABELS, takes_labels
 from fsmount.store.conventions.xarray import open_variables
+from fsmount.store.drivers.blob import Blob
 from fsmount.store.drivers.parquet.discovery import BrokenTableError, has_parquet_suffix
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import AccessDeniedError, MetadataError
@@ -135,7 +135,7 @@ class GroupPath(DatasetPath):
         return listing.folders.union(named) if named else listing.folders, files
 
     def _blob(self, name: str, stat: Stat) -> Blob:
-        return Blob(self._catalog.engine, self._catalog.store, join(self.key, name), stat)
+        return Blob(self._catalog, join(self.key, name), stat)
 
 
 class _StoredArrayPath(ArrayPath):

@@ -6,7 +6,7 @@ from fsmount import names
 from fsmount.paths.base import ArrayPath, DatasetPath, Source
 from fsmount.paths.table_views import apply_view
 from fsmount.store.arrays import Array
-from fsmount.store.arrays.blob import Blob
+from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import ViewError
 from fsmount.store.tables.columns import ColumnArray, NoArrayError, survey
 from fsmount.store.tables.table import Table

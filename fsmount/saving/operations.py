@@ -1,7 +1,6 @@
 """The file operations of a writable mount."""
 
 import functools
-import math
 import os
 import threading
 import time
@@ -43,8 +42,6 @@ class Saving:
     ) -> None:
         self.commits = CommitLog(engine, self._changed)
         self.closing = Closing()
-        self.changed_at = -math.inf
-        """When a commit last made or changed metadata."""
         self._folder_of, self._drop_pages, self._writer_of = folder_of, drop_pages, writer_of
         self._engine = engine
         self._rules = rules.Rules()
@@ -250,4 +247,3 @@ class Saving:
             for catalog in (source.catalog for source in self._sources):
                 top = f"{catalog.store.url}/"
                 catalog.refresh(within.removeprefix(top) if within.startswith(top) else "")
-            self.changed_at = time.monotonic()

@@ -14,7 +14,7 @@ from fsmount.paths.base import ArrayPath, DatasetPath, UnreadablePath
 from fsmount.paths.mount_file import MountFilePath
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
-from fsmount.store.arrays.blob import Blob
+from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import EngineError, ViewError
 from fsmount.store.runtime.workers import Workers
 from fsmount.tree.arrays.contents import ArrayContents

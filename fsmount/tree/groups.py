@@ -10,8 +10,8 @@ from fsmount.formats.layout import Layout, NotOfferedError, Pixels
 from fsmount.formats.netcdf.file import dataset_layout
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
-from fsmount.store.arrays.blob import Blob
 from fsmount.store.arrays.variables import Variables
+from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import EngineError
 from fsmount.store.group import Group
 from fsmount.store.location import derive_key

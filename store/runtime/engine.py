@@ -1,5 +1,6 @@
 """The resources that all datasets of one mount share: memory, threads, spill space and time."""
 
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -42,6 +43,8 @@ class Engine:
         self.buffers = Buffers(self.largest_slab)
         self.metadata = Cache(memory // 16, self.workers)
         self.cache = Cache(memory * 11 // 16, self.workers, self.spill)
+        self.restructured_at = -math.inf
+        """Datasets that were opened before this moment may since have been replaced."""
         self._expiries = Expiries()
 
     def not_before(self, sources: Iterable[Location]) -> float:

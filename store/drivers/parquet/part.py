@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.parquet.discovery import MAGIC, BrokenTableError
 from fsmount.store.drivers.parquet.schema import plain_schema
 from fsmount.store.errors import CorruptDataError, EngineError
-from fsmount.store.kv.base import Bytes, KeyValueStore, Stat
+from fsmount.store.kv.base import Bytes, Stat
 from fsmount.store.location import derive_key
-from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.evidence import gather
 from fsmount.store.tables.cells import holds_files
 from fsmount.store.tables.table import Bounds
@@ -31,12 +32,12 @@ _TICK_NANOSECONDS = {"milliseconds": 10**6, "microseconds": 10**3, "nanoseconds"
 
 
 class Part:
-    def __init__(self, engine: Engine, store: KeyValueStore, key: str, stat: Stat) -> None:
-        self.engine = engine
-        self.store = store
+    def __init__(self, catalog: Catalog, key: str, stat: Stat) -> None:
+        self.catalog = catalog
+        self.engine, self.store = catalog.engine, catalog.store
         self.object_key = key
         self.stat = stat
-        self.location = store.location(key)
+        self.location = self.store.location(key)
         self.key = derive_key(self.location, stat)
         with self.decoding(BrokenTableError):
             footer = self.footer()
@@ -79,7 +80,7 @@ class Part:
             raise CorruptDataError(f"{self.location} is corrupt: it refers to bytes past its end")
         # No evidence is gathered: our keys hold the version, so nothing needs checking later.
         span = range(start, stop)
-        return gather(None, lambda: self.store.read_version(self.object_key, span, self.stat))
+        return gather(None, lambda: self.catalog.read_listed(self.object_key, span, self.stat))
 
     def open_reader(self, source: Any, int96_unit: str, buffer_size: int = 0) -> pq.ParquetReader:
         reader = pq.ParquetReader()
@@ -148,9 +149,9 @@ class Part:
         return reader.metadata
 
 
-def open_part(engine: Engine, store: KeyValueStore, key: str, stat: Stat) -> Part:
-    identity = ("part", store, key, stat.size, stat.version, stat.modified_ns)
-    return engine.metadata.get(identity, lambda: Part(engine, store, key, stat))
+def open_part(catalog: Catalog, key: str, stat: Stat) -> Part:
+    identity = ("part", catalog, key, stat.size, stat.version, stat.modified_ns)
+    return catalog.engine.metadata.get(identity, lambda: Part(catalog, key, stat))
 
 
 def _decoded_bytes(group: pq.RowGroupMetaData, leaves: list[int]) -> int:

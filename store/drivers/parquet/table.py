@@ -38,8 +38,7 @@ class StoredTable(Table):
         self.common = None
         """The footer without rows in which Spark and Petastorm keep the schema."""
         if stat := contents.common_metadata:
-            common_key = join(path, COMMON_METADATA)
-            self.common = open_part(catalog.engine, catalog.store, common_key, stat)
+            self.common = open_part(catalog, join(path, COMMON_METADATA), stat)
         self.declared_by = ""
         self.declared = self._read_declared()
         int96_unit = self._choose_int96_unit()
@@ -170,7 +169,7 @@ def open_table(catalog: Catalog, path: str, contents: Contents) -> StoredTable |
         opened = {}
 
         def open_one(part_key: str) -> None:
-            opened[part_key] = open_part(engine, store, part_key, contents.parts[part_key])
+            opened[part_key] = open_part(catalog, part_key, contents.parts[part_key])
 
         engine.workers.run_all(open_one, list(contents.parts), waits=store.is_remote)
         parts = [opened[part_key] for part_key in contents.parts]
