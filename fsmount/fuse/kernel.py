@@ -31,7 +31,7 @@ T = TypeVar("T")
 MOST_REQUESTS = 256
 _LISTING_BATCH = 256
 _SHEDDING_SECONDS = 0.5
-_SLOW_SECONDS = 0.5
+SLOW_SECONDS = 0.5
 # The kernel sends a failed read twice. The second try gets what is left of `timeout`.
 _RETRY_WINDOW_SECONDS = 1.0
 _TURN_SECONDS = 0.25
@@ -75,7 +75,7 @@ def _guarded(handler: Callable[..., Awaitable[T]]) -> Callable[..., Any]:
             code = _errno_for(error, f"{handler.__name__} {self.describe(subject)}")
         finally:
             del self.under_way[id(request)]
-            if (seconds := time.monotonic() - request[2]) >= _SLOW_SECONDS:
+            if (seconds := time.monotonic() - request[2]) >= SLOW_SECONDS:
                 log.debug("%s %r took %.2f s", request[0], self.describe(subject), seconds)
         raise pyfuse3.FUSEError(code)
 
@@ -127,7 +127,7 @@ class Operations(pyfuse3.Operations):
         return [
             {"request": kind, "path": self.describe(subject), "seconds": now - started}
             for kind, subject, started in list(self.under_way.values())
-            if now - started >= _SLOW_SECONDS
+            if now - started >= SLOW_SECONDS
         ]
 
     def describe(self, number: int) -> str:

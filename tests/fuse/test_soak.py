@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 import psutil
 import pytest
 
+from fsmount.fuse.kernel import SLOW_SECONDS
 from fsmount.store.runtime.cache import FAILURE_MEMORY_SECONDS
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.workers import CORES, REQUESTS_IN_FLIGHT
@@ -90,27 +91,22 @@ class Outage:
 
     listed: set = field(default_factory=set)
     """The folders that were listed rightly, with requests stalled at the server."""
-    stalled_by: dict = field(default_factory=dict)
-    """For each mount, a moment when a request from within the outage was waiting."""
+    reported: dict = field(default_factory=dict)
+    """For each mount, a moment by which its lone reader had begun a read and got an error."""
     waiting: dict = field(default_factory=dict)
     answered: set = field(default_factory=set)
     """The mounts that have since answered every request that was waiting at that moment."""
-    reported: set = field(default_factory=set)
-    """The mounts whose lone reader began a read, and was given an error."""
-    begun_at: float = field(default_factory=time.monotonic)
 
     def note_waiting(self, ttl, asked_at, requests):
         """Clocks only put events in order here. Times err on the early side."""
         self.waiting[ttl] = requests
-        starts = [asked_at - request["seconds"] for request in requests]
-        if ttl not in self.stalled_by:
-            if any(start > self.begun_at for start in starts):
-                self.stalled_by[ttl] = time.monotonic()
-        elif starts and min(starts) > self.stalled_by[ttl]:  # any older one would be listed too
+        # Only slow requests are listed, so an empty list says that none is that old.
+        oldest = max((request["seconds"] for request in requests), default=SLOW_SECONDS)
+        if ttl in self.reported and asked_at - oldest > self.reported[ttl]:
             self.answered.add(ttl)
 
     def is_complete(self):
-        return self.listed == set(KNOWN_FOLDERS) and self.answered == self.reported == set(TTLS)
+        return self.listed == set(KNOWN_FOLDERS) and self.answered == set(TTLS)
 
 
 @dataclass
@@ -156,7 +152,7 @@ class Soak:
             if outage:
                 outage.note_waiting(ttl, time.monotonic(), mount.status()["waiting"])
                 if f"outage {len(self.outages) - 1} reported with ttl {ttl}" in self.signals:
-                    outage.reported.add(ttl)
+                    outage.reported.setdefault(ttl, time.monotonic())
 
 
 def _ls(folder):
@@ -261,13 +257,14 @@ def test_every_request_is_answered_while_the_store_is_still_silent(soak):
 
 
 def test_no_request_is_given_more_patience_than_timeout(soak):
-    for mount in soak.mounts:
-        patiences = set(map(float, re.findall(r"no progress for ([\d.]+) s", mount.log())))
-        assert 0.5 * TIMEOUT < max(patiences) <= TIMEOUT
+    """A mount whose lookups queue behind one stall may log nothing but second tries."""
+    logs = "".join(mount.log() for mount in soak.mounts)
+    patiences = set(map(float, re.findall(r"no progress for ([\d.]+) s", logs)))
+    assert 0.5 * TIMEOUT < max(patiences) <= TIMEOUT
 
 
 def test_a_program_with_a_file_of_its_own_is_told_while_the_store_is_still_silent(soak):
-    assert [outage.reported for outage in soak.outages] == [set(TTLS)] * ROUNDS
+    assert [set(outage.reported) for outage in soak.outages] == [set(TTLS)] * ROUNDS
 
 
 def test_known_folders_are_listed_while_the_store_is_stalled(soak):
