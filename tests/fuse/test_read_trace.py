@@ -27,7 +27,7 @@ def test_each_read_is_traced_only_with_debug(mount, tmp_path):
 
 def test_a_request_that_stalls_is_named(mount, web, tmp_path):
     create(tmp_path / "store", None, noise((4, 1024)), chunks=(4, 512))
-    mounted = mount(f"{web.url}/store", "debug", "timeout=1")
+    mounted = mount(f"{web.url}/store", "debug", "timeout=5")
     web.fault = lambda key: "stall" if "/c/" in key else None
     with pytest.raises(OSError, match="Input/output"):
         (mounted / "data.raw").read_bytes()

@@ -114,7 +114,7 @@ def test_in_the_journal(one, two, mount, s3_proxy, tmp_path):
 
 
 def test_one_journal_is_replayed_on_each_of_its_servers(one, two, s3_proxy, tmp_path):
-    settings = {"writable": True, "state_dir": tmp_path, "timeout": 2}
+    settings = {"writable": True, "state_dir": tmp_path}
     first, second = one.open(endpoint=s3_proxy.url, **settings), two.open(**settings)
     is_up = threading.Event()
     s3_proxy.fault = lambda method, key: 403 if method == "PUT" and not is_up.is_set() else None

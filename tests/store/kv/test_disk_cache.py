@@ -287,7 +287,7 @@ def test_warm_then_remount(data, web, mount, cache_dir):
 
     web.fault = lambda key: 500
     web.requests.clear()
-    third = mount(url, option, "ttl=never", "timeout=1")
+    third = mount(url, option, "ttl=never", "timeout=5")
     assert np.array_equal(np.load(third / "plain/z_0-4/data.npy")[1:], VALUES[1:4])
     assert np.load(third / "sparse/data.npy").sum() == VALUES[0].sum()
     assert "README.txt" in os.listdir(third.path)

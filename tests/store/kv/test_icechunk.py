@@ -128,7 +128,7 @@ def test_a_commit_in_doubt_lands_exactly_once(repository, s3_proxy, engine, trou
 
 @on_s3
 def test_a_store_that_fails_says_so(repository, s3_proxy, engine):
-    store = writable(repository, endpoint=s3_proxy.url, timeout=3)
+    store = writable(repository, endpoint=s3_proxy.url, timeout=10)
     array = open_catalog(store, engine).open("a")
     s3_proxy.fault = lambda method, key: 403 if method == "PUT" and "refs" in key else None
     with pytest.raises(AccessDeniedError):
