@@ -54,8 +54,7 @@ def _probe_parquet(catalog: Catalog, path: str, tries: int = 8) -> "Dataset | No
     except ConflictError:  # replaced since it was listed, as Petastorm's index is by each append
         if tries == 1:
             raise
-    catalog.refresh(path)
-    return _probe_parquet(catalog, path, tries - 1)
+    return _probe_parquet(catalog, path, tries - 1)  # the failed read has expired that listing
 
 
 _new_zarr2 = partial(new_zarr.plain, version=2)
