@@ -17,6 +17,10 @@ class StalledError(StoreError):
     """Nothing moved for as long as the caller was willing to wait."""
 
 
+class CancelledError(StalledError):
+    """Nobody wants the result any more."""
+
+
 class ConflictError(StoreError):
     """An object was not at the version that a write or a ranged read required."""
 

@@ -122,6 +122,7 @@ class KeyValueStore(abc.ABC):
 
         A part that runs over the end is clipped. More than `limit` bytes is an error.
         """
+        current_job().before_waiting()
         value = self._read(check_key(key), part, limit)
         self._note(key, value.stat if value else None, len(value.data) if value else 0)
         return value
@@ -147,12 +148,14 @@ class KeyValueStore(abc.ABC):
         return [value.data if value else None for value in values]
 
     def stat(self, key: str) -> Stat | None:
+        current_job().before_waiting()
         stat = self._stat(check_key(key))
         self._note(key, stat, 0)
         return stat
 
     def list(self, folder: str) -> Listing | None:
         """What is directly in `folder` (nothing, if it is absent), or None if we cannot list."""
+        current_job().before_waiting()
         listing = self._list(check_key(folder))
         evidence.observe_unversioned()
         self._count_request()

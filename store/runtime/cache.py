@@ -102,6 +102,7 @@ class Cache:
                     flight = None
                 elif (flight := self._flights.get(key)) is None:
                     self._raise_recent_failure(key, not_before)
+                    current_job().before_waiting()
                     flight = self._flights[key] = _Flight()
                     break
             if flight:
@@ -200,6 +201,7 @@ class Cache:
     def _hand_out(entry: _Entry) -> Any:
         value = entry.value
         if isinstance(value, SpilledArray):
+            current_job().before_waiting()
             value = value.load()
         if outer := gathering.get():
             outer.absorb(entry.evidence)

@@ -1,4 +1,4 @@
-"""Deadlines, and waiting for other jobs under them."""
+"""Deadlines and cancellation, and waiting for other jobs under them."""
 
 import contextlib
 import contextvars
@@ -8,11 +8,30 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from fsmount.store.errors import StalledError
+from fsmount.store.errors import CancelledError, StalledError
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
+# Some programs open a file anew for each plane, and what was read ahead must last until then.
+_LINGER_SECONDS = 0.5
+
+
+class WouldBlock(BaseException):
+    """A job that may not wait needs a store or another job. No `except Exception` may hide this."""
+
+
+class Owner:
+    """An open file. Work that is done ahead for it ends soon after it has gone."""
+
+    _left_at = math.inf
+
+    def leave(self) -> None:
+        self._left_at = min(self._left_at, time.monotonic())
+
+    @property
+    def is_gone(self) -> bool:
+        return time.monotonic() > self._left_at + _LINGER_SECONDS
 
 
 class Job:
@@ -22,9 +41,21 @@ class Job:
     `patience` seconds. It follows its work into helper threads as a context variable.
     """
 
-    def __init__(self, patience: float = math.inf, *, background: bool = False) -> None:
+    def __init__(
+        self,
+        patience: float = math.inf,
+        *,
+        background: bool = False,
+        may_wait: bool = True,
+        owner: Owner | None = None,
+        is_wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`owner` is whom any read-ahead that this job starts is for."""
         self.patience = patience
         self.background = background
+        self.may_wait = may_wait
+        self.owner = owner
+        self._is_wanted = is_wanted
         self._started = time.monotonic()
         self._advancing = threading.Lock()
         self.last_progress = -math.inf
@@ -37,14 +68,21 @@ class Job:
         self._advance(time.monotonic() + quiet_for)
 
     def seconds_left(self) -> float:
-        return 0 if self.is_abandoned else self.patience - self.quiet_seconds()
+        is_over = self.is_abandoned or not self._is_wanted()
+        return 0 if is_over else self.patience - self.quiet_seconds()
 
     def quiet_seconds(self) -> float:
         return time.monotonic() - max(self._started, self.last_progress)
 
     def check(self) -> None:
+        if not self._is_wanted():
+            raise CancelledError("nobody wants it any more")
         if self.seconds_left() <= 0:
             raise StalledError(f"no progress for {self.patience:.3g} s")
+
+    def before_waiting(self) -> None:
+        if not self.may_wait:
+            raise WouldBlock
 
     def wait_on(
         self, is_over: Callable[[float], object], holders: "Callable[[], Iterable[Job]]"
@@ -53,6 +91,10 @@ class Job:
 
         `is_over` waits for at most the seconds it is given, as `Event.wait` does.
         """
+        if not self.may_wait:
+            if not is_over(0):
+                raise WouldBlock
+            return
         is_done: object = False
         while not is_done:
             earlier = list(holders())
