@@ -14,6 +14,8 @@ unset PYTHONDONTWRITEBYTECODE
 
 # pyfuse3 compiles, hence the headers and the compiler.
 BASE_PACKAGES=(fuse3 libfuse3-dev pkg-config gcc libc6-dev python3-dev python3-venv)
+# The native kernel links to these.
+BASE_PACKAGES+=(libblosc-dev libdeflate-dev libzstd-dev)
 
 install_packages() {
     local package missing=() as_root=()
@@ -59,14 +61,24 @@ install_python_packages() {
         --python "${INSTALL_INTO:-$VENV}" "$@"
 }
 
-# install_project [EXTRAS [REQUIREMENT...]]: again only when pyproject.toml has changed.
+# An editable install sees changes to Python files, but not to these.
+build_inputs() {
+    cat "$ROOT"/{pyproject.toml,setup.py} "$ROOT"/store/codecs/kernel/*.[ch]
+}
+
+# is_installed STAMP PYTHON: whether the build is of today's inputs, and its kernel is still there.
+is_installed() {
+    build_inputs | cmp -s - "$1" && "$2" -c 'import fsmount.store.codecs.native' 2>/dev/null
+}
+
+# install_project [EXTRAS [REQUIREMENT...]]: again only when the build's inputs have changed.
 install_project() {
     local stamp=$VENV/installed-${1:-base}
     make_venv
-    if ! cmp -s "$ROOT/pyproject.toml" "$stamp"; then
+    if ! is_installed "$stamp" "$VENV/bin/python"; then
         echo "Installing fsmount into $VENV"
-        install_python_packages --editable "$ROOT${1:+[$1]}" "${@:2}"
-        cp "$ROOT/pyproject.toml" "$stamp"
+        install_python_packages --reinstall-package fsmount --editable "$ROOT${1:+[$1]}" "${@:2}"
+        build_inputs >"$stamp"
     fi
 }
 
@@ -129,7 +141,11 @@ install_newest() {
         rm -rf "$NEWEST"
         micromamba create --quiet --yes --prefix "$NEWEST" --channel conda-forge \
             "python=$NEWEST_PYTHON"
-        INSTALL_INTO=$NEWEST/bin/python install_python_packages --editable "$ROOT[test]"
         cp "$ROOT/pyproject.toml" "$stamp"
+    fi
+    if ! is_installed "$stamp-fsmount" "$NEWEST/bin/python"; then
+        INSTALL_INTO=$NEWEST/bin/python install_python_packages --reinstall-package fsmount \
+            --editable "$ROOT[test]"
+        build_inputs >"$stamp-fsmount"
     fi
 }

@@ -59,7 +59,7 @@ class Installation:
 
     def __init__(self, folder, route):
         copy, self.venv, self.home = folder / "copy", folder / "venv", folder / "home"
-        unwanted = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info")
+        unwanted = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info", "*.so")
         shutil.copytree(CHECKOUT, copy, symlinks=True, ignore=unwanted)
         package = route(copy, folder)
         venv.create(self.venv, symlinks=True)

@@ -1,0 +1,39 @@
+"""The C extension in kernel/. Each function releases the GIL once, for all of its work."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from typing_extensions import Buffer
+
+def decode_many(
+    compressor: str,
+    swap: int,
+    block: tuple[int, ...] | None,
+    pieces: Sequence[
+        tuple[Buffer | np.ndarray, tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]
+    ],
+    target: np.ndarray,
+    limit: int,
+) -> dict[int, str]:
+    """For each piece `(data, shape, within, place)`, set `target[place] = chunk[within]`.
+
+    `compressor` is "raw", "blosc", "zstd" or "gzip", which also takes zlib. `data` must decompress
+    to exactly a C-order chunk of `shape`. `swap` is 0, or the width of the units whose bytes are
+    reversed. Only `within` may have steps. A piece of which nothing is wanted is not looked at.
+
+    With a `block` (z, y, x), `data` instead decompresses to at most `limit` bytes of
+    compressed_segmentation, and `shape` is (c, z, y, x).
+
+    The result gives the reason for each damaged piece, by its position. That piece's place may
+    hold anything.
+    """
+
+def read_files(
+    requests: Sequence[tuple[str, int, int]], limit: int
+) -> list[tuple[memoryview, int, int, int] | bool]:
+    """For each `(path, start, stop)`, give `(data, st_ino, st_mtime_ns, st_size)`.
+
+    A `stop` of -1, or one past the end, is the end of the file. False stands for an absent file.
+    True stands for anything unusual: a link, something other than a regular file, an error, a
+    range of more than `limit` bytes, or a file that changed while it was read.
+    """
