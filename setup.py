@@ -10,9 +10,15 @@ native = Extension(
     "fsmount.store.codecs.native",
     sources=sorted(glob(f"{KERNEL}/*.c")),
     depends=sorted(glob(f"{KERNEL}/*.h")),
-    libraries=["blosc", "deflate", "zstd"],
-    # These follow CFLAGS, and so override it. A fused multiply-add would round unlike NumPy.
-    extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden"],
+    libraries=["blosc", "deflate", "m", "zstd"],
+    # These follow CFLAGS, and so override it.
+    extra_compile_args=[
+        "-O3",
+        "-std=gnu11",
+        "-fvisibility=hidden",
+        "-ffp-contract=off",  # a fused multiply-add would round unlike NumPy
+        "-fno-trapping-math",  # changes no value, and lets loops that compare floats be vectorised
+    ],
 )
 
 setup(ext_modules=[native])

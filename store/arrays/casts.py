@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fsmount.store.codecs import native
 from fsmount.store.errors import InexactValueError
 
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
@@ -20,17 +21,10 @@ def saturating_cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if dtype.kind not in "iu" or holds(dtype, values.dtype):
         with np.errstate(over="ignore", invalid="ignore"):
             return values.astype(dtype)
-    target = np.iinfo(dtype)
-    if values.dtype.kind != "f":
-        source = np.iinfo(values.dtype)
-        low, high = max(source.min, target.min), min(source.max, target.max)
-        return np.asarray(np.clip(values, low, high)).astype(dtype)
-    with np.errstate(invalid="ignore"):
-        rounded = np.rint(values, dtype=np.promote_types(values.dtype, np.float32))
-        # A float may not hold the largest integer, but it does hold the power of two above it.
-        too_high = rounded >= float(target.max + 1)
-        fitting = np.where(too_high | np.isnan(rounded), 0, np.maximum(rounded, target.min))
-    return np.where(too_high, dtype.type(target.max), fitting.astype(dtype))
+    source = np.float32 if values.dtype.char == "e" else values.dtype.newbyteorder("=")
+    result = np.empty(values.shape, dtype.newbyteorder("="))
+    native.saturate(np.require(values, source, ["C", "A"]), result)
+    return result.astype(dtype, copy=False)
 
 
 def exact_cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -37,3 +37,23 @@ def read_files(
     True stands for anything unusual: a link, something other than a regular file, an error, a
     range of more than `limit` bytes, or a file that changed while it was read.
     """
+
+def decode_pngs(images: Sequence[tuple[Buffer, np.ndarray]]) -> bool:
+    """Decode each `(file, pixels)`. False if any is damaged, interlaced or unlike its pixels.
+
+    The pixels are uint8, and (y, x), (y, x, 3) or (y, x, 4). Every checksum is verified.
+    """
+
+# These take aligned, C-order arrays of integers, float32, float64 or long double.
+
+def saturate(values: np.ndarray, out: np.ndarray) -> None:
+    """Cast to the integers of `out`: round half to even, saturate, and turn NaN into 0."""
+
+def bin_means(values: np.ndarray, factors: tuple[int, ...], out: np.ndarray) -> bool:
+    """The mean of each block, in the values' own type. Integers are rounded half to even.
+
+    False, with nothing done, for 64-bit integers, long double, or blocks of over 2**19 values.
+    """
+
+def find_modes(rows: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
+    """The commonest of the first `counts` (int64) values of each sorted row; the least on a tie."""

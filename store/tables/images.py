@@ -4,7 +4,6 @@ Pillow spends longer in Python than in decoding a small image, so the commonest 
 to a C library. Whatever those have a complaint about is left to Pillow.
 """
 
-import contextlib
 import io
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -20,32 +19,30 @@ if TYPE_CHECKING:
 Form = tuple[tuple[int, ...], np.dtype]
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP")
-_MOST_IMAGES_TOGETHER = 256
 _JPEG_COLOURS = {"Gray": "GRAY", "YCbCr": "RGB"}
 _JPEG_START = b"\xff\xd8\xff"
 _COMPLAINTS = (ValueError, KeyError, RuntimeError)
 
 
 def decode(cell: bytes) -> np.ndarray:
-    with contextlib.suppress(*_COMPLAINTS):
-        if (plain := _plain(cell)) is not None:
-            return plain
+    if plain := decode_plain([cell]):
+        return plain[0]
     image = _open(cell)
     return _deep_colour(cell) if _is_deep_colour(image, cell) else np.asarray(image)
 
 
 def decode_plain(cells: Sequence[bytes]) -> list[np.ndarray] | None:
     """Contiguous, writable pixels for every cell. None unless all are of the commonest kinds."""
-    with contextlib.suppress(*_COMPLAINTS):
-        decoded = []
-        for start in range(0, len(cells), _MOST_IMAGES_TOGETHER):
-            group = cells[start : start + _MOST_IMAGES_TOGETHER]
-            for pixels in png.decode_together(group) or map(_plain, group):
-                if pixels is None:
-                    return None
-                decoded.append(pixels)
-        return decoded
-    return None
+    pngs = png.decode_plain([cell for cell in cells if not cell.startswith(_JPEG_START)])
+    if pngs is None or len(pngs) == len(cells):
+        return pngs
+    decoded, others = [], iter(pngs)
+    for cell in cells:
+        pixels = _plain_jpeg(cell) if cell.startswith(_JPEG_START) else next(others)
+        if pixels is None:
+            return None
+        decoded.append(pixels)
+    return decoded
 
 
 def form(cell: bytes) -> Form:
@@ -60,15 +57,14 @@ def form(cell: bytes) -> Form:
     return (image.height, image.width, *bands), np.dtype(mode.typestr).newbyteorder("<")
 
 
-def _plain(cell: bytes) -> np.ndarray | None:
-    return _plain_jpeg(cell) if cell.startswith(_JPEG_START) else png.decode_plain(cell)
-
-
 def _plain_jpeg(cell: bytes) -> np.ndarray | None:
-    height, width, colours, _ = simplejpeg.decode_jpeg_header(cell, strict=True)
-    if colours not in _JPEG_COLOURS or height * width > png.MOST_PIXELS:
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(cell, strict=True)
+        if colours not in _JPEG_COLOURS or height * width > png.MOST_PIXELS:
+            return None
+        pixels = simplejpeg.decode_jpeg(cell, _JPEG_COLOURS[colours], strict=True)
+    except _COMPLAINTS:
         return None
-    pixels = simplejpeg.decode_jpeg(cell, _JPEG_COLOURS[colours], strict=True)
     return pixels[..., 0] if colours == "Gray" else pixels
 
 

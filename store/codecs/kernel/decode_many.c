@@ -174,20 +174,12 @@ static size_t scratch_needed(const Batch *batch)
     return MAX(largest, together);
 }
 
-static bool bad_argument(const char *message)
-{
-    PyErr_SetString(PyExc_ValueError, message);
-    return false;
-}
-
 /* As NumPy does, this clips a slice to its axis. */
 static bool parse_slice(PyObject *slice, Py_ssize_t length, Range *range)
 {
     Py_ssize_t stop;
-    if (!PySlice_Check(slice)) {
-        PyErr_SetString(PyExc_TypeError, "within and place must hold slices");
-        return false;
-    }
+    if (!PySlice_Check(slice))
+        return bad_type("within and place must hold slices");
     if (PySlice_Unpack(slice, &range->start, &stop, &range->step) < 0)
         return false;
     if (range->step < 1)
@@ -201,10 +193,8 @@ static bool parse_slice(PyObject *slice, Py_ssize_t length, Range *range)
 static bool parse_piece(const Py_buffer *target, PyObject *item, Piece *piece)
 {
     PyObject *data, *shape, *within, *place;
-    if (!PyTuple_Check(item)) {
-        PyErr_SetString(PyExc_TypeError, "a piece must be a tuple");
-        return false;
-    }
+    if (!PyTuple_Check(item))
+        return bad_type("a piece must be a tuple");
     if (!PyArg_ParseTuple(item, "OO!O!O!:piece", &data, &PyTuple_Type, &shape, &PyTuple_Type,
                           &within, &PyTuple_Type, &place))
         return false;
@@ -264,10 +254,8 @@ static bool parse_target(Batch *batch, PyObject *array)
     bool is_plain = has_objects == Py_False;
     Py_XDECREF(has_objects);
     Py_XDECREF(dtype);
-    if (!is_plain) {
-        PyErr_SetString(PyExc_TypeError, "the target must be an array of fixed-size values");
-        return false;
-    }
+    if (!is_plain)
+        return bad_type("the target must be an array of fixed-size values");
     if (PyObject_GetBuffer(array, &batch->target, PyBUF_STRIDES | PyBUF_WRITABLE) < 0)
         return false;
     if (batch->target.ndim > MOST_AXES)

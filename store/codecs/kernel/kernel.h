@@ -48,6 +48,25 @@ static inline uint32_t load_u32(const byte *at)
     return value;
 }
 
+/* arguments.c */
+
+typedef enum { U8, U16, U32, U64, I8, I16, I32, I64, F32, F64, LONG_DOUBLE, NUMBERS } Number;
+
+/* Expands DO(..., number, type) for each. */
+#define EACH_INTEGER(DO, ...)                                                                      \
+    DO(__VA_ARGS__, U8, uint8_t) DO(__VA_ARGS__, U16, uint16_t)                                    \
+    DO(__VA_ARGS__, U32, uint32_t) DO(__VA_ARGS__, U64, uint64_t)                                  \
+    DO(__VA_ARGS__, I8, int8_t) DO(__VA_ARGS__, I16, int16_t)                                      \
+    DO(__VA_ARGS__, I32, int32_t) DO(__VA_ARGS__, I64, int64_t)
+#define EACH_FLOAT(DO, ...)                                                                        \
+    DO(__VA_ARGS__, F32, float) DO(__VA_ARGS__, F64, double) DO(__VA_ARGS__, LONG_DOUBLE, long double)
+
+/* These raise, and are always false. */
+bool bad_argument(const char *message);
+bool bad_type(const char *message);
+/* Of a C-order array. The caller releases `view`, also after a failure. */
+bool get_numbers(PyObject *array, int flags, Py_buffer *view, Number *number);
+
 /* reason.c: why some data is damaged. */
 
 typedef struct {
@@ -108,6 +127,6 @@ bool decode_segmentation(Bytes data, const Labels *labels, Reason *why);
 
 /* The module's functions, each in the file of its name. */
 
-PyObject *decode_many(PyObject *module, PyObject *arguments, PyObject *keywords);
-PyObject *read_files(PyObject *module, PyObject *arguments, PyObject *keywords);
+typedef PyObject *Function(PyObject *module, PyObject *arguments, PyObject *keywords);
+Function bin_means, decode_many, decode_pngs, find_modes, read_files, saturate;
 extern PyTypeObject FileBytesType;

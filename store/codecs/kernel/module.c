@@ -4,8 +4,12 @@
 #define FUNCTION(name) {#name, (PyCFunction)(void (*)(void))name, METH_VARARGS | METH_KEYWORDS, NULL}
 
 static PyMethodDef functions[] = {
+    FUNCTION(bin_means),
     FUNCTION(decode_many),
+    FUNCTION(decode_pngs),
+    FUNCTION(find_modes),
     FUNCTION(read_files),
+    FUNCTION(saturate),
     {NULL, NULL, 0, NULL},
 };
 

@@ -115,11 +115,7 @@ static bool parse_request(PyObject *item, Request *request)
     if (!PyArg_Parse(item, "(O&LL):request", PyUnicode_FSConverter, &request->path, &request->start,
                      &request->stop))
         return false;
-    if (request->start < 0 || request->stop < -1) {
-        PyErr_SetString(PyExc_ValueError, "a range cannot be negative");
-        return false;
-    }
-    return true;
+    return (request->start >= 0 && request->stop >= -1) || bad_argument("a range is negative");
 }
 
 static PyObject *serve_all(PyObject *items, Request *requests, long long limit)
