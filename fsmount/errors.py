@@ -1,4 +1,4 @@
-"""Why the mount says no. `kernel.py` turns each of these into an errno."""
+"""Why the mount says no. `fuse/errnos.py` turns each of these into an errno."""
 
 from fsmount.store.errors import EngineError
 

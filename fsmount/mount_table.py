@@ -54,7 +54,7 @@ def mount_at(point: Path) -> MountEntry | None:
 
 
 def source_name(source: str) -> str:
-    """What the mount table shows for a source: no secrets, and ASCII, as pyfuse3 demands."""
+    """What the mount table shows for a source: no secrets, and printable ASCII only."""
     return quote(os.fsencode(public_url(source)), safe=bytes(range(32, 127)))
 
 

@@ -12,8 +12,7 @@ PATH=$VENV/bin:$PATH:$TOOLS/minio/bin:$TOOLS/azurite/node_modules/.bin
 # Modules are compiled at their first use, not when installed. That must happen only once.
 unset PYTHONDONTWRITEBYTECODE
 
-# pyfuse3 compiles, hence the headers and the compiler.
-BASE_PACKAGES=(fuse3 libfuse3-dev pkg-config gcc libc6-dev python3-dev python3-venv)
+BASE_PACKAGES=(fuse3 gcc libc6-dev python3-dev python3-venv)
 # The native kernel links to these.
 BASE_PACKAGES+=(libblosc-dev libdeflate-dev libzstd-dev)
 
@@ -55,9 +54,8 @@ make_venv() {
 
 # uv takes a fraction of pip's time. --native-tls: trust the certificates that the system does.
 # They go into the environment INSTALL_INTO, else into VENV.
-# pyfuse3 is glue, which takes a minute to compile with full optimisation.
 install_python_packages() {
-    CFLAGS=${CFLAGS:--O1 -g0} "$VENV/bin/uv" pip install --quiet --native-tls \
+    "$VENV/bin/uv" pip install --quiet --native-tls \
         --python "${INSTALL_INTO:-$VENV}" "$@"
 }
 

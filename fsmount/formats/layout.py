@@ -32,7 +32,7 @@ class Content(Protocol):
     def read(self, start: int, stop: int, *, wait: bool) -> Bytes | None:
         """Exactly those bytes, all within the size.
 
-        Without `wait` this runs on the event loop, and gives None rather than block.
+        Without `wait` this holds up every other request, and gives None rather than block.
         """
 
 
@@ -53,7 +53,7 @@ class Generated:
     size: int
     render: Callable[[int, int], Bytes]
     is_instant: bool = False
-    """Whether `render` is pure arithmetic, safe to run on the event loop."""
+    """Whether `render` is pure arithmetic, and so need not wait for a thread."""
 
     def read(self, start: int, stop: int, *, wait: bool) -> Bytes | None:
         return self.render(start, stop) if wait or self.is_instant else None

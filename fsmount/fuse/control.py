@@ -11,6 +11,7 @@ from fsmount.errors import NoSuchPathError
 from fsmount.formats.layout import Literal
 from fsmount.mount_table import CONTROL_FOLDER
 from fsmount.store.errors import EngineError, ViewError
+from fsmount.store.runtime.jobs import current_job
 from fsmount.tree.nodes import File, Folder, Node
 
 Report = dict[str, Any]
@@ -27,6 +28,7 @@ class LiveFile(File):
         self._report = report
 
     def content(self) -> Literal:
+        current_job().before_waiting()
         return Literal(json.dumps(self._report()).encode())
 
     def size_nowait(self) -> int:

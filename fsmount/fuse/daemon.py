@@ -1,26 +1,27 @@
 """The life of one mount: open the source, attach to the kernel, serve, and wind down."""
 
 import contextlib
+import enum
 import logging
 import mmap
 import os
+import queue
 import signal
-import sys
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
-
-import trio
 
 from fsmount import mount_table
 from fsmount.config.mount_file import MountPlan
 from fsmount.config.options import Options
 from fsmount.errors import UsageError
 from fsmount.fuse import kernel, logs, tuning, unmounting
+from fsmount.fuse.connection import Connection
 from fsmount.fuse.filesystem import Filesystem
+from fsmount.fuse.protocol import Feature
 from fsmount.paths.base import Source
 from fsmount.paths.mount_file import MountFilePath
 from fsmount.paths.stored import open_source, top_of
@@ -30,6 +31,7 @@ from fsmount.store.errors import PendingCommitError
 from fsmount.store.kv.opening import url_of
 from fsmount.store.location import public_url
 from fsmount.store.runtime.jobs import Job
+from fsmount.store.runtime.workers import start_thread
 from fsmount.tree.folders import DatasetFolder, MountFileFolder
 from fsmount.tree.root import Root
 
@@ -39,14 +41,22 @@ STATUS_VERSION = 1
 _OPENING_SECONDS = 3.0
 
 
+class _Event(enum.Enum):
+    READY = enum.auto()
+    SIGNAL = enum.auto()
+    STOP = enum.auto()
+
+
 class Daemon:
     """A mount must not appear before it can answer, nor go while it still owes a commit."""
 
     _files: Filesystem
+    _connection: Connection
 
     def __init__(self, plan: MountPlan, point: Path, *, foreground: bool) -> None:
         """Raises, with nothing mounted, unless something can be served."""
         tuning.recycle_buffers()
+        tuning.allow_many_descriptors()
         self.warnings: list[str] = []
         self._plan = plan
         self._point = point
@@ -56,11 +66,12 @@ class Daemon:
         self._sources: list[Source] = []
         self._mount_file: MountFilePath | None = None
         self._device: str | None = None
+        self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()  # safe in a signal handler
         self._engine = options.new_engine()
         self._saving = Saving(
             self._engine,
             lambda inode: self._files.folder(inode),
-            kernel.drop_pages,
+            lambda inode: self._connection.drop_pages(inode.number),
             lambda thread: Writer.of_thread(thread, self._device),
         )
         try:
@@ -68,7 +79,6 @@ class Daemon:
             self._recent = logs.start_logging(path, to_terminal=foreground, debug=options.debug)
             root = Root(self._title, self._open_top(), self._engine.workers)
             self._files = Filesystem(root, options, self._engine, self.status, self._saving)
-            self._operations = kernel.Operations(self._files)
             self._attach()
         except BaseException:
             self._engine.close()
@@ -78,9 +88,9 @@ class Daemon:
         """Raises `PendingCommitError`, once unmounted, if a store has not taken every commit."""
         log.info("serving %s at %s", self._title, self._point)
         try:
-            trio.run(self._serve, on_ready)
+            self._serve(on_ready)
         finally:
-            kernel.detach()
+            self._connection.unmount()
             self._saving.drain()
             self._engine.close()
             log.info("unmounted")
@@ -115,7 +125,7 @@ class Daemon:
             "cache": {"hits": cache.hits, "misses": cache.misses, "hit_rate": hit_rate},
             "traffic": {**traffic, "bytes_served": served, "fetched_per_served": cost},
             "commits": self._saving.status(),
-            "waiting": self._operations.waiting(),
+            "waiting": self._operations.requests.waiting(),
             "errors": list(self._recent.records),
         }
 
@@ -139,51 +149,77 @@ class Daemon:
         self._sources.append(source)
         return source
 
-    async def _serve(self, on_ready: Callable[[], None]) -> None:
-        async with trio.open_nursery() as nursery:
-            await nursery.start(self._stop_on_signal)
-            nursery.start_soon(self._announce, on_ready)
-            await kernel.serve()
-            nursery.cancel_scope.cancel()
+    def _serve(self, on_ready: Callable[[], None]) -> None:
+        """This thread watches over the requests, which another takes from the kernel."""
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: self._events.put(_Event.SIGNAL))
+        listening = self._stop_after("listening", self._listen)
+        self._engine.workers.repeat("shedding inodes", kernel.SHEDDING_SECONDS, self._shed_inodes)
+        requests, is_signalled = self._operations.requests, False
+        while (event := self._next_event(requests.watch())) is not _Event.STOP:
+            if event is _Event.READY:
+                if self._connection.mount:
+                    tuning.widen_read_ahead(self._connection.mount)
+                on_ready()
+            elif event is _Event.SIGNAL:
+                # The first signal waits for commits, as an unmount does. A second ends that wait.
+                if is_signalled:
+                    break
+                is_signalled = True
+                self._stop_after("stopping", self._wait_for_commits)
+        self._operations.is_stopping = True
+        while requests:
+            requests.cancel_reads()
+            time.sleep(min(requests.watch(), 0.01))
+        if listening.done():
+            listening.result()
 
-    async def _announce(self, on_ready: Callable[[], None]) -> None:
-        await self._operations.initialised.wait()
-        await trio.sleep(0.01)  # the kernel sets its own limits as it takes our first reply
-        if mount := mount_table.mount_at(self._point):
-            tuning.widen_requests(mount)
-        on_ready()
+    def _listen(self) -> None:
+        messages, take = self._connection.messages(), self._operations.take
+        for message in messages:
+            take(message)
+            if self._operations.is_initialised:
+                self._events.put(_Event.READY)
+                break
+        for message in messages:
+            take(message)
 
-    async def _stop_on_signal(self, task_status: trio.TaskStatus[None]) -> None:
-        """The first signal waits for commits, as an unmount does. A second ends that wait."""
-        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-            task_status.started()
-            await anext(signals)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._stop_after_commits)
-                async for _ in signals:
-                    kernel.stop()
+    def _next_event(self, seconds: float) -> _Event | None:
+        with contextlib.suppress(queue.Empty):
+            return self._events.get(timeout=seconds)
+        return None
 
-    async def _stop_after_commits(self) -> None:
-        wait = unmounting.wait_for_commits
-        await trio.to_thread.run_sync(wait, self.status, log.info, abandon_on_cancel=True)
-        kernel.stop()
+    def _stop_after(self, name: str, work: Callable[[], None]) -> Future[None]:
+        outcome = start_thread(name, work)
+        outcome.add_done_callback(lambda _: self._events.put(_Event.STOP))
+        return outcome
+
+    def _wait_for_commits(self) -> None:
+        try:
+            unmounting.wait_for_commits(self.status, log.info)
+        except Exception:
+            log.exception("cannot wait for commits")
+
+    def _shed_inodes(self) -> None:
+        for inode in self._files.inodes.surplus():
+            assert inode.parent
+            self._connection.drop_name(inode.parent.number, inode.name)
 
     def _attach(self) -> None:
-        name = mount_table.source_name(self._plan.source)
-        name = name.replace("\\", "\\\\").replace(",", "\\,")  # libfuse splits at commas
-        mount_options = {f"fsname={name}", "subtype=fsmount"}
-        if self._options.can_write:
+        options, features = self._options, kernel.FEATURES
+        if options.can_write:
             unmounting.send_umount_to_our_helper(self._point)
-        else:
-            mount_options.add("ro")
-        if self._options.allow_other:
-            mount_options |= {"allow_other", "default_permissions"}
-        with _captured_stderr() as complaint:
-            try:
-                kernel.attach(self._operations, str(self._point), mount_options)
-            except RuntimeError as error:
-                raise UsageError(f"cannot mount {self._point}: {complaint() or error}") from None
-        self._device = getattr(mount_table.mount_at(self._point), "device", None)
+        # Not always: libtiff would map the files that bypass the page cache to avoid read-ahead.
+        if options.direct_io or any(each.options.direct_io for each in self._plan.datasets):
+            features |= Feature.DIRECT_IO_ALLOW_MMAP
+        self._connection = Connection(
+            self._point,
+            mount_table.source_name(self._plan.source),
+            read_only=not options.can_write,
+            allow_other=options.allow_other,
+        )
+        self._operations = kernel.Operations(self._files, self._connection.send, features)
+        self._device = getattr(self._connection.mount, "device", None)
 
 
 def _check_apart(path_or_url: str, point: Path) -> None:
@@ -195,17 +231,3 @@ def _check_apart(path_or_url: str, point: Path) -> None:
             raise UsageError(f"mount point {point} is inside the source")
         if path.is_relative_to(point):
             raise UsageError(f"the source is inside the mount point {point}")
-
-
-@contextlib.contextmanager
-def _captured_stderr() -> Iterator[Callable[[], str]]:
-    """libfuse and fusermount3 give their reasons only there."""
-    sys.stderr.flush()
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as file:
-        os.dup2(file.fileno(), 2)
-        try:
-            yield lambda: os.fsdecode(b" ".join(os.pread(file.fileno(), 4096, 0).split()))
-        finally:
-            os.dup2(original, 2)
-            os.close(original)

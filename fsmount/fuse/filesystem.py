@@ -16,7 +16,7 @@ from fsmount.mount_table import CONTROL_FOLDER
 from fsmount.saving.operations import Saving
 from fsmount.store.errors import ViewError
 from fsmount.store.runtime.engine import Engine
-from fsmount.tree.arrays.files import ArrayFile
+from fsmount.store.runtime.jobs import current_job
 from fsmount.tree.held import Handle, Inode
 from fsmount.tree.nodes import File, Folder, Node
 from fsmount.tree.root import Root
@@ -32,8 +32,6 @@ class Attributes:
     """How long the kernel may remember that the name means this inode."""
     attribute_seconds: float
     block_size: int = 4096
-    time_moves: bool = False
-    """A commit changes the inode's time, but never its size."""
 
 
 @dataclass(slots=True)
@@ -67,7 +65,7 @@ class Filesystem:
         self._brief_seconds = min(options.ttl / 10, 1.0)
 
     def lookup(self, parent: Inode, name: str, thread: int = 0) -> Entry:
-        """The kernel sends a folder's lookups in turn, so none waits for a child's metadata."""
+        """A listed folder's own metadata waits until it is entered, so `ls -l` needs none."""
         return self.entry(parent, name, self.child(parent, name, thread, may_stand_in=True))
 
     def entries(self, folder: Inode) -> Iterator[Entry]:
@@ -97,31 +95,33 @@ class Filesystem:
         committed_ns = self.saving.commits.committer.last_commit_ns(node.sources)
         modified_ns = max(node.modified_ns, committed_ns) or self.root.modified_ns
         mode = stat.S_IFREG | mode & allowed
-        found = Attributes(number, mode, size or 0, modified_ns, brief, seconds, node.block_size)
-        found.time_moves = self.options.can_write and isinstance(node, ArrayFile)
-        return found
+        return Attributes(number, mode, size or 0, modified_ns, brief, seconds, node.block_size)
 
     def open(self, inode: Inode, flags: int, thread: int) -> Handle:
         file = inode.node
         assert isinstance(file, File)
+        is_writing = flags & os.O_ACCMODE != os.O_RDONLY or flags & os.O_TRUNC
+        if is_writing or file.is_movable:  # the steps of a save cannot be broken off and repeated
+            current_job().before_waiting()
         self.saving.wait_for_commits(file)
         # The kernel retries an open only once after ESTALE, and a save needs that for its new
         # inode. A file that can be saved over is looked up before every open anyway.
         if not (self.options.can_write and self.saving.can_write(file)):
             self._check_current(inode, file, thread)
-        if flags & os.O_ACCMODE != os.O_RDONLY or flags & os.O_TRUNC:
+        if is_writing:
+            self._refused.pop(thread, None)
             return self.saving.open_to_write(inode, flags, thread, self.expire(file))
         self.saving.abandon_if_empty(file)
-        handle = Handle(inode, file.content(), flags, pages_valid_since=self.expire(file))
-        handle.bypasses_page_cache = file.bypasses_page_cache
+        handle = Handle(inode, file.content(), pages_valid_since=self.expire(file))
+        handle.bypasses_page_cache = file.bypasses_page_cache or self._options_at(inode).direct_io
+        self._refused.pop(thread, None)  # only now, as an attempt that has to wait is made again
         return handle
 
-    def create(
-        self, parent: Inode, name: str, flags: int, thread: int
-    ) -> tuple[Handle, Attributes]:
-        entry = self.entry(parent, name, self.saving.create(parent, name, thread))
-        inode = self.inodes.remember(parent, name, entry.node, entry.attributes.number)
-        return self.saving.open_to_write(inode, flags & ~os.O_TRUNC, thread, 0), entry.attributes
+    def create(self, parent: Inode, name: str, thread: int) -> Entry:
+        return self.entry(parent, name, self.saving.create(parent, name, thread))
+
+    def open_created(self, inode: Inode, flags: int, thread: int) -> Handle:
+        return self.saving.open_to_write(inode, flags & ~os.O_TRUNC, thread, 0)
 
     def mkdir(self, parent: Inode, name: str, thread: int) -> Entry:
         self.saving.mkdir(parent, name, thread)
@@ -149,14 +149,24 @@ class Filesystem:
         self.engine.expire(file.sources, older_than=self.options.ttl)
         return self.engine.not_before(file.sources) if file.sources else -math.inf
 
+    def _options_at(self, inode: Inode) -> Options:
+        """Those of the dataset that it is in."""
+        folder = inode.parent
+        while folder:
+            if isinstance(folder.node, Folder) and folder.node.source:
+                return folder.node.source.options
+            folder = folder.parent
+        return self.options
+
     def _check_current(self, inode: Inode, file: File, thread: int) -> None:
         """Raises `StaleError` if the inode's name has come to mean something else."""
         assert inode.parent
         # The retry's lookup came after the program's call began, so what it found is fresh enough.
         # A second ESTALE, from a table that has grown again, would reach the program.
-        refused = self._refused.pop(thread, inode)
+        refused = self._refused.get(thread, inode)
         if refused.number != inode.number and refused.path == inode.path:
             return
+        self._refused.pop(thread, None)
         try:
             now = self.child(inode.parent, inode.name)
         except (NoSuchPathError, ViewError):

@@ -1,373 +1,352 @@
-"""The pyfuse3 adapter: the one importer of pyfuse3, and the one place where errors become errno.
+"""What each of the kernel's requests means."""
 
-Any stray exception would end the whole mount, so every handler is guarded.
-"""
-
-import contextlib
 import errno
 import functools
 import itertools
-import logging
 import os
+import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-import pyfuse3
-import trio
+from collections.abc import Callable
 
 from fsmount import errors
-from fsmount.fuse import deadlines
+from fsmount.formats.layout import Literal
+from fsmount.fuse import protocol
 from fsmount.fuse.control import LiveFile
 from fsmount.fuse.filesystem import Attributes, Entry, Filesystem
-from fsmount.store import errors as engine_errors
+from fsmount.fuse.listings import Listing
+from fsmount.fuse.protocol import IN_HEADER, NUMBER, TRANSFER_IN, Feature, Opcode, names_in
+from fsmount.fuse.requests import RecentStalls, Reply, Request, Requests, Send
+from fsmount.store.errors import CancelledError, StalledError
+from fsmount.store.runtime.jobs import Owner, current_job
 from fsmount.tree.held import Handle, Inode
-from fsmount.tree.nodes import Folder
 
-log = logging.getLogger(__name__)
-T = TypeVar("T")
-
-MOST_REQUESTS = 256
-_LISTING_BATCH = 256
-_SHEDDING_SECONDS = 0.5
-SLOW_SECONDS = 0.5
+SHEDDING_SECONDS = 0.5
 # The kernel sends a failed read twice. The second try gets what is left of `timeout`.
 _RETRY_WINDOW_SECONDS = 1.0
-_TURN_SECONDS = 0.25
 _FIRST_TRY_SHARE, _SECOND_TRY_SHARE = 0.85, 0.12
 
-_EXPECTED: dict[type[Exception], int] = {
-    errors.NoSuchPathError: errno.ENOENT,
-    engine_errors.ViewError: errno.ENOENT,
-    errors.StaleError: errno.ESTALE,
-    errors.NotReadyError: errno.EAGAIN,
-    errors.ReadOnlyError: errno.EROFS,
-    errors.ForbiddenError: errno.EACCES,
-    errors.ProtectedError: errno.EPERM,
-    errors.ExistsError: errno.EEXIST,
-}
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Not AUTO_INVAL_DATA, with which every new mtime would drop a file's pages, and wait for any
+# stalled read of them. Not ASYNC_DIO, whose reads cannot be interrupted.
+FEATURES = (
+    Feature.ASYNC_READ
+    | Feature.ATOMIC_O_TRUNC
+    | Feature.BIG_WRITES
+    | Feature.DO_READDIRPLUS
+    | Feature.PARALLEL_DIROPS
+    | Feature.MAX_PAGES
+)
+
+Handler = Callable[[Request, Inode, memoryview], None]
 
 
-def _errno_for(error: Exception, request: str) -> int:
-    if code := _EXPECTED.get(type(error)):
-        log.debug("%s: %s", request, error)
-        return code
-    is_understood = isinstance(error, engine_errors.EngineError | OSError)
-    log.error("%s: %s", request, error, exc_info=None if is_understood else error)
-    for cause in (error, error.__cause__):
-        if isinstance(cause, OSError) and cause.errno in _DISK_FULL:
-            return cause.errno
-    return errno.EIO
+class Operations:
+    """One thread takes every message, in the kernel's order, so a handler must never wait.
 
+    A handler copies what it needs of the message, and leaves the rest to `Requests`.
+    """
 
-def _guarded(handler: Callable[..., Awaitable[T]]) -> Callable[..., Any]:
-    @functools.wraps(handler)
-    async def guard(self: "Operations", subject: int, *arguments: Any) -> T:
-        request = handler.__name__, subject, time.monotonic()
-        self.under_way[id(request)] = request
-        try:
-            return await handler(self, subject, *arguments)
-        except pyfuse3.FUSEError:
-            raise
-        except Exception as error:
-            code = _errno_for(error, f"{handler.__name__} {self.describe(subject)}")
-        finally:
-            del self.under_way[id(request)]
-            if (seconds := time.monotonic() - request[2]) >= SLOW_SECONDS:
-                log.debug("%s %r took %.2f s", request[0], self.describe(subject), seconds)
-        raise pyfuse3.FUSEError(code)
-
-    return guard
-
-
-@dataclass
-class _Listing:
-    folder: Inode
-    entries: Iterator[Entry] | None = None
-    position: int = 0
-    """How many entries come before `batch`."""
-    batch: list[Entry] = field(default_factory=list)
-
-
-class Operations(pyfuse3.Operations):
-    """One event loop takes every request, so what could wait goes to a thread, with a deadline."""
-
-    supports_dot_lookup = False
-
-    def __init__(self, filesystem: Filesystem) -> None:
-        super().__init__()
+    def __init__(self, filesystem: Filesystem, send: Send, features: Feature = FEATURES) -> None:
         self.bytes_served = 0
-        self.initialised = trio.Event()
-        self.under_way: dict[int, tuple[str, int, float]] = {}
-        """Each request's kind, its inode or handle, and when it came."""
+        self.is_initialised = False
+        self.is_stopping = False
+        self.requests = Requests(send, filesystem.options.timeout)
+        self._send, self._features = send, features
         self._files = filesystem
         self._inodes = filesystem.inodes
-        self._options = filesystem.options
+        self._user = filesystem.options.uid, filesystem.options.gid
         self._handles: dict[int, Handle] = {}
-        self._listings: dict[int, _Listing] = {}
-        self._numbers = itertools.count(1 << 63)  # apart from inode numbers
-        self._stalled_handles = deadlines.RecentStalls(_RETRY_WINDOW_SECONDS)
-        self._stalled_folders = deadlines.RecentStalls(_TURN_SECONDS)
+        self._listings: dict[int, Listing] = {}
+        self._numbers = itertools.count(1)
+        self._counting = threading.Lock()
+        self._stalled_handles = RecentStalls(_RETRY_WINDOW_SECONDS)
+        self._handlers: dict[int, Handler] = {
+            Opcode.LOOKUP: self._lookup,
+            Opcode.GETATTR: self._getattr,
+            Opcode.SETATTR: self._setattr,
+            Opcode.OPENDIR: self._opendir,
+            Opcode.READDIRPLUS: self._readdir,
+            Opcode.RELEASEDIR: self._releasedir,
+            Opcode.OPEN: self._open,
+            Opcode.CREATE: self._create,
+            Opcode.READ: self._read,
+            Opcode.WRITE: self._write,
+            Opcode.FLUSH: self._flush,
+            Opcode.FSYNC: self._fsync,
+            Opcode.RELEASE: self._release,
+            Opcode.MKDIR: self._mkdir,
+            Opcode.UNLINK: self._unlink,
+            Opcode.RENAME: self._rename,
+            Opcode.RENAME2: self._rename,
+            Opcode.STATFS: self._statfs,
+            **dict.fromkeys((Opcode.RMDIR, Opcode.LINK, Opcode.SYMLINK, Opcode.MKNOD), _refuse),
+        }
 
-    def init(self) -> None:
-        self.initialised.set()
-        trio.lowlevel.spawn_system_task(self._shed_inodes)
+    def take(self, message: memoryview) -> None:
+        opcode, unique, number, thread = IN_HEADER.unpack_from(message)
+        body = message[IN_HEADER.size :]
+        if (handler := self._handlers.get(opcode)) is None:
+            self._take_other(opcode, unique, number, body)
+        elif self.is_stopping:
+            self._send(unique, -errno.ENOTCONN, ())
+        else:
+            request = Request(opcode, unique, thread)
+            try:
+                inode = request.inode = self._inode_of(opcode, number, body)
+                handler(request, inode, body)
+            except Exception as error:
+                self.requests.fail(request, error)
 
-    async def _shed_inodes(self) -> None:
-        while True:
-            await trio.sleep(_SHEDDING_SECONDS)
-            if surplus := self._inodes.surplus():
-                await trio.to_thread.run_sync(_drop_names, surplus, abandon_on_cancel=True)
+    def _take_other(self, opcode: int, unique: int, number: int, body: memoryview) -> None:
+        if opcode == Opcode.FORGET:
+            self._inodes.forget(number, NUMBER.unpack_from(body)[0])
+        elif opcode == Opcode.BATCH_FORGET:
+            (count,) = protocol.BATCH_FORGET_IN.unpack_from(body)
+            pairs = body[protocol.BATCH_FORGET_IN.size :][: count * protocol.FORGET_ONE.size]
+            for forgotten in protocol.FORGET_ONE.iter_unpack(pairs):
+                self._inodes.forget(*forgotten)
+        elif opcode == Opcode.INTERRUPT:
+            self.requests.note_interrupt(NUMBER.unpack_from(body)[0])
+        elif opcode == Opcode.INIT:
+            self._send(unique, 0, [protocol.agree(body, self._features)])
+            self.is_initialised = True
+        else:
+            self._send(unique, -errno.ENOSYS, ())
 
-    def waiting(self) -> list[dict[str, Any]]:
-        """The slow requests under way, oldest first."""
-        now = time.monotonic()
-        return [
-            {"request": kind, "path": self.describe(subject), "seconds": now - started}
-            for kind, subject, started in list(self.under_way.values())
-            if now - started >= SLOW_SECONDS
-        ]
+    def _inode_of(self, opcode: int, number: int, body: memoryview) -> Inode:
+        if inode := self._inodes.get(number):
+            return inode
+        # A release is sent in the background, and its inode's forget may overtake it.
+        if opcode == Opcode.RELEASE:
+            return self._handles[NUMBER.unpack_from(body)[0]].inode
+        return self._inodes.root if opcode == Opcode.RELEASEDIR else self._inodes[number]
 
-    def describe(self, number: int) -> str:
-        """The path behind an inode or handle number, for the log."""
-        if handle := self._handles.get(number):
-            return handle.inode.path
-        if listing := self._listings.get(number):
-            return listing.folder.path
-        try:
-            return self._inodes[number].path
-        except errors.StaleError:
-            return "a closed file"
+    def _lookup(self, request: Request, parent: Inode, body: memoryview) -> None:
+        name = names_in(body)[0]
 
-    @_guarded
-    async def lookup(self, parent_number: int, name: bytes, ctx: Any) -> pyfuse3.EntryAttributes:
-        parent = self._inodes[parent_number]
-        # The kernel sends a folder's lookups in turn, so this one may have waited for that stall.
-        share = _SECOND_TRY_SHARE if parent_number in self._stalled_folders else 1.0
-        try:
-            text = os.fsdecode(name)
-            entry = await self._call(self._files.lookup, parent, text, ctx.pid, share=share)
-        except engine_errors.StalledError:
-            self._stalled_folders.note(parent_number)
-            raise
-        return self._hand_over(parent, entry)
+        def lookup() -> Reply:
+            return self._hand_over(
+                request, parent, self._files.lookup(parent, name, request.thread)
+            )
 
-    async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
-        for number, count in inode_list:
-            self._inodes.forget(number, count)
+        self.requests.answer(request, lookup)
 
-    @_guarded
-    async def getattr(self, number: int, ctx: Any) -> pyfuse3.EntryAttributes:
-        inode = self._inodes[number]
-        if isinstance(inode.node, Folder):  # nothing to wait for
-            return self._convert(self._files.getattr(inode))
-        return self._convert(await self._call(self._files.getattr, inode))
+    def _getattr(self, request: Request, inode: Inode, body: memoryview) -> None:
+        self.requests.answer(request, lambda: self._describe(self._files.getattr(inode)))
 
-    @_guarded
-    async def opendir(self, number: int, ctx: Any) -> int:
-        # A walk makes inodes faster than they are shed. Only here does it hold no folder's lock.
-        with trio.move_on_after(_SHEDDING_SECONDS):
-            while self._inodes.is_crowded:
-                await trio.sleep(0.01)
-        handle = next(self._numbers)
-        self._listings[handle] = _Listing(self._inodes[number])
-        return handle
+    def _setattr(self, request: Request, inode: Inode, body: memoryview) -> None:
+        changed, given = protocol.SETATTR_IN.unpack_from(body)
+        size = given if changed & protocol.SETATTR_SIZE else None
+        self.requests.start(request, lambda: self._describe(self._files.setattr(inode, size)))
 
-    @_guarded
-    async def readdir(self, handle: int, start: int, token: pyfuse3.ReaddirToken) -> None:
-        listing = self._listings[handle]
-        done = listing.position + len(listing.batch)
-        if start == done and 0 < len(listing.batch) < _LISTING_BATCH:
-            return
-        if not listing.position <= start < done or start == 0:
-            entries, listing.entries = listing.entries, None  # it is spent if the call fails
-            if entries is None or start != done or start == 0:
-                entries = itertools.islice(self._files.entries(listing.folder), start, None)
-            listing.batch = await self._call(list, itertools.islice(entries, _LISTING_BATCH))
-            listing.entries, listing.position = entries, start
-        for position, entry in enumerate(listing.batch[start - listing.position :], start + 1):
-            name: Any = os.fsencode(entry.name)
-            if not pyfuse3.readdir_reply(token, name, self._convert(entry.attributes), position):
-                return
-            self._remember(listing.folder, entry)
+    def _opendir(self, request: Request, folder: Inode, body: memoryview) -> None:
+        def opendir() -> Reply:
+            # A walk makes inodes faster than they are shed. Only here does it hold no lock.
+            deadline = time.monotonic() + SHEDDING_SECONDS
+            while self._inodes.is_crowded and time.monotonic() < deadline:
+                current_job().before_waiting()
+                current_job().note_progress()
+                time.sleep(0.01)
+            number = next(self._numbers)
+            self._listings[number] = Listing(functools.partial(self._files.entries, folder))
+            request.undo = functools.partial(self._listings.__delitem__, number)
+            return [protocol.OPEN_OUT.pack(number, 0)]
 
-    @_guarded
-    async def releasedir(self, handle: int) -> None:
-        del self._listings[handle]
+        self.requests.answer(request, opendir)
 
-    @_guarded
-    async def open(self, number: int, flags: int, ctx: Any) -> pyfuse3.FileInfo:
-        handle = await self._call(self._files.open, self._inodes[number], flags, ctx.pid)
-        return self._register(handle)
+    def _readdir(self, request: Request, folder: Inode, body: memoryview) -> None:
+        number, start, size, _ = TRANSFER_IN.unpack_from(body)
+        listing = self._listings[number]
 
-    @_guarded
-    async def read(self, number: int, offset: int, size: int) -> Any:
+        def readdir() -> Reply:
+            entries, records, room = listing.following(start), [], size
+            for position, entry in enumerate(entries, start + 1):
+                name = os.fsencode(entry.name)
+                record = protocol.listed(name, entry.attributes, self._user, position)
+                if (room := room - len(record)) < 0:
+                    break
+                records.append(record)
+            self._remember(request, folder, entries[: len(records)])
+            return [b"".join(records)]
+
+        self.requests.answer(request, readdir)
+
+    def _releasedir(self, request: Request, folder: Inode, body: memoryview) -> None:
+        del self._listings[NUMBER.unpack_from(body)[0]]
+        self.requests.reply(request)
+
+    def _open(self, request: Request, inode: Inode, body: memoryview) -> None:
+        (flags,) = protocol.OPEN_IN.unpack_from(body)
+        self.requests.note_open(inode)
+
+        def open_file() -> Reply:
+            return self._register(request, self._files.open(inode, flags, request.thread))
+
+        self.requests.answer(request, open_file)
+
+    def _create(self, request: Request, parent: Inode, body: memoryview) -> None:
+        (flags,) = protocol.CREATE_IN.unpack_from(body)
+        name = names_in(body, protocol.CREATE_IN.size)[0]
+
+        def create() -> Reply:
+            entry = self._files.create(parent, name, request.thread)
+            named = self._hand_over(request, parent, entry)
+            inode = self._inodes[entry.attributes.number]
+            handle = self._files.open_created(inode, flags, request.thread)
+            return [*named, *self._register(request, handle)]
+
+        self.requests.start(request, create)
+
+    def _read(self, request: Request, inode: Inode, body: memoryview) -> None:
+        number, offset, size, flags = TRANSFER_IN.unpack_from(body)
         handle = self._handles[number]
-        data = handle.read(offset, size, wait=False)
-        if data is None:
+        is_cached = not flags & protocol.READ_LOCKOWNER
+        owner = request.owner = handle.owner
+
+        def read(wait: bool = False) -> Reply | None:
+            if (data := handle.read(offset, size, wait=wait, is_cached=is_cached)) is None:
+                return None
+            parts = data if isinstance(data, list) else [data]
+            if not isinstance(inode.node, LiveFile):
+                served = sum(map(len, parts))
+                with self._counting:
+                    self.bytes_served += served
+            return parts
+
+        def read_waiting() -> Reply:
+            parts = read(wait=True)
+            assert parts is not None
+            return parts
+
+        def on_stall(error: StalledError) -> None:
+            if not isinstance(error, CancelledError):
+                self._stalled_handles.note(number)
+            elif handle.owner is owner:
+                handle.owner = Owner()  # other processes may share the handle, and go on reading
+                owner.leave()
+
+        if not self.requests.attempt(request, read):
+            request.paged_bytes, request.on_stall = size * is_cached, on_stall
             is_retry = size <= 4096 and number in self._stalled_handles
             share = _SECOND_TRY_SHARE if is_retry else _FIRST_TRY_SHARE
-            try:
-                data = await self._call(lambda: handle.read(offset, size, wait=True), share=share)
-            except engine_errors.StalledError:
-                self._stalled_handles.note(number)
-                raise
-        assert data is not None
-        if not isinstance(handle.inode.node, LiveFile):
-            self.bytes_served += len(data)
-        return data
+            self.requests.start(request, read_waiting, share=share)
 
-    @_guarded
-    async def write(self, number: int, offset: int, data: bytes) -> int | None:
-        handle = self._handles[number]
-        written = handle.write(offset, data, wait=False)
-        try:
-            return written or await self._call(lambda: handle.write(offset, data, wait=True))
-        except engine_errors.StalledError as error:
-            handle.note_lost_write(f"one of its writes failed: {error}")
-            raise
+    def _write(self, request: Request, inode: Inode, body: memoryview) -> None:
+        number, offset, size, _ = TRANSFER_IN.unpack_from(body)
+        handle, data = self._handles[number], body[TRANSFER_IN.size :][:size].tobytes()
+        reply = [protocol.WRITE_OUT.pack(size)]
 
-    @_guarded
-    async def create(
-        self, parent: int, name: bytes, mode: int, flags: int, ctx: Any
-    ) -> tuple[pyfuse3.FileInfo, pyfuse3.EntryAttributes]:
-        place = self._inodes[parent], os.fsdecode(name)
-        handle, attributes = await self._call(self._files.create, *place, flags, ctx.pid)
-        return self._register(handle), self._convert(attributes)
+        def write() -> Reply:
+            handle.write(offset, data, wait=True)
+            return reply
 
-    @_guarded
-    async def mkdir(self, number: int, name: bytes, mode: int, ctx: Any) -> pyfuse3.EntryAttributes:
-        parent = self._inodes[number]
-        entry = await self._call(self._files.mkdir, parent, os.fsdecode(name), ctx.pid)
-        return self._hand_over(parent, entry)
+        request.on_stall = lambda e: handle.note_lost_write(f"one of its writes failed: {e}")
+        # Not as an attempt: a write that has begun must not be broken off and made again.
+        if handle.write(offset, data, wait=False) is None:
+            self.requests.start(request, write)
+        else:
+            self.requests.reply(request, reply)
 
-    @_guarded
-    async def unlink(self, parent: int, name: bytes, ctx: Any) -> None:
-        await self._call(self._files.unlink, self._inodes[parent], os.fsdecode(name))
+    def _flush(self, request: Request, inode: Inode, body: memoryview) -> None:
+        handle = self._handles[NUMBER.unpack_from(body)[0]]
+        self.requests.note_close(inode, request.thread)
+        self._commit(request, handle, handle.flush)
 
-    @_guarded
-    async def rename(
-        self, parent: int, name: bytes, new_parent: int, new_name: bytes, flags: int, ctx: Any
-    ) -> None:
-        old = self._inodes[parent], os.fsdecode(name)
-        new = self._inodes[new_parent], os.fsdecode(new_name)
-        await self._call(self._files.rename, *old, *new, flags)
+    def _fsync(self, request: Request, inode: Inode, body: memoryview) -> None:
+        handle = self._handles[NUMBER.unpack_from(body)[0]]
+        self._commit(request, handle, handle.fsync)
 
-    @_guarded
-    async def setattr(
-        self, number: int, attr: Any, fields: Any, handle: int | None, ctx: Any
-    ) -> pyfuse3.EntryAttributes:
-        size = attr.st_size if fields.update_size else None
-        return self._convert(await self._call(self._files.setattr, self._inodes[number], size))
+    def _release(self, request: Request, inode: Inode, body: memoryview) -> None:
+        handle = self._unregister(NUMBER.unpack_from(body)[0])
+        request.must_finish = True
+        self._commit(request, handle, self._begin_closing(handle))
 
-    @_guarded
-    async def rmdir(self, parent: int, *_: Any) -> None:
-        raise errors.ProtectedError("stored data is never removed, and a store has no links")
+    def _mkdir(self, request: Request, parent: Inode, body: memoryview) -> None:
+        name = names_in(body, protocol.MKDIR_IN.size)[0]
 
-    link = symlink = mknod = rmdir
+        def mkdir() -> Reply:
+            return self._hand_over(request, parent, self._files.mkdir(parent, name, request.thread))
 
-    @_guarded
-    async def flush(self, number: int) -> None:
-        if (handle := self._handles[number]).may_commit:
-            await self._call(handle.flush)
+        self.requests.start(request, mkdir)
 
-    @_guarded
-    async def fsync(self, number: int, datasync: bool) -> None:
-        if (handle := self._handles[number]).may_commit:
-            await self._call(handle.fsync)
+    def _unlink(self, request: Request, parent: Inode, body: memoryview) -> None:
+        self._change(request, functools.partial(self._files.unlink, parent, names_in(body)[0]))
 
-    @_guarded
-    async def release(self, number: int) -> None:
-        handle = self._handles[number]
-        try:
-            if handle.may_commit:
-                await self._call(self._files.saving.closing.begin(handle), must_finish=True)
-            else:
-                handle.release()
-        finally:
-            del self._handles[number]
-            handle.inode.opens -= 1
+    def _rename(self, request: Request, parent: Inode, body: memoryview) -> None:
+        fixed = protocol.RENAME2_IN if request.opcode == Opcode.RENAME2 else NUMBER
+        new_number, flags, *_ = *fixed.unpack_from(body), 0
+        name, new_name, *_ = names_in(body, fixed.size)
+        new_parent = self._inodes[new_number]
+        self._change(request, lambda: self._files.rename(parent, name, new_parent, new_name, flags))
 
-    async def statfs(self, ctx: Any) -> pyfuse3.StatvfsData:
+    def _statfs(self, request: Request, inode: Inode, body: memoryview) -> None:
         """A store has no size to report, but programs refuse to save where nothing is free."""
-        stats = pyfuse3.StatvfsData()
-        stats.f_bsize = stats.f_frsize = 4096
-        stats.f_blocks = stats.f_files = 1 << 38
-        free = stats.f_blocks if self._options.can_write else 0
-        stats.f_bfree = stats.f_bavail = stats.f_ffree = stats.f_favail = free
-        stats.f_namemax = 255
-        return stats
+        total = 1 << 38
+        free = total if self._files.options.can_write else 0
+        counts = protocol.STATFS_OUT.pack(total, free, free, total, free, 4096, 255, 4096)
+        self.requests.reply(request, [counts])
 
-    async def _call(
-        self,
-        function: Callable[..., T],
-        *arguments: Any,
-        share: float = 1.0,
-        must_finish: bool = False,
-    ) -> T:
-        work = functools.partial(function, *arguments)
-        return await deadlines.within(self._options.timeout * share, work, must_finish=must_finish)
+    def _commit(self, request: Request, handle: Handle, step: Callable[[], None]) -> None:
+        if handle.may_commit:
+            self._change(request, step)
+        else:
+            step()
+            self.requests.reply(request)
 
-    def _register(self, handle: Handle) -> pyfuse3.FileInfo:
-        number: Any = next(self._numbers)
+    def _change(self, request: Request, change: Callable[[], None]) -> None:
+        def work() -> Reply:
+            change()
+            return ()
+
+        self.requests.start(request, work)
+
+    def _register(self, request: Request, handle: Handle) -> Reply:
+        number, undo_earlier = next(self._numbers), request.undo
         self._handles[number] = handle
-        handle.inode.opens += 1
-        return pyfuse3.FileInfo(number, handle.bypasses_page_cache, handle.keeps_pages)
+        with self._counting:
+            handle.inode.opens += 1
 
-    def _hand_over(self, parent: Inode, entry: Entry) -> pyfuse3.EntryAttributes:
-        self._remember(parent, entry)
-        return self._convert(entry.attributes)
+        def undo() -> None:
+            if undo_earlier:
+                undo_earlier()
+            handle.note_never_opened()
+            self._begin_closing(self._unregister(number))()
 
-    def _remember(self, parent: Inode, entry: Entry) -> None:
-        inode = self._inodes.remember(parent, entry.name, entry.node, entry.attributes.number)
-        # At a new time the kernel drops the file's pages, and waits for any stalled read of them
-        # while the whole folder waits too. This has it ignore our reply's time, and ask later.
-        if inode.opens and entry.attributes.time_moves:
-            with contextlib.suppress(OSError):
-                pyfuse3.invalidate_inode(pyfuse3.InodeT(inode.number), attr_only=True)
+        request.undo = undo
+        flags = protocol.OPEN_DIRECT_IO * handle.bypasses_page_cache
+        flags |= protocol.OPEN_KEEP_CACHE * handle.keeps_pages
+        # No read of bytes in memory can be pending, so its flush would tell us nothing.
+        flags |= protocol.OPEN_NOFLUSH * isinstance(handle.content, Literal)
+        return [protocol.OPEN_OUT.pack(number, flags)]
 
-    def _convert(self, attributes: Attributes) -> pyfuse3.EntryAttributes:
-        entry: Any = pyfuse3.EntryAttributes()
-        entry.st_ino = attributes.number
-        entry.st_mode = attributes.mode
-        entry.st_size = attributes.size
-        entry.st_blocks = -(-attributes.size // 512)  # with fewer, `tar -S` stores only zeros
-        entry.st_blksize = attributes.block_size
-        entry.st_uid, entry.st_gid = self._options.uid, self._options.gid
-        entry.st_atime_ns = entry.st_mtime_ns = entry.st_ctime_ns = attributes.modified_ns
-        entry.entry_timeout = attributes.name_seconds
-        entry.attr_timeout = attributes.attribute_seconds
-        return entry
+    def _unregister(self, number: int) -> Handle:
+        handle = self._handles.pop(number)
+        handle.owner.leave()
+        with self._counting:
+            handle.inode.opens -= 1
+        return handle
 
+    def _begin_closing(self, handle: Handle) -> Callable[[], None]:
+        return self._files.saving.closing.begin(handle) if handle.may_commit else handle.release
 
-def drop_pages(inode: Inode) -> None:
-    """Never from the event loop, nor while a read or write of the inode waits on the caller."""
-    with contextlib.suppress(OSError):  # the kernel has forgotten it
-        pyfuse3.invalidate_inode(pyfuse3.InodeT(inode.number))
+    def _describe(self, attributes: Attributes) -> Reply:
+        return [protocol.attr_out(attributes, self._user)]
 
+    def _hand_over(self, request: Request, parent: Inode, entry: Entry) -> Reply:
+        record = protocol.entry_out(entry.attributes, self._user)
+        self._remember(request, parent, [entry])
+        return [record]
 
-def _drop_names(inodes: list[Inode]) -> None:
-    for inode in inodes:
-        assert inode.parent
-        with contextlib.suppress(OSError):
-            name = pyfuse3.FileNameT(os.fsencode(inode.name))
-            pyfuse3.invalidate_entry(pyfuse3.InodeT(inode.parent.number), name)
+    def _remember(self, request: Request, parent: Inode, entries: list[Entry]) -> None:
+        """Before the reply, since the kernel may use an inode as soon as it has one."""
+        for entry in entries:
+            self._inodes.remember(parent, entry.name, entry.node, entry.attributes.number)
 
+        def undo() -> None:
+            for entry in entries:
+                self._inodes.forget(entry.attributes.number, 1)
 
-def attach(operations: Operations, point: str, mount_options: set[str]) -> None:
-    pyfuse3.init(operations, point, mount_options)
-
-
-async def serve() -> None:
-    """Returns once unmounted, or after `stop`."""
-    await pyfuse3.main(max_tasks=MOST_REQUESTS)
+        request.undo = undo
 
 
-def stop() -> None:
-    pyfuse3.terminate()
-
-
-def detach() -> None:
-    pyfuse3.close(unmount=True)
+def _refuse(request: Request, parent: Inode, body: memoryview) -> None:
+    raise errors.ProtectedError("stored data is never removed, and a store has no links")

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import resource
 import sys
 from importlib.abc import MetaPathFinder
 from pathlib import Path
@@ -11,7 +12,6 @@ from pathlib import Path
 from fsmount.mount_table import MountEntry
 
 _READ_AHEAD_KIB = 1024
-_BACKGROUND_REQUESTS = 128
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -38,14 +38,14 @@ def keep_pandas_out() -> None:
     sys.meta_path.insert(0, _NoPandas())
 
 
-def widen_requests(mount: MountEntry) -> None:
-    """Only root may. By default reads come 128 KiB at a time, and 12 stalled ones block all."""
-    connection = Path("/sys/fs/fuse/connections", mount.device.partition(":")[2])
-    settings = {
-        Path("/sys/class/bdi", mount.device, "read_ahead_kb"): _READ_AHEAD_KIB,
-        connection / "max_background": _BACKGROUND_REQUESTS,
-        connection / "congestion_threshold": _BACKGROUND_REQUESTS * 3 // 4,
-    }
-    for path, value in settings.items():
-        with contextlib.suppress(OSError):
-            path.write_text(str(value))
+def allow_many_descriptors() -> None:
+    """Each request in flight needs a socket or a file, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def widen_read_ahead(mount: MountEntry) -> None:
+    """Only root may, and only after INIT. By default reads come 128 KiB at a time."""
+    with contextlib.suppress(OSError):
+        Path("/sys/class/bdi", mount.device, "read_ahead_kb").write_text(str(_READ_AHEAD_KIB))

@@ -15,7 +15,7 @@ from fsmount.store.arrays import Array
 from fsmount.store.arrays.views import computed, mosaic
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import Engine
-from fsmount.store.runtime.jobs import JobLock
+from fsmount.store.runtime.jobs import JobLock, current_job
 
 
 class Deriver:
@@ -33,7 +33,9 @@ class Deriver:
         if kind == "overlay":
             return mosaic.overlay(inputs, get("offsets"), get("fill_value"))
         with self._loading:
-            self._loaded = self._loaded or _load(get(kind, ""), get("arguments", {}))
+            if self._loaded is None:
+                current_job().before_waiting()
+                self._loaded = _load(get(kind, ""), get("arguments", {}))
             function, key = self._loaded
         name = os.path.basename(get(kind, ""))
         if inputs:

@@ -12,9 +12,9 @@ from fsmount.errors import NoSuchPathError
 from fsmount.paths.base import ArrayPath, DatasetPath, E, Source, follow
 from fsmount.paths.derived import Deriver
 from fsmount.paths.stored import top_of
-from fsmount.store.errors import EngineError, StoreError, ViewError
+from fsmount.store.errors import CancelledError, EngineError, StoreError, ViewError
 from fsmount.store.location import public_url
-from fsmount.store.runtime.jobs import JobLock
+from fsmount.store.runtime.jobs import JobLock, current_job
 
 _RETRY_SECONDS = 1.0
 
@@ -33,8 +33,11 @@ class _Connection:
             if self.source is None:
                 if time.monotonic() - self._failed_at < _RETRY_SECONDS:
                     raise StoreError(self._failure)
+                current_job().before_waiting()
                 try:
                     self.source = self._open_source()
+                except CancelledError:
+                    raise
                 except (EngineError, OSError) as error:
                     self._failure, self._failed_at = str(error), time.monotonic()
                     raise StoreError(self._failure) from None
@@ -74,6 +77,8 @@ class MountFilePath(DatasetPath):
         entry = self.entries[name]
         try:
             found = follow(show(self._top(entry)), entry.view)
+        except CancelledError:
+            raise
         except EngineError as error:
             key = "view" if isinstance(error, NoSuchPathError | ViewError) else "source"
             key = entry.recipe.kind if entry.recipe else key

@@ -22,7 +22,7 @@ class Closing:
         return len(self._jobs)
 
     def begin(self, handle: Handle) -> Callable[[], None]:
-        """Call on the event loop, ahead of any later request. Run the result in a thread."""
+        """Call before any later request is taken. Run the result in a thread."""
 
         def release() -> None:
             self._jobs[handle] = current_job()

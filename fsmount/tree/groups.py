@@ -54,6 +54,8 @@ class GroupContents(Contents):
                 log.warning("%s is not listed: %s", self._path.describe(NETCDF), error)
                 return None
 
+        if not current_job().may_wait:
+            return look()
         engine = self._path.source.catalog.engine
         found = engine.workers.spawn("finding variables", look, looking := Job(engine.timeout))
 

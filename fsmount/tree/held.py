@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import time
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,6 +11,7 @@ from fsmount.formats.layout import Content
 from fsmount.store.kv.base import Bytes
 from fsmount.store.location import Location
 from fsmount.store.runtime.evidence import Evidence, gather
+from fsmount.store.runtime.jobs import Owner
 from fsmount.tree.nodes import Node
 
 log = logging.getLogger("fsmount.reads")
@@ -65,12 +65,12 @@ class Handle:
     """Whether `flush`, `fsync` and `release` have work that can wait."""
 
     def __init__(
-        self, inode: Inode, content: Content, flags: int, *, pages_valid_since: float = -math.inf
+        self, inode: Inode, content: Content, *, pages_valid_since: float = -math.inf
     ) -> None:
         """The kernel's cached pages are kept if they were true at `pages_valid_since` or later."""
         self.inode = inode
         self.content = content
-        self._is_direct = bool(flags & os.O_DIRECT)
+        self.owner = Owner()
         self._asked_at: dict[int, float] = {}
         """By offset, for reads that could not be answered at once and will come again."""
         are_true = inode.pages_true_at >= pages_valid_since
@@ -80,14 +80,17 @@ class Handle:
             inode.pages_true_at = math.inf
             inode.opens_dropping_pages += 1
 
-    def read(self, offset: int, size: int, *, wait: bool) -> Bytes | None:
+    def read(
+        self, offset: int, size: int, *, wait: bool, is_cached: bool = True
+    ) -> Bytes | list[Bytes] | None:
+        """`is_cached` says that the bytes go into the kernel's pages."""
         self._note_opened()
         while edit := self.inode.edit:
             if not wait:
                 return None
             generation = edit.generation
             stored = self._read_stored(offset, size, wait=True) or b""
-            data = edit.amend(offset, stored, generation, is_cached=not self._is_direct)
+            data = edit.amend(offset, stored, generation, is_cached=is_cached)
             if data is not None:
                 return data
         return self._read_stored(offset, size, wait=wait)
@@ -122,6 +125,11 @@ class Handle:
     def note_lost_write(self, reason: str) -> None:
         """The program was told that a write failed, so the rest must not be committed."""
         self.lost_write = reason
+
+    def note_never_opened(self) -> None:
+        """The open was given up, so the kernel has not been told to drop its pages."""
+        if not self.keeps_pages:
+            self.inode.pages_true_at = -math.inf
 
     def flush(self) -> None:
         """One descriptor was closed, which need not be the last."""

@@ -95,6 +95,9 @@ def _explore(
                 elif isinstance(child, DatasetPath):
                     waiting.extendleft(reversed(_datasets_in(f"{prefix}{name}/", child)))
 
+    if not current_job().may_wait:
+        explore()
+        return arrays, True
     is_complete = bool(concurrent.futures.wait([workers.spawn(README, explore)], seconds).done)
     current_job().note_progress()
     return list(arrays), is_complete

@@ -32,7 +32,7 @@ def test_importing_loads_nothing_until_it_is_needed(stored, tmp_path):
         import sys, fsmount
         assert "numpy" not in sys.modules
         print(int(fsmount.open(sys.argv[1])[1, 2, 3]))
-        print({"pyfuse3", "trio", "dask", "torch", "pyarrow", "icechunk"} & sys.modules.keys())
+        print({"fsmount.fuse", "dask", "torch", "pyarrow", "icechunk"} & sys.modules.keys())
     """
     assert run_python(script, tmp_path / "a.zarr").stdout == f"{VALUES[1, 2, 3]}\nset()\n"
 

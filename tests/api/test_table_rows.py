@@ -319,7 +319,7 @@ def test_extras_are_imported_only_on_use(folder):
         import sys, fsmount
         table = fsmount.open(sys.argv[1])
         next(table.rows()), fsmount.from_spark, fsmount.write_table, fsmount.mix
-        assert not {"torch", "tensorflow", "pyspark", "pyfuse3"} & sys.modules.keys()
+        assert not {"torch", "tensorflow", "pyspark", "fsmount.fuse"} & sys.modules.keys()
         sys.modules["torch"] = None
         table.to_torch(1)
     """

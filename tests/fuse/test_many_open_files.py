@@ -7,6 +7,7 @@ import psutil
 
 from fsmount.store.runtime.engine import MIB
 from tests.support.mounts import peak_memory
+from tests.support.saving import eventually
 from tests.support.unmounted import noise, write_array
 
 MEMORY, SPILL, STEP = 32 * MIB, 16 * MIB, 256 << 10
@@ -23,6 +24,6 @@ def test_500_open_files_share_one_budget(tmp_path, mount):
         for z, (y, file) in itertools.product(range(0, 16, 4), enumerate(files)):
             assert file.read(STEP) == values[z : z + 4, y : y + 64].tobytes()
         assert daemon.num_fds() < descriptors + 50
-        assert daemon.num_threads() < 50
+        eventually(lambda: daemon.num_threads() < 50)  # a pending read has one, an open file none
         assert mounted.status()["spill"]["used"] <= SPILL
     assert peak_memory(mounted.pid) - idle < 2 * MEMORY

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 import psutil
 import pytest
 
-from fsmount.fuse.kernel import SLOW_SECONDS
+from fsmount.fuse.requests import SLOW_SECONDS
 from fsmount.store.runtime.cache import FAILURE_MEMORY_SECONDS
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.workers import CORES, REQUESTS_IN_FLIGHT

@@ -2,21 +2,21 @@
 
 import contextlib
 import errno
+import itertools
 import math
 import os
+import struct
 import threading
 import time
-from types import SimpleNamespace
 
 import numpy as np
-import pyfuse3
 import pytest
-import trio
 
 from fsmount.config.options import Options
-from fsmount.fuse.deadlines import RecentStalls
+from fsmount.fuse import protocol
 from fsmount.fuse.filesystem import Filesystem
 from fsmount.fuse.kernel import Operations
+from fsmount.fuse.protocol import NUMBER, TRANSFER_IN, Opcode
 from fsmount.paths.stored import open_source, top_of
 from fsmount.saving.operations import Saving
 from fsmount.saving.writers import Writer
@@ -31,7 +31,25 @@ from tests.support import tables
 from tests.support.saving import create, eventually
 
 OLD = np.zeros(8, "uint8")
-CALLER = SimpleNamespace(pid=0)
+
+
+def opening(inode, flags=os.O_RDONLY):
+    return Opcode.OPEN, inode, protocol.OPEN_IN.pack(flags)
+
+
+class OpenFile:
+    """Makes the requests about one handle."""
+
+    def __init__(self, inode, reply):
+        self.inode, (self.number, self.flags) = inode, protocol.OPEN_OUT.unpack(reply)
+        self.flush = Opcode.FLUSH, inode, NUMBER.pack(self.number)
+        self.release = Opcode.RELEASE, inode, NUMBER.pack(self.number)
+
+    def read(self, offset, size):
+        return Opcode.READ, self.inode, TRANSFER_IN.pack(self.number, offset, size, 0)
+
+    def write(self, offset, data):
+        return Opcode.WRITE, self.inode, TRANSFER_IN.pack(self.number, offset, len(data), 0) + data
 
 
 class Kernel:
@@ -49,15 +67,28 @@ class Kernel:
         self.saving.recover(source)
         root = Root("", lambda: DatasetFolder(top_of(source)), engine.workers)
         self.files = Filesystem(root, options, engine, dict, self.saving)
-        self.operations = Operations(self.files)
+        self.operations = Operations(self.files, self._receive)
+        self.replies, self._uniques = {}, itertools.count(1)
 
-    def send(self, request, *arguments):
-        return trio.run(getattr(self.operations, request), *arguments)
+    def _receive(self, unique, code, parts):
+        self.replies.setdefault(unique, []).append((-code, b"".join(parts)))
+        return True
 
-    def times_out(self, request, *arguments):
-        with pytest.raises(pyfuse3.FUSEError) as raised:
-            self.send(request, *arguments)
-        assert raised.value.errno == errno.EIO
+    def ask(self, opcode, inode, body):
+        unique = next(self._uniques)
+        header = protocol.IN_HEADER.pack(opcode, unique, inode.number, 0)
+        self.operations.take(memoryview(header + body))
+        while unique not in self.replies:
+            time.sleep(min(self.operations.requests.watch(), 0.01))
+        return self.replies[unique][0]
+
+    def send(self, *request):
+        code, reply = self.ask(*request)
+        assert code == 0
+        return reply
+
+    def times_out(self, *request):
+        assert self.ask(*request)[0] == errno.EIO
 
     def find(self, path):
         inode = self.files.inodes.root
@@ -68,12 +99,14 @@ class Kernel:
 
     def edit(self):
         inode = self.find("raw/data.raw")
-        return self.send("open", inode.number, os.O_WRONLY, CALLER).fh, inode.edit.lock
+        return OpenFile(inode, self.send(*opening(inode, os.O_WRONLY))), inode.edit.lock
 
     def save(self, folder="raw", name=b"data.raw"):
         self.files.folder(parent := self.find(folder))
-        opened, entry = self.send("create", parent.number, name, 0, os.O_WRONLY, CALLER)
-        return opened.fh, self.files.inodes[entry.st_ino].node.lock
+        body = protocol.CREATE_IN.pack(os.O_WRONLY) + name + b"\0"
+        reply = self.send(Opcode.CREATE, parent, body)
+        inode = self.files.inodes[NUMBER.unpack_from(reply)[0]]
+        return OpenFile(inode, reply[-protocol.OPEN_OUT.size :]), inode.node.lock
 
     def refusals(self):
         return [refusal["reason"] for refusal in self.saving.status()["refused"]]
@@ -95,11 +128,11 @@ def kernel(tmp_path, engine):
 @pytest.mark.parametrize("start", [Kernel.edit, Kernel.save])
 def test_a_file_that_lost_a_write_is_not_committed(kernel, start):
     handle, lock = start(kernel)
-    kernel.send("write", handle, 0, b"\1\1")
+    kernel.send(*handle.write(0, b"\1\1"))
     with held(lock):
-        kernel.times_out("write", handle, 2, b"\1\1")
-    kernel.send("write", handle, 4, b"\1\1\1\1")
-    kernel.times_out("flush", handle)
+        kernel.times_out(*handle.write(2, b"\1\1"))
+    kernel.send(*handle.write(4, b"\1\1\1\1"))
+    kernel.times_out(*handle.flush)
     assert kernel.refusals() == ["one of its writes failed: no progress for 0.5 s"]
     np.testing.assert_array_equal(kernel.array[...], OLD)
 
@@ -107,10 +140,10 @@ def test_a_file_that_lost_a_write_is_not_committed(kernel, start):
 @pytest.mark.parametrize("start", [Kernel.edit, Kernel.save])
 def test_a_release_that_is_kept_waiting_still_commits(kernel, start):
     handle, lock = start(kernel)
-    kernel.send("write", handle, 0, b"\1" * 8)
+    kernel.send(*handle.write(0, b"\1" * 8))
     with held(lock):
-        kernel.times_out("release", handle)
-        kernel.times_out("open", kernel.find("raw/data.npy").number, os.O_RDONLY, CALLER)
+        kernel.times_out(*handle.release)
+        kernel.times_out(*opening(kernel.find("raw/data.npy")))
     eventually(lambda: not len(kernel.saving.closing))
     np.testing.assert_array_equal(kernel.array[...], OLD + 1)
 
@@ -125,8 +158,8 @@ def test_a_late_answer_does_not_revive_a_commit_that_has_been_reported_failed(ke
 
     monkeypatch.setattr(plan, "emit_changes", emit_late)
     handle, _ = kernel.edit()
-    kernel.send("write", handle, 0, b"\1" * 8)
-    kernel.times_out("flush", handle)
+    kernel.send(*handle.write(0, b"\1" * 8))
+    kernel.times_out(*handle.flush)
     answered.set()
     kernel.saving.commits.wait_until_idle()
     np.testing.assert_array_equal(kernel.array[...], OLD)
@@ -172,20 +205,99 @@ def test_whoever_takes_over_a_lock_or_a_value_takes_over_the_progress():
     assert first.last_progress == second.last_progress == third.last_progress
 
 
-def test_a_lookup_that_queued_behind_a_stall_gets_less_time(kernel, monkeypatch):
-    answered, patiences = threading.Event(), []
+@contextlib.contextmanager
+def kept_late(kernel, monkeypatch, method):
+    """That method of the file system gives its result only after the block."""
+    original, is_late, has_ended = getattr(kernel.files, method), threading.Event(), []
+    undo = kernel.operations.requests._undo
 
-    def stall(*_):
-        patiences.append(current_job().patience)
-        answered.wait()
+    def late(*arguments):
+        current_job().before_waiting()
+        result = original(*arguments)
+        result = iter(list(result)) if method == "entries" else result
+        is_late.wait()
+        return result
 
-    monkeypatch.setattr(kernel.files, "lookup", stall)
-    monkeypatch.setattr(kernel.operations, "_stalled_folders", RecentStalls(60))
-    for name in (b"first", b"second"):
-        kernel.times_out("lookup", kernel.files.inodes.root.number, name, CALLER)
-    answered.set()
-    eventually(lambda: len(patiences) == 2)
-    assert patiences == [0.5, 0.06]
+    with monkeypatch.context() as patch:
+        patch.setattr(kernel.files, method, late)
+        patch.setattr(kernel.operations.requests, "_undo", lambda r: has_ended.append(undo(r)))
+        yield
+        is_late.set()
+        eventually(lambda: has_ended)
+    assert {len(replies) for replies in kernel.replies.values()} == {1}
+
+
+def test_a_late_lookup_leaves_no_inode(kernel, monkeypatch):
+    with kept_late(kernel, monkeypatch, "lookup"):
+        kernel.times_out(Opcode.LOOKUP, kernel.files.inodes.root, b"raw\0")
+    eventually(lambda: len(kernel.files.inodes) == 1)
+
+
+def test_a_late_listing_leaves_no_inodes(kernel, monkeypatch):
+    folder = kernel.find("raw")
+    with kept_late(kernel, monkeypatch, "entries"):
+        (number,) = NUMBER.unpack_from(kernel.send(Opcode.OPENDIR, folder, bytes(8)))
+        kernel.times_out(Opcode.READDIRPLUS, folder, TRANSFER_IN.pack(number, 0, 4096, 0))
+    eventually(lambda: len(kernel.files.inodes) == 2)
+
+
+@pytest.mark.parametrize("flags", [os.O_RDONLY, os.O_RDWR])
+def test_a_late_open_leaves_no_handle_and_no_stale_pages(kernel, monkeypatch, flags):
+    inode = kernel.find("raw/data.raw")
+    inode.pages_true_at = -math.inf
+    with kept_late(kernel, monkeypatch, "open"):
+        kernel.times_out(*opening(inode, flags))
+    eventually(lambda: (inode.opens, inode.opens_dropping_pages, inode.edit) == (0, 0, None))
+    assert not OpenFile(inode, kernel.send(*opening(inode))).flags & protocol.OPEN_KEEP_CACHE
+
+
+def test_a_late_create_leaves_no_inode_and_no_writer(kernel, monkeypatch):
+    kernel.files.folder(parent := kernel.find("raw"))
+    with kept_late(kernel, monkeypatch, "open_created"):
+        kernel.times_out(Opcode.CREATE, parent, protocol.CREATE_IN.pack(os.O_WRONLY) + b"a.tmp\0")
+    draft = kernel.files.child(parent, "a.tmp")
+    eventually(lambda: (len(kernel.files.inodes), draft.writers) == (2, 0))
+
+
+def test_a_read_may_give_several_buffers(kernel, monkeypatch):
+    inode = kernel.find("raw/data.raw")
+    file = OpenFile(inode, kernel.send(*opening(inode)))
+    handle = kernel.operations._handles[file.number]
+    monkeypatch.setattr(handle, "read", lambda *_, **__: [b"ab", memoryview(b"cde")])
+    assert (kernel.send(*file.read(0, 5)), kernel.operations.bytes_served) == (b"abcde", 5)
+
+
+def test_every_try_at_a_read_is_for_the_handles_owner_which_leaves_at_release(kernel, monkeypatch):
+    inode, jobs = kernel.find("raw/data.raw"), []
+    file = OpenFile(inode, kernel.send(*opening(inode)))
+    handle = kernel.operations._handles[file.number]
+
+    def read(*_, wait, **__):
+        jobs.append(current_job())
+        return b"a" if wait else None
+
+    monkeypatch.setattr(handle, "read", read)
+    kernel.send(*file.read(0, 1))
+    assert [(job.may_wait, job.owner) for job in jobs] == [(w, handle.owner) for w in (False, True)]
+    assert not handle.owner.is_gone
+    kernel.send(*file.release)
+    eventually(lambda: handle.owner.is_gone)
+
+
+def test_what_is_not_implemented_says_so(kernel):
+    getxattr = 22
+    assert kernel.ask(getxattr, kernel.files.inodes.root, bytes(8)) == (errno.ENOSYS, b"")
+
+
+@pytest.mark.parametrize(
+    ("minor", "offered", "agreed"),
+    [(31, [0x3FFFFFF], (31, 1 << 18, 0)), (45, [2**32 - 1] * 2, (39, 1 << 18 | 1 << 30, 1 << 4))],
+)
+def test_only_features_that_the_kernel_offers_are_asked_for(minor, offered, agreed):
+    init = struct.pack(f"={3 + len(offered)}I", 7, minor, 1 << 17, *offered)
+    wanted = protocol.Feature.PARALLEL_DIROPS | protocol.Feature.DIRECT_IO_ALLOW_MMAP
+    words = struct.unpack("=16I", protocol.agree(memoryview(init), wanted))
+    assert (words[1], words[3], words[8]) == agreed
 
 
 def test_looking_up_a_listed_folder_asks_nothing_of_the_store(kernel):
@@ -197,8 +309,8 @@ def test_looking_up_a_listed_folder_asks_nothing_of_the_store(kernel):
 def test_an_append_leaves_what_is_known_of_other_folders(kernel):
     kernel.find("raw/data.npy")
     handle, _ = kernel.save("table/append", b"more.csv")
-    kernel.send("write", handle, 0, b"n\n2\n")
-    kernel.files.saving.closing.begin(kernel.operations._handles[handle])()
+    kernel.send(*handle.write(0, b"n\n2\n"))
+    kernel.files.saving.closing.begin(kernel.operations._handles[handle.number])()
     before = kernel.store.traffic["requests"]
     kernel.find("raw/data.npy")
     assert kernel.store.traffic["requests"] == before

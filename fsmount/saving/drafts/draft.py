@@ -155,7 +155,7 @@ class DraftHandle(Handle):
         on_closed: Callable[[Draft], None],
     ) -> None:
         """Hold the draft's lock. `on_closed` is called, under it, when no writer is left."""
-        super().__init__(inode, draft.spool, flags)
+        super().__init__(inode, draft.spool)
         self._draft = draft
         self._writer = draft.writer = writer
         self._on_closed = on_closed

@@ -170,7 +170,7 @@ class EditHandle(Handle):
         # Pages cached before we began to record them could not be compared with anything.
         if self.can_map and not edit.can_be_mapped:
             inode.pages_true_at, pages_valid_since = -math.inf, math.inf
-        super().__init__(inode, edit.file.layout, flags, pages_valid_since=pages_valid_since)
+        super().__init__(inode, edit.file.layout, pages_valid_since=pages_valid_since)
         self.changes = edit.file.sources
         self.writer = writer
         self.written = edit.new_bytes()

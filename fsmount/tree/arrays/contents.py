@@ -12,7 +12,7 @@ from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.registry import formats_with, is_listed
 from fsmount.paths.base import Source
 from fsmount.store.arrays import Array
-from fsmount.store.errors import EngineError
+from fsmount.store.errors import CancelledError, EngineError
 from fsmount.tree.arrays.advice import view_that_fits
 from fsmount.tree.arrays.facts import fetch_cost, info, summary
 from fsmount.tree.arrays.files import ArrayFile, PreviewFile
@@ -81,6 +81,8 @@ class ArrayContents(Contents):
                 offers[name] = self._make(name, self.array)
             except NotOfferedError as refusal:
                 offers[name] = refusal
+            except CancelledError:
+                raise
             except Exception as failure:
                 is_a_bug = not isinstance(failure, EngineError)
                 where = min(self.array.origin.sources)
@@ -95,6 +97,8 @@ class ArrayContents(Contents):
     def _advice(self, name: str, refusal: NotOfferedError) -> str | None:
         try:
             return view_that_fits(self.array, functools.partial(self._make, name), refusal)
+        except CancelledError:
+            raise
         except Exception:
             log.exception("cannot find a view that has %s", name)
             return None

@@ -44,6 +44,7 @@ class _Measurement:
         self._failure: tuple[float, Exception] | None = None
 
     def wait(self) -> Content:
+        current_job().before_waiting()
         with self._lock:
             if self._failure and time.monotonic() - self._failure[0] > FAILURE_MEMORY_SECONDS:
                 self._running = self._failure = None

@@ -1,13 +1,9 @@
 """Deadlines, on a clock that only the test moves."""
 
 import math
-import threading
 
 import pytest
-import trio
-import trio.testing
 
-from fsmount.fuse import deadlines
 from fsmount.store.errors import StalledError
 from fsmount.store.runtime.jobs import Job
 
@@ -100,14 +96,3 @@ def test_a_wait_that_succeeds_late_is_no_failure(clock, wait):
     clock.sleep(2 * PATIENCE)
     wait(job, list, over_at=0)
     assert job.seconds_left() < 0
-
-
-def test_a_request_of_the_kernel_is_given_up_at_its_deadline(clock):
-    loop_clock, released = trio.testing.MockClock(autojump_threshold=0), threading.Event()
-    clock.monotonic = loop_clock.current_time
-    try:
-        with pytest.raises(StalledError):
-            trio.run(deadlines.within, PATIENCE, lambda: released.wait(60), clock=loop_clock)
-    finally:
-        released.set()
-    assert loop_clock.current_time() == PATIENCE

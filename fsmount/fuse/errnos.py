@@ -1,0 +1,34 @@
+"""The one place where an error becomes an errno."""
+
+import errno
+import logging
+
+from fsmount import errors
+from fsmount.store import errors as engine_errors
+
+log = logging.getLogger(__name__)
+
+_EXPECTED: dict[type[BaseException], int] = {
+    errors.NoSuchPathError: errno.ENOENT,
+    engine_errors.ViewError: errno.ENOENT,
+    errors.StaleError: errno.ESTALE,
+    errors.NotReadyError: errno.EAGAIN,
+    errors.ReadOnlyError: errno.EROFS,
+    errors.ForbiddenError: errno.EACCES,
+    errors.ProtectedError: errno.EPERM,
+    errors.ExistsError: errno.EEXIST,
+}
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def errno_for(error: BaseException, request: object) -> int:
+    """Logs the reason, which an errno cannot carry."""
+    if code := _EXPECTED.get(type(error)):
+        log.debug("%s: %s", request, error)
+        return code
+    is_understood = isinstance(error, engine_errors.EngineError | OSError)
+    log.error("%s: %s", request, error, exc_info=None if is_understood else error)
+    for cause in (error, error.__cause__):
+        if isinstance(cause, OSError) and cause.errno in _DISK_FULL:
+            return cause.errno
+    return errno.EIO
