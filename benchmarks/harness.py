@@ -19,13 +19,11 @@ import tensorstore
 import tifffile
 from isal.isal_zlib import crc32
 
-from fsmount.store.runtime.workers import REQUESTS_IN_FLIGHT
 from tests.support.mounts import Mount
 
 ROUNDS = 5
 MIB = 1 << 20
-# The most that a mount has in flight, half of them for read-ahead. TensorStore's default is 32.
-PEER_REQUESTS = 2 * REQUESTS_IN_FLIGHT
+PEER_REQUESTS = 128  # TensorStore's default is 32
 
 Row = tuple[str, str, str]
 rows: list[Row] = []

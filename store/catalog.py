@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from fsmount.store.arrays import Array, StoredArray
 from fsmount.store.errors import AccessDeniedError, ConflictError, MetadataError
 from fsmount.store.group import Group
-from fsmount.store.kv.base import Bytes, Document, KeyValueStore, Listing, Stat
+from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.kv.values import ANY_AGE, ByteRange, Bytes, Document, Listing, Stat
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.runtime.evidence import Evidence, gather, report
 from fsmount.store.runtime.expiry import Expiries
 
 if TYPE_CHECKING:  # only a source with tables should pay for importing pyarrow
@@ -72,12 +74,27 @@ class Catalog:
         node = self.node(path)
         return node if isinstance(node, StoredArray) else None
 
+    def probe_afresh(self, path: str) -> "Dataset | None":
+        """What is stored at `path` now, whatever is cached."""
+        other = Catalog(self.store, self.engine, self._probes, self._interpret)
+        other._expiries.expire_all(time.monotonic())
+        return other.node(path)
+
     def list(self, path: str) -> Listing | None:
         def size(listing: Listing | None) -> int:
             names = len(listing.files) + len(listing.folders) if listing else 0
             return _LISTED_NAME_BYTES * names
 
-        return self.remember(("listing", path), lambda: self.store.list(path), size)
+        def ask() -> Listing | None:
+            return self.store.list(path, not_before=self.not_before(path))
+
+        return self.remember(("listing", path), ask, size)
+
+    def stat(self, key: str) -> Stat | None:
+        def ask() -> Stat | None:
+            return self.store.stat(key, not_before=self.not_before(key))
+
+        return self.remember(("stat", key), ask, lambda _: 0)
 
     def document(self, path: str, name: str) -> Document | None:
         key = join(path, name)
@@ -96,17 +113,27 @@ class Catalog:
                 return None
             raise
 
-    def read_listed(self, key: str, span: range, stat: Stat) -> Bytes:
-        """Part of an object, at the version that we listed. `ConflictError` if that has gone.
-
-        Its folder is then looked at again, or every open would fail until `ttl` had passed.
-        """
+    def read_listed(self, key: str, spans: Sequence[range], stat: Stat) -> Sequence[Bytes]:
+        """Parts of an object, at the version that we listed. `ConflictError` if that has gone."""
+        ranges = [ByteRange(key, slice(span.start, span.stop), stat) for span in spans]
         try:
-            return self.store.read_version(key, span, stat)
+            return [
+                each.checked().data for each in self.store.read_many(ranges, not_before=ANY_AGE)
+            ]
         except ConflictError:
-            # A part belongs to the table above its partitions, whose names are `column=value`.
-            self.refresh("/".join(itertools.takewhile(lambda s: "=" not in s, key.split("/")[:-1])))
+            self.note_replaced(key)
             raise
+
+    def note_replaced(self, key: str) -> None:
+        """Its folder is looked at again, or every open would fail until `ttl` had passed."""
+        # A part belongs to the table above its partitions, whose names are `column=value`.
+        self.refresh("/".join(itertools.takewhile(lambda s: "=" not in s, key.split("/")[:-1])))
+
+    def not_before(self, path: str) -> float:
+        """What is known of `path` counts only if it was true at this time or later."""
+        steps = path.split("/")
+        folders = ("/".join(steps[:depth]) for depth in range(len(steps) + 1))
+        return max(time.monotonic() - self.engine.ttl, self._expiries.not_before(folders))
 
     def remember(
         self, what: tuple[Any, ...], compute: Callable[[], T], size: Callable[[T], int]
@@ -115,9 +142,7 @@ class Catalog:
 
         `what` is a kind and a path.
         """
-        steps = what[1].split("/")
-        folders = ("/".join(steps[:depth]) for depth in range(len(steps) + 1))
-        not_before = max(time.monotonic() - self.engine.ttl, self._expiries.not_before(folders))
+        not_before = self.not_before(what[1])
         return self.engine.metadata.get((self, *what), compute, not_before=not_before, size=size)
 
     def refresh(self, folder: str = "") -> None:
@@ -139,7 +164,9 @@ class Catalog:
         return None
 
     def _parse(self, key: str) -> Document | None:
-        value = self.store.read(key, limit=MAX_METADATA_BYTES)
+        limit, not_before, seen = MAX_METADATA_BYTES, self.not_before(key), Evidence()
+        value = gather(seen, lambda: self.store.read(key, limit=limit, not_before=not_before))
+        report(seen)
         if value is None:
             return None
         try:
@@ -148,4 +175,5 @@ class Catalog:
             raise MetadataError(f"{self.store.describe(key)} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise MetadataError(f"{self.store.describe(key)} is not a JSON object")
-        return Document(content, key, value.stat.modified_ns, len(value.data))
+        stat, size = value.stat, len(value.data)
+        return Document(content, key, stat.modified_ns, size, ((key, stat),), seen.checked_at)

@@ -50,6 +50,12 @@ def _timeout(text: str) -> float:
     return seconds
 
 
+def _requests(text: str) -> int:
+    if not re.fullmatch(r"\d{1,4}", text) or not 1 <= int(text) <= 4096:
+        raise ValueError("expected a number from 1 to 4096")
+    return int(text)
+
+
 def _folder(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
@@ -150,6 +156,11 @@ class Options:
     )
     timeout: float = _option(
         "30", _timeout, "Seconds without progress before a request fails with EIO.", 30.0
+    )
+    requests: int | None = _option(
+        "256",
+        _requests,
+        "How many reads a source has in flight (256 for a cloud or a web server, else 64).",
     )
     writable: bool = _flag("Allow writes.")
     rw: bool = _flag("No effect, because mount(8) passes it by itself.")

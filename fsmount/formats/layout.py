@@ -10,7 +10,7 @@ import numpy as np
 
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.views.values import narrowest
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 from fsmount.store.reading.sequential import sequential_reader
 
 

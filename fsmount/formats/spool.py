@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from fsmount.errors import RefusedSaveError
-from fsmount.store.kv.base import Bytes
 from fsmount.store.kv.local import write_all
+from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.memory import SteadyMapping
 
 _numbers = itertools.count()

@@ -17,8 +17,8 @@ from fsmount.store.drivers.parquet.discovery import BrokenTableError, has_parque
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.group import Group
-from fsmount.store.kv.base import Stat
 from fsmount.store.kv.opening import open_store
+from fsmount.store.kv.values import Stat
 from fsmount.store.location import is_plain_name, join
 from fsmount.store.runtime.engine import Engine
 
@@ -32,7 +32,7 @@ def open_source(source: str, options: Options, engine: Engine) -> Source:
         if listing is None:
             raise UsageError(f"{store.url}: found no dataset, and the server gives no listing")
         if not (listing.files or listing.folders):
-            if store.stat(""):
+            if catalog.stat(""):
                 raise UsageError(f"{store.url} is a file of no format that fsmount reads")
             if store.is_remote and not options.can_write:
                 raise UsageError(f"{store.url}: nothing is there")
@@ -112,7 +112,7 @@ class GroupPath(DatasetPath):
             if dataset := self._open(key):
                 return dataset
         with contextlib.suppress(AccessDeniedError):
-            stat = catalog.remember(("stat", key), lambda: catalog.store.stat(key), lambda _: 0)
+            stat = catalog.stat(key)
             return self._blob(name, stat) if stat else None
         return None
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from fsmount.errors import ForbiddenError
 from fsmount.formats.layout import Content
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 from fsmount.store.location import Location
 from fsmount.store.runtime.evidence import Evidence, gather
 from fsmount.store.runtime.jobs import Owner

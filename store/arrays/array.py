@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fsmount.store.arrays.description import Description
+from fsmount.store.arrays.generation import Generation
 from fsmount.store.arrays.selection import Selection
 from fsmount.store.errors import NotWritableError
 from fsmount.store.location import Location
@@ -25,6 +26,8 @@ class Origin:
     modified_ns: int
     is_computed: bool = False
     """Somebody's function makes the values, at a cost that we cannot know."""
+    generations: frozenset[Generation] = frozenset()
+    """Of the stored arrays, whose chunks other programs can change beneath us."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,10 @@ class Array(abc.ABC):
 def is_uniform(values: np.ndarray) -> bool:
     """Whether `values` is one element broadcast, as a stretch of unwritten chunks is."""
     return values.size > 1 and not any(values.strides)
+
+
+def in_c_order(values: np.ndarray) -> np.ndarray:
+    return values if is_uniform(values) else np.require(values, requirements="C")
 
 
 def first_element(values: np.ndarray) -> np.ndarray:

@@ -73,6 +73,8 @@ class Axis:
     """The lowest voxel coordinate under each position. None: the position itself."""
     voxel_width: int = field(default=1, repr=False, compare=False)
     """How many voxels each position stands for. 0: it has no voxel coordinate."""
+    chunks_per_shard: int = field(default=1, repr=False, compare=False)
+    """Neighbours that one object holds, and that one request may so bring."""
 
     @property
     def chunk_count(self) -> int:

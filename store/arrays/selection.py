@@ -82,22 +82,6 @@ def split_axis(indices: Indices, cell: int, offset: int = 0) -> list[Overlap]:
     return overlaps
 
 
-def join_whole_cells(overlaps: Sequence[Overlap], cell: int, most: int) -> list[Any]:
-    """Neighbouring cells that are selected in full become one, with a range for its number."""
-    joined: list[Any] = []
-    for number, within, place in overlaps:
-        if place.stop - place.start < cell:
-            joined.append((number, within, place))
-            continue
-        numbers = range(number, number + 1)
-        before = joined[-1][0] if joined else None
-        if isinstance(before, range) and before.stop == number and len(before) < most:
-            numbers = range(before.start, number + 1)
-            place = slice(joined.pop()[2].start, place.stop)
-        joined.append((numbers, slice(None), place))
-    return joined
-
-
 def cell_range(number: int, cell: int, offset: int, size: int) -> range:
     return range(max(0, number * cell - offset), min(size, (number + 1) * cell - offset))
 

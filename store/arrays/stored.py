@@ -5,31 +5,38 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fsmount.store.arrays import cf
 from fsmount.store.arrays.array import Origin, Patch, Staging
-from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
+from fsmount.store.arrays.chunked import ChunkIndex
 from fsmount.store.arrays.description import Description
+from fsmount.store.arrays.fetched import RACES_WITH_A_WRITER, Absent, FetchedArray
+from fsmount.store.arrays.generation import Finder, Generation
 from fsmount.store.arrays.selection import Selection
-from fsmount.store.errors import ConflictError, CorruptDataError, EngineError, StoreError
-from fsmount.store.kv.base import Bytes, Document, KeyValueStore, Stat
+from fsmount.store.errors import ConflictError, CorruptDataError
+from fsmount.store.kv.values import Answer, ByteRange, Bytes, Document, Stat
 from fsmount.store.location import derive_key
-from fsmount.store.runtime.engine import MIB, Engine
-from fsmount.store.runtime.jobs import JobLock
+from fsmount.store.runtime.cache import Keep, Made
+from fsmount.store.runtime.evidence import Evidence
 
-ReadIndex = Callable[[], tuple[np.ndarray, Stat] | None]
-
-_SHARD_READ_ATTEMPTS = 8
-_ROW_BYTES = 4 * MIB
-_SMALL_CHUNK_BYTES = 128 << 10
+MEANING_ATTRIBUTES = ("_Unsigned", *cf.PACKING, *cf.MISSING)
+"""Those that decide which values the stored numbers stand for."""
 
 
-class StoredArray(ChunkedArray):
-    """Formats differ only in where a chunk lies and how it is encoded, so a driver says just that.
+class ShardIndex(NamedTuple):
+    stat: Stat | None
+    """Of the shard, if there is one."""
+    table: np.ndarray | None
 
-    One whose objects hold several chunks also overrides the object methods.
+
+class StoredArray(FetchedArray):
+    """An array that a document in the store describes, and that can be written.
+
+    One whose objects hold several chunks also overrides `locate` and the object methods.
     """
 
     driver = ""
@@ -42,70 +49,74 @@ class StoredArray(ChunkedArray):
     def __init__(
         self,
         description: Description,
-        engine: Engine,
-        store: KeyValueStore,
+        catalog: Finder,
         path: str,
         document: Document,
         stated: object = None,
     ) -> None:
         """`stated` is all the JSON that decides what the chunks mean, if `document` is not."""
+        store = catalog.store
         self.location = store.location(path)
-        origin = Origin(engine, frozenset({self.location}), store.is_remote, document.modified_ns)
+        objects = math.prod(-(-a.chunk_count // a.chunks_per_shard) for a in description.axes)
+        self.generation = Generation(catalog, path, document, objects, lambda: self)
+        origin = Origin(
+            *(catalog.engine, frozenset({self.location}), store.is_remote, document.modified_ns),
+            generations=frozenset({self.generation}),
+        )
         key = derive_key(self.location, json.dumps(stated or document.content))
-        super().__init__(description, origin, key)
-        self.store = store
+        super().__init__(description, origin, key, store)
         self.path = path
         """Where `Catalog.open` finds this array again, as a journal's replay must."""
         self.metadata_key = document.key
-        self._seen_alive_at = -math.inf
-        self._alive_check = JobLock()
-
-    @abc.abstractmethod
-    def object_key(self, index: ChunkIndex) -> str:
-        """The key of the object that holds this chunk."""
-
-    @abc.abstractmethod
-    def decode_chunk(self, index: ChunkIndex, data: Bytes) -> np.ndarray:
-        """At least the values of `chunk_box(index)`. May raise anything for bad data."""
 
     @abc.abstractmethod
     def encode_chunk(self, index: ChunkIndex, values: np.ndarray) -> Bytes:
         """The stored form of the values of `chunk_box(index)`."""
 
-    def decode_into(self, index: ChunkIndex, data: Bytes, place: np.ndarray) -> None:
-        """`place` is contiguous and has the shape of a whole chunk."""
-        inside = tuple(slice(len(side)) for side in self.chunk_box(index))
-        place[inside] = self.decode_chunk(index, data)[inside]
+    def locate(self, indices: Sequence[ChunkIndex]) -> Sequence[ByteRange | Absent]:
+        return [ByteRange(self.object_key(index)) for index in indices]
 
-    def decode_together(self, chunks: Sequence[Bytes], stack: np.ndarray) -> bool:
-        """A short cut for `decode_into` on each element of `stack`. False if there is none."""
-        return False
+    def vouch_for(self, answers: Sequence[Answer], asked_at: float, *, are_pinned: bool) -> None:
+        self.generation.vouch_for(answers, asked_at, self.not_before(), are_pinned=are_pinned)
 
-    def fetch_chunk(self, index: ChunkIndex) -> Bytes | None:
-        value = self.store.read(self.object_key(index), limit=self.encoded_chunk_limit)
-        return None if value is None else value.data
+    def shard_indexes(
+        self,
+        entries: Mapping[Any, ByteRange],
+        parse: Callable[[list[Any], list[Answer]], Iterable[np.ndarray | None]],
+    ) -> dict[Any, ShardIndex]:
+        """By name, from the cache or else from `entries`. `parse` gets those that exist."""
+        names, not_before = list(entries), self.not_before()
 
-    def fetch_indexed(
-        self, key: str, name: object, read_index: ReadIndex, span_in: Callable[..., range | None]
-    ) -> Bytes | None:
-        """A chunk in a shard, whose index is cached under `name` and may have been replaced."""
-        cache, name = self.engine.cache, (self.key, key, name)
-
-        def size(found: tuple[np.ndarray, Stat] | None) -> int:
-            return found[0].nbytes if found else 0
-
-        for _ in range(_SHARD_READ_ATTEMPTS):
+        def make(positions: list[int]) -> list[Made]:
+            wanted, asked_at = [names[position] for position in positions], time.monotonic()
+            answers = self.store.read_many([entries[n] for n in wanted], not_before=not_before)
+            self.generation.note_indexes(answers, asked_at)
+            found = {n: a for n, a in zip(wanted, answers, strict=True) if a.checked().stat}
             try:
-                found = cache.get(name, read_index, not_before=self.not_before(), size=size)
-                if found is None or (span := span_in(*found)) is None:
-                    return None
-                return self.store.read_version(key, span, found[1], self.encoded_chunk_limit)
-            except ConflictError:
-                cache.discard(name)
-        raise ConflictError(f"{self.store.describe(key)} keeps changing while it is being read")
+                tables = dict(zip(found, parse([*found], [*found.values()]), strict=True))
+            except CorruptDataError:
+                self.vouch_for(answers, asked_at, are_pinned=True)  # it may be another array's
+                raise
+            made = []
+            for name, answer in zip(wanted, answers, strict=True):
+                (evidence := Evidence()).observe_all(self.store, {entries[name].key: answer.stat})
+                evidence.age_to(answer.true_at)
+                size = getattr(table := tables.get(name), "nbytes", 0)
+                made.append(Made(ShardIndex(answer.stat, table), evidence, Keep.IN_MEMORY, size))
+            return made
 
-    def fetch_row(self, leading: ChunkIndex, numbers: range) -> Sequence[Bytes | None]:
-        return [self.fetch_chunk((*leading, number)) for number in numbers]
+        keys = [(self.generation, name) for name in names]
+        for _ in range(RACES_WITH_A_WRITER):
+            with contextlib.suppress(ConflictError):  # an index in two parts met two versions
+                indexes = self.engine.cache.get_many(keys, make, not_before=not_before)
+                return {names[position]: index for position, index in indexes}
+            self.vouch_for([], time.monotonic(), are_pinned=True)
+            for name in names:
+                self.forget_shard_index(name)
+        raise ConflictError(f"{self.location} keeps changing while it is being read")
+
+    def forget_shard_index(self, name: Hashable) -> None:
+        self.engine.cache.discard((self.generation, name))
 
     @property
     def object_shape(self) -> tuple[int, ...]:
@@ -133,9 +144,14 @@ class StoredArray(ChunkedArray):
         return derive_key(self.dtype.descr, self.shape, self.chunk_shape, self.description.storage)
 
     @property
-    def encoded_chunk_limit(self) -> int:
-        """Generous: a filter may widen each element before anything is compressed."""
-        return 16 * self.chunk_bytes + MIB
+    def chunk_meaning(self) -> str:
+        """Equal for two arrays if each chunk that they both have means the same values in both."""
+        attributes = [self.description.attributes.get(name) for name in MEANING_ATTRIBUTES]
+        return derive_key(self.encoding_at_any_size, attributes)
+
+    @property
+    def encoding_at_any_size(self) -> object:
+        return self.encoding
 
     def why_read_only(self) -> str | None:
         return self.store.why_read_only(self.path)
@@ -143,88 +159,3 @@ class StoredArray(ChunkedArray):
     def write(self, transaction: Staging, selection: Selection, patch: Patch) -> None:
         self.require_writable()
         transaction.stage(self, selection, patch)
-
-    def load_chunk(self, index: ChunkIndex) -> np.ndarray | None:
-        if self.chunk_bytes < MIB:
-            return self._fetch_and_decode(index)
-        with self.engine.reserve(2 * self.chunk_bytes):
-            return self._fetch_and_decode(index)
-
-    @property
-    def chunks_per_row(self) -> int:
-        if self.is_costly or self.dtype.hasobject:
-            return 1
-        return min(_ROW_BYTES, self.engine.memory // 128) // max(self.chunk_bytes, 1)
-
-    def copy_row(self, leading: ChunkIndex, numbers: range, target: np.ndarray) -> bool:
-        """Each step for all chunks in turn: decoding between them would chill the CPU's caches."""
-        fetched = self.fetch_row(leading, numbers)
-        if misses := sum(data is None for data in fetched):
-            self.confirm_alive()
-            if misses == len(numbers):
-                return False
-        self.decode_row(leading, numbers, fetched, target)
-        return True
-
-    def decode_row(
-        self, leading: ChunkIndex, numbers: range, row: Sequence[Bytes | None], target: np.ndarray
-    ) -> None:
-        stack = np.empty((len(numbers), *self.chunk_shape), self.dtype)
-        stored = [data for data in row if data is not None]
-        is_batch = len(stored) == len(row) and self.chunk_bytes <= _SMALL_CHUNK_BYTES
-        if not (is_batch and self.decode_together(stored, stack)):
-            for number, data, place in zip(numbers, row, stack, strict=True):
-                self._decode_or_fill((*leading, number), data, place)
-        _lay_side_by_side(stack[:, *map(slice, target.shape[:-1])], target)
-
-    def _decode_or_fill(self, index: ChunkIndex, data: Bytes | None, place: np.ndarray) -> None:
-        if data is None:
-            place[...] = self.fill_value
-            return
-        try:
-            self.decode_into(index, data, place)
-        except Exception:
-            with self.blaming(index):
-                raise
-
-    def _fetch_and_decode(self, index: ChunkIndex) -> np.ndarray | None:
-        data = self.fetch_chunk(index)
-        if data is None:
-            self.confirm_alive()
-            return None
-        try:
-            return self.decode_chunk(index, data)
-        except Exception:
-            with self.blaming(index):
-                raise
-
-    @contextlib.contextmanager
-    def blaming(self, index: ChunkIndex) -> Iterator[None]:
-        """Report whatever a codec raises as damage to this chunk's object."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, EngineError) and not isinstance(error, CorruptDataError):
-                raise
-            where = self.store.describe(self.object_key(index))
-            raise CorruptDataError(f"{where} is corrupt: {error}") from None
-
-    def confirm_alive(self) -> None:
-        """A vanished bucket also says "not found", so absence counts only beside live metadata.
-
-        One check answers for every miss that came before it began.
-        """
-        missed_at = time.monotonic()
-        with self._alive_check:
-            if self._seen_alive_at < missed_at:
-                started = time.monotonic()
-                if self.store.stat(self.metadata_key) is None:
-                    where = self.store.describe(self.metadata_key)
-                    raise StoreError(f"{where} has vanished, so missing chunks may not be blank")
-                self._seen_alive_at = started
-
-
-def _lay_side_by_side(stack: np.ndarray, target: np.ndarray) -> None:
-    """One copy for all, with a chunk's row as one element: twice as fast as one for each."""
-    row = np.dtype((np.void, stack.shape[-1] * stack.itemsize))
-    target.view(row)[...] = np.moveaxis(stack.view(row)[..., 0], 0, -1)

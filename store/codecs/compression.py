@@ -11,7 +11,7 @@ import bz2
 import gzip
 import lzma
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import imagecodecs
@@ -25,7 +25,6 @@ Decompress = Callable[[Any, int], Any]
 """Takes a buffer and the most bytes it may expand to; gives a buffer."""
 
 _BLOSC_HEADER = struct.Struct("<HBBIII")
-_BLOSC_UNCOMPRESSED = 2
 _STREAM_ERRORS: Any = (isal_zlib.error, lzma.LZMAError, OSError)
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -41,48 +40,6 @@ def decompressor(config: dict[str, Any]) -> Decompress | None:
         return lambda data, limit: _drain(bz2.BZ2Decompressor, data, limit)
     simple = {"blosc": _blosc, "lz4": _lz4, "zstd": _zstd, "gzip": inflate, "zlib": inflate}
     return simple.get(config["id"])
-
-
-def fill_from_one(codec_id: str, data: Any, place: np.ndarray) -> bool:
-    """Decode straight into an array. False for other codecs, or data that claims another size."""
-    size_of, module = (_blosc_size, blosc) if codec_id == "blosc" else (_zstd_size, zstd)
-    if fits := codec_id in ("blosc", "zstd") and size_of(data) == place.nbytes:
-        module.decompress(data, place)
-    return fits
-
-
-def fill_from_many(codec_id: str, chunks: Sequence[Any], stack: np.ndarray) -> bool:
-    """Decode a chunk into each element of `stack` in one call. False if they need one each.
-
-    Every call has to win the GIL back, which for small chunks takes longer than decoding. A Blosc
-    chunk is a header, its blocks' offsets and the blocks, so chunks whose headers agree can be
-    given one header (c-blosc, README_CHUNK_FORMAT.rst).
-    """
-    if codec_id != "blosc" or any(len(chunk) < _BLOSC_HEADER.size for chunk in chunks):
-        return False
-    *settings, lengths = zip(*map(_BLOSC_HEADER.unpack_from, chunks), strict=True)
-    if any(len(set(values)) > 1 for values in settings) or lengths != tuple(map(len, chunks)):
-        return False
-    versions, flags, item_size, size, block_size = (values[0] for values in settings)
-    if flags & _BLOSC_UNCOMPRESSED or size != stack[0].nbytes or not block_size:
-        return False
-    blocks, leftover = divmod(size, block_size)
-    table = slice(_BLOSC_HEADER.size, _BLOSC_HEADER.size + 4 * blocks)
-    if leftover or table.stop > min(lengths):
-        return False
-    offsets = np.frombuffer(b"".join([chunk[table] for chunk in chunks]), "<u4").reshape(-1, blocks)
-    ends = np.array(lengths)[:, None]
-    if offsets.min() < table.stop or (offsets >= ends).any():
-        return False
-    first = _BLOSC_HEADER.size + offsets.nbytes
-    moved = (offsets + (first + ends.cumsum(0) - ends)).astype("<u4").tobytes()
-    total = first + sum(lengths)
-    header = _BLOSC_HEADER.pack(versions, flags, item_size, stack.nbytes, block_size, total)
-    try:
-        blosc.decompress(b"".join([header, moved, *chunks]), stack)
-    except RuntimeError:
-        return False
-    return True
 
 
 def inflate(data: Any, limit: int) -> bytes:

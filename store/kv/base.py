@@ -1,69 +1,41 @@
 """Bytes with versions: what every store offers."""
 
 import abc
+import contextvars
 import enum
+import functools
 import random
 import re
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Final, Literal
+from typing import Final, Literal
 
-from fsmount.store.errors import ConflictError, NotWritableError, StalledError, StoreError
+from fsmount.store.errors import (
+    ConflictError,
+    EngineError,
+    NotWritableError,
+    StalledError,
+    StoreError,
+)
+from fsmount.store.kv.ranges import LARGEST_REQUEST_BYTES, Plan
+from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import Location, is_plain_name, join, public_url, server_of
 from fsmount.store.runtime import evidence
 from fsmount.store.runtime.jobs import current_job
+from fsmount.store.runtime.workers import WAITING_THREADS
 
 PROBE_PREFIX = ".fsmount-probe-"
 _MOST_ATTEMPTS = 200
 _LONGEST_PAUSE_SECONDS = 0.25
 
-Bytes = bytes | bytearray | memoryview
 
-_SETTLED_AFTER_SECONDS = 60
-
-
-@dataclass(slots=True)
-class Stat:
-    size: int
-    version: str | None
-    """Changes whenever the bytes do. None if the store has nothing that reliable."""
-    modified_ns: int
-
-    def is_of(self, other: "Stat | None") -> bool:
-        """A listing and a GET can round the same time differently, so a version comes first."""
-        if other and self.version:
-            return (self.version, self.size) == (other.version, other.size)
-        return self == other
-
-    def is_settled(self, seen_at: float) -> bool:
-        """Whether any write after that wall-clock time is bound to change `modified_ns`."""
-        return 0 < self.modified_ns < (seen_at - _SETTLED_AFTER_SECONDS) * 1e9
-
-    def has_reliable_version(self, seen_at: float) -> bool:
-        """nginx makes its ETag of the size and the second, so two writes can share one."""
-        if self.version and self.version.endswith(f'-{self.size:x}"'):
-            has_second = f'"{self.modified_ns // 10**9:x}-' in self.version
-            return not has_second or self.is_settled(seen_at)
-        return self.version is not None
-
-
-@dataclass(slots=True)
-class Value:
-    data: Bytes
-    stat: Stat
-    """Of the whole object, also when `data` is a range of it."""
-
-
-@dataclass(slots=True)
-class Listing:
-    folders: set[str] = field(default_factory=set)
-    files: dict[str, Stat] = field(default_factory=dict)
-    modified_ns: int = 0
-    """Of the folder itself, where stores have such a thing."""
+Answers = list[Answer]
+"""Within a store, `list` is one of its methods."""
 
 
 class _Anything(enum.Enum):
@@ -87,6 +59,7 @@ class StoreOptions:
     ttl: float = 60.0
     cache_dir: Path | None = None
     cache_size: int | None = None
+    requests: int | None = None
 
 
 class KeyValueStore(abc.ABC):
@@ -94,10 +67,19 @@ class KeyValueStore(abc.ABC):
 
     Keys are `/`-separated and relative; the empty key is the source itself.
     Only a definite "not found" gives None. Every other failure raises `StoreError`.
+    A store that remembers answers gives only those that were true at the monotonic time
+    `not_before` or later.
     """
 
     is_remote = True
-    """Requests mostly wait, and fetching twice is costly."""
+    """Fetching twice is costly."""
+
+    waits = True
+    """Requests mostly wait, so many should be in flight: this many."""
+    requests = WAITING_THREADS
+
+    is_snapshot = False
+    """All of its objects change together, and only for a caller who asks for something newer."""
 
     is_atomic = False
     """Writes go through `change_atomically`, and need no journal."""
@@ -116,47 +98,69 @@ class KeyValueStore(abc.ABC):
         self._traffic_lock = threading.Lock()
 
     def read(
-        self, key: str, part: slice | None = None, *, limit: int | None = None
+        self,
+        key: str,
+        part: slice | None = None,
+        *,
+        limit: int | None = None,
+        not_before: float = NOW,
     ) -> Value | None:
         """The object, or `part` of it: `slice(a, b)`, or `slice(-n, None)` for its last bytes.
 
         A part that runs over the end is clipped. More than `limit` bytes is an error.
         """
         current_job().before_waiting()
-        value = self._read(check_key(key), part, limit)
+        value = self._read(check_key(key), part, limit, not_before)
         self._note(key, value.stat if value else None, len(value.data) if value else 0)
         return value
 
-    def read_version(self, key: str, span: range, stat: Stat, limit: int | None = None) -> Bytes:
-        """Part of the version that `stat` describes. `ConflictError` if that has been replaced."""
-        part = slice(span.start, span.stop) if len(span) < stat.size else None
-        try:
-            value = self.read(key, part, limit=limit) if span else Value(b"", stat)
-        except StoreError as error:  # an object that shrank refuses the range
-            if isinstance(error, StalledError) or stat.is_of(self.stat(key)):
-                raise
-            value = None
-        if value is None or not stat.is_of(value.stat) or len(value.data) != len(span):
-            raise ConflictError(f"{self.describe(key)} changed while being read")
-        return value.data
+    def read_many(
+        self,
+        ranges: Sequence[ByteRange],
+        *,
+        limit: int | None = None,
+        not_before: float = NOW,
+        usual_size: int = 0,
+    ) -> Answers:
+        """Neighbours share a request, large ranges take several, and all are in flight together.
 
-    def read_siblings(
-        self, stem: str, endings: Iterable[int], *, limit: int
-    ) -> Sequence[Bytes | None]:
-        """The objects whose keys are `stem` and a number. A store may be quicker at it."""
-        values = (self.read(f"{stem}{ending}", limit=limit) for ending in endings)
-        return [value.data if value else None for value in values]
-
-    def stat(self, key: str) -> Stat | None:
+        `usual_size` is about how large the whole objects among them are. The caller tells its
+        evidence what it makes of the answers.
+        """
         current_job().before_waiting()
-        stat = self._stat(check_key(key))
+        if usual_size > 2 * LARGEST_REQUEST_BYTES and self._splits_objects:
+            return self._read_large(ranges, limit, not_before)
+        if not any(each.of for each in ranges):
+            return self._fetch_all(ranges, limit, not_before)
+        plan = Plan(ranges, limit, self.describe, splits=self._splits_objects)
+        answers = self._fetch_all(plan.requests, None if plan.is_pinned else limit, not_before)
+        check = functools.partial(self._require_version, not_before=not_before)
+        return plan.deal(list(map(check, plan.requests, answers)))
+
+    def stat(self, key: str, *, not_before: float = NOW) -> Stat | None:
+        current_job().before_waiting()
+        stat = self._stat(check_key(key), not_before)
         self._note(key, stat, 0)
         return stat
 
-    def list(self, folder: str) -> Listing | None:
+    def stat_many(self, keys: Sequence[str], *, not_before: float = NOW) -> Answers:
+        def look(key: str) -> Value | None:
+            stat = self.stat(key, not_before=not_before)
+            return Value(b"", stat) if stat else None
+
+        return self._answer_all([functools.partial(look, key) for key in keys])
+
+    def list_below(self, folder: str, most: int) -> dict[str, int] | None:
+        """The time of each thing, at any depth. None if over `most`, or if we cannot list."""
+        return None
+
+    def distrust(self, folder: str) -> None:
+        """Something in it has changed, so what outlasts this process must be checked again."""
+
+    def list(self, folder: str, *, not_before: float = NOW) -> Listing | None:
         """What is directly in `folder` (nothing, if it is absent), or None if we cannot list."""
         current_job().before_waiting()
-        listing = self._list(check_key(folder))
+        listing = self._list(check_key(folder), not_before)
         evidence.observe_unversioned()
         self._count_request()
         if listing:
@@ -205,14 +209,82 @@ class KeyValueStore(abc.ABC):
         """For messages only: objects on two servers can have the same description."""
         return join(self.url, key)
 
-    @abc.abstractmethod
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None: ...
+    @property
+    def _splits_objects(self) -> bool:
+        return self.is_remote
+
+    def _fetch_all(
+        self, ranges: Sequence[ByteRange], limit: int | None, not_before: float
+    ) -> Answers:
+        """A request for each, whatever its version. A store may be quicker at it."""
+        read = functools.partial(self.read, limit=limit, not_before=not_before)
+        return self._answer_all([functools.partial(read, key, part) for key, part, _ in ranges])
+
+    def _answer_all(self, questions: Sequence[Callable[[], Value | None]]) -> Answers:
+        if not self.waits:
+            return list(map(answer_to, questions))
+        try:
+            asked = [
+                self._threads.submit(contextvars.copy_context().run, answer_to, question)
+                for question in questions
+            ]
+        except RuntimeError:  # Python is exiting, and a last write needs us
+            return list(map(answer_to, questions))
+        return [future.result() for future in asked]
+
+    @functools.cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        """For a client that can only block. They end with the store."""
+        return ThreadPoolExecutor(self.requests, "store")
+
+    def _require_version(self, asked: ByteRange, answer: Answer, not_before: float) -> Answer:
+        key, part, version = asked
+        if version is None or isinstance(answer.error, StalledError):
+            return answer
+        if answer.error:  # an object that shrank refuses the range
+            (now,) = self.stat_many([key], not_before=not_before if self.is_snapshot else NOW)
+            if now.error or version.is_of(now.stat):
+                return answer
+        elif version.is_of(answer.stat):
+            wanted = part.stop - part.start if part else version.size
+            if len(answer.data) == wanted:
+                return answer
+            cause = f"got {len(answer.data)} of {wanted} bytes"
+            return Answer.failed(StoreError(f"{self.describe(key)}: {cause}"))
+        return Answer.failed(ConflictError(f"{self.describe(key)} changed while being read"))
+
+    def _read_large(
+        self, ranges: Sequence[ByteRange], limit: int | None, not_before: float
+    ) -> Answers:
+        """One connection is slow. The start of an object says how much more there is to ask for."""
+        read = functools.partial(self.read_many, limit=limit, not_before=not_before)
+        start = slice(0, LARGEST_REQUEST_BYTES)
+        answers = read([each if each.part else ByteRange(each.key, start) for each in ranges])
+        for number, (asked, first) in enumerate(zip(ranges, answers, strict=True)):
+            if asked.part or isinstance(first.error, StalledError):
+                continue
+            if first.stat and len(first.data) < first.stat.size <= (limit or first.stat.size):
+                rest = slice(len(first.data), first.stat.size)
+                (more,) = read([ByteRange(asked.key, rest, first.stat)])
+                first = (
+                    more if more.error else first._replace(data=b"".join([first.data, more.data]))
+                )
+            # It was replaced meanwhile, or is empty, gzipped by its server or over the limit.
+            if first.error or (first.stat and len(first.data) < first.stat.size):
+                (first,) = read([asked])
+            answers[number] = first
+        return answers
 
     @abc.abstractmethod
-    def _stat(self, key: str) -> Stat | None: ...
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None: ...
 
     @abc.abstractmethod
-    def _list(self, folder: str) -> Listing | None: ...
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None: ...
+
+    @abc.abstractmethod
+    def _list(self, folder: str, not_before: float = NOW) -> Listing | None: ...
 
     def _write(self, key: str, data: Bytes, expect: Expected) -> None:
         raise NotWritableError(f"{self.url} is a read-only kind of store")
@@ -236,19 +308,30 @@ class KeyValueStore(abc.ABC):
         return data
 
     def _note(self, key: str, stat: Stat | None, nbytes: int) -> None:
-        evidence.observe(self, key, stat.version if stat else None)
-        if stat and not stat.has_reliable_version(time.time()):
-            evidence.observe_unversioned()
+        if gathered := evidence.gathering.get():
+            gathered.observe_all(self, {key: stat})
         self._count_request(bytes_read=nbytes)
 
-    def _count_request(self, **amounts: int) -> None:
-        self._count(requests=1, **amounts)
+    def _count_request(self, requests: int = 1, **amounts: int) -> None:
+        self._count(requests=requests, **amounts)
         current_job().note_progress()
 
     def _count(self, **amounts: int) -> None:
         with self._traffic_lock:
             for what, amount in amounts.items():
                 self.traffic[what] += amount
+
+
+def answer_to(question: Callable[[], Value | None]) -> Answer:
+    seen = evidence.Evidence()
+    try:
+        current_job().check()
+        value = evidence.gather(seen, question)
+    except EngineError as error:
+        return Answer.failed(error)
+    if value is None:
+        return Answer(b"", None, seen.checked_at)
+    return Answer(value.data, value.stat, seen.checked_at)
 
 
 _LEAVES_THE_SOURCE = re.compile(r"(?:^|/)\.\.?(?:/|\Z)|^/|//|/\Z|\0")
@@ -279,13 +362,3 @@ def attempts(address: str, *, first_pause: float = 0.002) -> Iterator[int]:
         yield attempt
         time.sleep(random.uniform(0, min(first_pause * attempt**2, _LONGEST_PAUSE_SECONDS)))
     raise StoreError(f"{address} changes too often to be written")
-
-
-@dataclass(frozen=True)
-class Document:
-    """A JSON object from the store."""
-
-    content: dict[str, Any]
-    key: str
-    modified_ns: int
-    nbytes: int = 0

@@ -4,26 +4,26 @@ Bytes are kept under their object's version, so they are never wrong, only unwan
 stale is each key's sighting: the version last seen there, and when.
 """
 
-import contextlib
 import json
-import math
 import re
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 from fsmount.store.errors import StalledError, StoreError
-from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv.base import Answers, Expected, KeyValueStore, StoreOptions
 from fsmount.store.kv.disk_cache import DEFAULT_SIZE, DiskCache, default_folder
 from fsmount.store.kv.layer import Layer, ask_below, note_age
+from fsmount.store.kv.values import ANY_AGE, NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import join
-from fsmount.store.runtime.evidence import gathering
 from fsmount.store.runtime.jobs import current_job
 
 _METADATA = re.compile(r"(^|/)([._][^/]*|info|[^/]*\.(json|xml))$")
 _MOST_DOUBTS = 1000
+_TICK_SECONDS = 1  # of the times that servers give
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class CachedStore(Layer):
         """`secrets` are the parts that `below.url` omits. They go into hashed names only."""
         super().__init__(below)
         self._ttl = options.ttl
+        self.is_snapshot = below.is_snapshot
         self._scope = [below.settings, secrets, sorted(options.missing)]
         self._doubts: dict[str, _Sighting] = {}
         self._doubts_lock = threading.Lock()
@@ -60,53 +61,148 @@ class CachedStore(Layer):
     def can_compare_and_swap(self) -> bool:
         return self.below.can_compare_and_swap()
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
-        known = self._recall(key)
-        if known and known.stat is None and not known.is_in_doubt and self._trust(known.seen_at):
-            return None
-        if known and known.stat:
-            data = self._disk.get(self._bytes_name(key, known, part))
-            if data is not None and self._is_current(key, known):
-                self._check_size(key, len(data), limit)
-                self._count(disk_cache_hits=1, disk_cache_bytes_read=len(data))
-                return Value(data, known.stat)
-        # A miss is in doubt because the whole bucket may have been gone. Finding this object
-        # shows that it is there, which settles misses beside it, such as this name without `.gz`.
-        doubts = self._doubts_where(lambda missed: key.startswith(_folder_of(missed)))
-        asked_at = time.time()
-        try:
-            value = ask_below(lambda: self.below.read(key, part, limit=limit))
-        except StoreError as error:
-            if part and known and not isinstance(error, StalledError):
-                with contextlib.suppress(StoreError):  # it may have shrunk below the range
-                    self._look(key, known)
-            raise
-        seen = self._record(key, value.stat if value else None, asked_at, known)
-        if value:
-            self._count(disk_cache_misses=1)
-            self._disk.put(self._bytes_name(key, seen, part), value.data)
-            self._settle(doubts, were_real=True)
-        elif seen.is_in_doubt:
-            with self._doubts_lock:
-                self._doubts[key] = seen
-                if len(self._doubts) > _MOST_DOUBTS:
-                    del self._doubts[next(iter(self._doubts))]
-        return value
+    def read_many(
+        self,
+        ranges: Sequence[ByteRange],
+        *,
+        limit: int | None = None,
+        not_before: float = NOW,
+        usual_size: int = 0,
+    ) -> Answers:
+        """Entries are for ranges as they were asked, so only the store below merges them."""
+        current_job().before_waiting()
+        known = {key: self._recall(key) for key in {each.key for each in ranges}}
+        kept = [self._kept(each, known[each.key]) for each in ranges]
+        worth_a_look = {
+            each.key for each, data in zip(ranges, kept, strict=True) if data is not None
+        }
+        current = self._still_there({key: known[key] for key in worth_a_look}, not_before)
+        answers: dict[int, Answer] = {}
+        for number, (asked, data) in enumerate(zip(ranges, kept, strict=True)):
+            if data is not None and (answer := current.get(asked.key)):
+                answers[number] = self._hit(asked.key, answer, data, limit)
+        missing = [number for number in range(len(ranges)) if number not in answers]
+        wanted = [ranges[number] for number in missing]
+        answers.update(zip(missing, self._fetch(wanted, known, limit, usual_size), strict=True))
+        return [answers[number] for number in range(len(ranges))]
 
-    def _stat(self, key: str) -> Stat | None:
+    def stat_many(self, keys: Sequence[str], *, not_before: float = NOW) -> Answers:
         """A missing chunk is followed by a look at its array's metadata, which must be real.
 
         Only when that finds something may the chunk's absence be believed later.
         """
-        doubts = {}
-        if _METADATA.search(key):
-            doubts = self._doubts_where(lambda missed: missed.startswith(_folder_of(key)))
-        known = self._recall(key)
-        if known and not doubts and self._trust(known.seen_at):
-            return known.stat
-        stat = self._look(key, known).stat
-        self._settle(doubts, were_real=stat is not None)
-        return stat
+        answers: dict[str, Answer] = {}
+        asked: dict[str, tuple[_Sighting | None, dict[str, _Sighting]]] = {}
+        for key in keys:
+            known = self._recall(key)
+            doubts = self._doubts_beside(key) if _METADATA.search(key) else {}
+            if known and not doubts and (true_at := self._trust(key, known.seen_at, not_before)):
+                answers[key] = Answer(b"", known.stat, true_at)
+            else:
+                asked[key] = known, doubts
+        asked_at = time.time()
+        for key, answer in zip(asked, self.below.stat_many([*asked]), strict=True):
+            answers[key], (known, doubts) = answer, asked[key]
+            if not answer.error:
+                self._record(key, answer.stat, asked_at, known)
+                self._settle(doubts, were_real=answer.stat is not None)
+        return [answers[key] for key in keys]
+
+    def list_below(self, folder: str, most: int) -> dict[str, int] | None:
+        name = self._name("times", folder, most)
+        if content := self._disk.get(name):
+            seen_at, times = json.loads(bytes(content))
+            if self._trust(join(folder, "*"), seen_at, ANY_AGE):
+                return times
+        asked_at, times = time.time(), self.below.list_below(folder, most)
+        self._disk.put(name, json.dumps([asked_at, times]).encode())
+        return times
+
+    def distrust(self, folder: str) -> None:
+        self._distrust_before(folder, time.time())
+
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
+        (answer,) = self.read_many([ByteRange(key, part)], limit=limit, not_before=not_before)
+        note_age(answer.checked().true_at)
+        return Value(answer.data, answer.stat) if answer.stat else None
+
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
+        (answer,) = self.stat_many([key], not_before=not_before)
+        note_age(answer.checked().true_at)
+        return answer.stat
+
+    def _kept(self, asked: ByteRange, known: _Sighting | None) -> Bytes | None:
+        """The bytes of the version last seen. None if the server must be asked for them."""
+        if known is None or known.is_in_doubt or (asked.of and not asked.of.is_of(known.stat)):
+            return None
+        return self._disk.get(self._bytes_name(asked, known)) if known.stat else b""
+
+    def _still_there(self, known: dict[str, Any], not_before: float) -> dict[str, Answer]:
+        """For each sighting that is recent enough, or that the server confirms or fails on."""
+        found, stale = {}, []
+        for key, seen in known.items():
+            if true_at := self._trust(key, seen.seen_at, not_before):
+                found[key] = Answer(b"", seen.stat, true_at)
+            elif seen.stat:
+                stale.append(key)
+        asked_at = time.time()
+        for key, answer in zip(stale, self.below.stat_many(stale), strict=True):
+            if (
+                answer.error
+                or self._record(key, answer.stat, asked_at, known[key]).tag == known[key].tag
+            ):
+                found[key] = answer
+        return found
+
+    def _hit(self, key: str, sighting: Answer, data: Bytes, limit: int | None) -> Answer:
+        if sighting.stat is None:
+            return sighting
+        try:
+            self._check_size(key, len(data), limit)
+        except StoreError as error:
+            return Answer.failed(error)
+        self._count(disk_cache_hits=1, disk_cache_bytes_read=len(data))
+        current_job().note_progress()
+        return sighting._replace(data=data)
+
+    def _fetch(
+        self,
+        ranges: Sequence[ByteRange],
+        known: dict[str, _Sighting | None],
+        limit: int | None,
+        usual_size: int,
+    ) -> Answers:
+        asked_at, doubts = time.time(), self._doubts_where(lambda _: True)
+        answers = self.below.read_many(ranges, limit=limit, usual_size=usual_size)
+        recorded: dict[str, _Sighting] = {}
+        for asked, answer in zip(ranges, answers, strict=True):
+            key = asked.key
+            if answer.error:
+                # It may have been replaced, or have shrunk below the range.
+                if asked.part and not isinstance(answer.error, StalledError):
+                    self.stat_many([key])
+                continue
+            if key not in recorded or recorded[key].stat != answer.stat:
+                recorded[key] = self._record(key, answer.stat, asked_at, known[key])
+            if answer.stat:
+                self._count(disk_cache_misses=1)
+                self._disk.put(self._bytes_name(asked, recorded[key]), answer.data)
+                current_job().note_progress()
+        # A miss is in doubt because the whole bucket may have been gone. Finding an object
+        # shows that it is there, which settles misses beside it, such as its name without `.gz`.
+        found = [key for key, seen in recorded.items() if seen.stat]
+        folders = {f for f in map(_folder_of, doubts) if any(key.startswith(f) for key in found)}
+        self._settle({k: v for k, v in doubts.items() if _folder_of(k) in folders}, were_real=True)
+        with self._doubts_lock:
+            self._doubts.update({key: seen for key, seen in recorded.items() if seen.is_in_doubt})
+            while len(self._doubts) > _MOST_DOUBTS:
+                del self._doubts[next(iter(self._doubts))]
+        return answers
+
+    def _doubts_beside(self, key: str) -> dict[str, _Sighting]:
+        return self._doubts_where(lambda missed: missed.startswith(_folder_of(key)))
 
     def _doubts_where(self, is_relevant: Callable[[str], bool]) -> dict[str, _Sighting]:
         with self._doubts_lock:
@@ -120,11 +216,12 @@ class CachedStore(Layer):
                 if self._doubts.get(key) is miss:
                     del self._doubts[key]
 
-    def _list(self, folder: str) -> Listing | None:
+    def _list(self, folder: str, not_before: float = NOW) -> Listing | None:
         name = self._name("listing", folder)
         if content := self._disk.get(name):
             seen_at, folders, files, modified_ns = json.loads(bytes(content))
-            if self._trust(seen_at):
+            if true_at := self._trust("", seen_at, not_before):
+                note_age(true_at)
                 if folders is None:
                     return None
                 return Listing(set(folders), {n: Stat(*s) for n, s in files.items()}, modified_ns)
@@ -160,33 +257,43 @@ class CachedStore(Layer):
             key = key.rpartition("/")[0]
             self._disk.remove(self._name("listing", key))
 
-    def _trust(self, seen_at: float) -> bool:
-        """Whether something seen then may be given as it is. If so, its age goes on record."""
-        if self._ttl == math.inf:
-            return True
-        age, evidence = time.time() - seen_at, gathering.get()
+    def _trust(self, key: str, seen_at: float, not_before: float) -> float | None:
+        """If something seen then may be given as it is, that moment by the monotonic clock."""
+        age = time.time() - seen_at
         true_at = time.monotonic() - age
-        if not 0 <= age < self._ttl or (evidence and true_at < evidence.not_before):
-            return False
-        note_age(true_at)
-        return True
+        if not 0 <= age < self._ttl or true_at < not_before:
+            return None
+        if not (self.is_snapshot or _METADATA.search(key)):
+            while key:
+                key = key.rpartition("/")[0]
+                if seen_at < self._distrusted_before(key):
+                    return None
+        return true_at
 
-    def _is_current(self, key: str, known: _Sighting) -> bool:
-        return self._trust(known.seen_at) or self._look(key, known).tag == known.tag
+    def _distrusted_before(self, folder: str) -> float:
+        content = self._disk.get(self._name("changed", folder))
+        return float(bytes(content)) if content else 0
 
-    def _look(self, key: str, known: _Sighting | None) -> _Sighting:
-        asked_at = time.time()
-        return self._record(key, ask_below(lambda: self.below.stat(key)), asked_at, known)
+    def _distrust_before(self, folder: str, moment: float) -> None:
+        if moment > self._distrusted_before(folder):
+            self._disk.put(self._name("changed", folder), repr(moment).encode())
 
     def _record(
         self, key: str, stat: Stat | None, asked_at: float, known: _Sighting | None
     ) -> _Sighting:
+        if stat and _METADATA.search(key) and not self.is_snapshot:
+            # Chunks that were seen before this metadata may have been written under other.
+            folder = key.rpartition("/")[0]
+            if known is None:
+                self._distrust_before(folder, min(asked_at, stat.modified_ns / 1e9 + _TICK_SECONDS))
+            elif not stat.is_of(known.stat):
+                self._distrust_before(folder, asked_at)
         if stat is None:
             was_sure = known and known.stat is None and not known.is_in_doubt
             seen = _Sighting(None, asked_at, is_in_doubt=not (was_sure or _METADATA.search(key)))
         elif tag := _reliable_tag(stat, asked_at):
             seen = _Sighting(stat, asked_at, tag)
-        elif known and known.stat == stat and self._trust(known.seen_at):
+        elif known and known.stat == stat and self._trust(key, known.seen_at, ANY_AGE):
             return known
         else:
             seen = _Sighting(stat, asked_at, uuid.uuid4().hex)
@@ -204,7 +311,10 @@ class CachedStore(Layer):
             return _Sighting(stat and Stat(*stat), *rest)
         return None
 
-    def _bytes_name(self, key: str, seen: _Sighting, part: slice | None) -> str:
+    def _bytes_name(self, asked: ByteRange, seen: _Sighting) -> str:
+        key, part, version = asked
+        if version and part and part.stop - part.start == version.size:
+            part = None
         return self._name("bytes", key, seen.tag, part and [part.start, part.stop])
 
     def _name(self, kind: str, key: str, *details: object) -> str:

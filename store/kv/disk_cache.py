@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fsmount.store.errors import StoreError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 
 log = logging.getLogger(__name__)
 

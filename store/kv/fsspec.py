@@ -8,7 +8,8 @@ from typing import Any
 import fsspec
 
 from fsmount.store.errors import AccessDeniedError, ConflictError, EngineError, StoreError
-from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, Value
+from fsmount.store.kv.base import Expected, KeyValueStore, StoreOptions
+from fsmount.store.kv.values import NOW, Bytes, Listing, Stat, Value
 from fsmount.store.location import derive_key, join, redact, split_user
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
@@ -16,8 +17,9 @@ _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 class FsspecStore(KeyValueStore):
-    def __init__(self, url: str, options: object = None) -> None:
+    def __init__(self, url: str, options: StoreOptions) -> None:
         super().__init__(url)
+        self.requests = options.requests or self.requests
         # Journals keep this, so the password stays out of it.
         who = split_user(url)[0].partition(":")[0], url.partition("?")[2]
         self.login = derive_key(who) if any(who) else ""
@@ -25,7 +27,9 @@ class FsspecStore(KeyValueStore):
             self._files, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
         self._root = root.rstrip("/") or root
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
         if (stat := self._stat(key)) is None:
             return None
         start, stop, _ = (part or slice(None)).indices(stat.size)
@@ -36,13 +40,13 @@ class FsspecStore(KeyValueStore):
             raise StoreError(f"{self.describe(key)}: got {len(data)} of {stop - start} bytes")
         return Value(data, stat)
 
-    def _stat(self, key: str) -> Stat | None:
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
         with self._translating(key), contextlib.suppress(*_ABSENT):
             details = self._files.info(self._path(key))
             return None if details["type"] == "directory" else _stat_of(details)
         return None
 
-    def _list(self, folder: str) -> Listing | None:
+    def _list(self, folder: str, not_before: float = NOW) -> Listing | None:
         listing = Listing()
         path = self._path(folder)
         with self._translating(folder), contextlib.suppress(*_ABSENT):

@@ -1,11 +1,11 @@
 """What stores that are built on other stores share."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.kv.values import NOW
 from fsmount.store.runtime.evidence import Evidence, gather, gathering
 from fsmount.store.runtime.jobs import JobLock, current_job
 
@@ -19,19 +19,19 @@ class Layer(KeyValueStore):
         super().__init__(below.url)
         self.url = url or below.url
         self.below = below
-        self.is_remote = below.is_remote
+        self.is_remote, self.waits = below.is_remote, below.waits
+        self.requests = min(below.requests, self.requests)
         self.settings, self.login = below.settings, below.login
         self.traffic, self._traffic_lock = below.traffic, below._traffic_lock
 
-    def _count_request(self, **amounts: int) -> None:
+    def _count_request(self, requests: int = 1, **amounts: int) -> None:
         current_job().note_progress()
 
 
 def ask_below(question: Callable[[], T]) -> T:
     """The caller's cached value will rest on the layer's versions, not on those beneath it."""
-    outer = gathering.get()
-    answer, true_at = _timed(question, outer)
-    note_age(true_at)
+    answer = gather(beneath := Evidence(), question)
+    note_age(beneath.checked_at)
     return answer
 
 
@@ -41,11 +41,6 @@ def note_age(true_at: float) -> None:
         evidence.age_to(true_at)
 
 
-def _timed(question: Callable[[], T], outer: Evidence | None) -> tuple[T, float]:
-    inner = Evidence(outer.not_before if outer else math.inf)
-    return gather(inner, question), inner.checked_at
-
-
 class Pinned(Generic[T]):
     """One version of a whole store, kept until a reader needs something more recent.
 
@@ -53,20 +48,21 @@ class Pinned(Generic[T]):
     file opened after the pin has moved shows nothing from before.
     """
 
-    def __init__(self, look_up: Callable[[], T]) -> None:
+    def __init__(self, look_up: Callable[[float], T]) -> None:
+        """`look_up` is given a `not_before`."""
         self._look_up = look_up
         self._known: tuple[T, float] | None = None
         self._looking = JobLock()
 
-    def get(self) -> T:
-        evidence = gathering.get()
-        not_before = evidence.not_before if evidence else time.monotonic()
+    def get(self, not_before: float) -> T:
+        not_before = time.monotonic() if not_before == NOW else not_before
         known = self._known
         if known is None or known[1] < not_before:
             with self._looking:
                 known = self._known
                 if known is None or known[1] < not_before:
-                    known = self._known = _timed(self._look_up, evidence)
+                    found = gather(seen := Evidence(), lambda: self._look_up(not_before))
+                    known = self._known = found, seen.checked_at
         note_age(known[1])
         return known[0]
 

@@ -9,16 +9,19 @@ import errno
 import fcntl
 import functools
 import os
+import re
 import stat
 import struct
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
+from fsmount.store.codecs import native
 from fsmount.store.errors import AccessDeniedError, ConflictError, StoreError
 from fsmount.store.kv import base
-from fsmount.store.kv.base import Bytes, KeyValueStore, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv.base import Answers, KeyValueStore, StoreOptions
+from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import join
-from fsmount.store.runtime import evidence
 from fsmount.store.runtime.jobs import current_job
 
 LOCK_SUFFIX = ".__lock"
@@ -27,6 +30,9 @@ _WHOLE_FILE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _FOLDER_CHECK_SECONDS = 5
+_NETWORK_KINDS = re.compile(
+    rb"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|afs|panfs|wekafs|pvfs2|9p|virtiofs|fuse(\..*)?"
+)
 
 
 class LocalStore(KeyValueStore):
@@ -37,33 +43,65 @@ class LocalStore(KeyValueStore):
         super().__init__(self.root)
         self._follow_links = options.follow_links
         self._real_folder = functools.lru_cache(maxsize=4096)(self._resolve_folder)
+        self.requests = options.requests or self.requests
         try:
-            os.stat(self.root)
+            self.waits = _is_on_a_network(os.stat(self.root).st_dev) or bool(options.requests)
         except OSError as error:
             raise self._failure("", error) from None
 
     def can_compare_and_swap(self) -> bool:
         return True
 
-    def read_siblings(self, stem: str, endings: Iterable[int], *, limit: int) -> list[Bytes | None]:
-        """Checks the path and keeps the accounts once: for a small file they cost more than I/O."""
-        first = base.check_key(f"{stem}0")
+    def list_below(self, folder: str, most: int) -> dict[str, int] | None:
+        """With the folders, whose times tell of what has been deleted."""
         try:
-            start = self._path(first)[:-1]
-        except OSError as error:
-            raise self._failure(first, error) from None
-        found: list[Bytes | None] = []
-        nbytes = 0
-        for ending in endings:
-            key = f"{stem}{ending}"
-            data, status = self._read_file(key, f"{start}{ending}", None, limit) or (None, None)
-            evidence.observe(self, key, status and _version(status))
-            found.append(data)
-            nbytes += len(data or b"")
-        self._count(requests=len(found), bytes_read=nbytes)
+            folders = [self._inside(join(self.root, folder))]
+            found = {folder: os.stat(folders[0]).st_mtime_ns}
+            while folders:
+                with os.scandir(folders.pop()) as entries:
+                    for entry in entries:
+                        found[entry.path] = entry.stat().st_mtime_ns
+                        if entry.is_dir():
+                            folders.append(entry.path)
+                        if len(found) > most:
+                            return None
+                current_job().note_progress()
+        except (OSError, StoreError):
+            return None
         return found
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+    def _fetch_all(
+        self, ranges: Sequence[ByteRange], limit: int | None, not_before: float
+    ) -> Answers:
+        """For a small file, Python's calls cost more than the disk. They get the unusual ones."""
+        if self.waits or any(part and part.start < 0 for _, part, _ in ranges):
+            return super()._fetch_all(ranges, limit, not_before)
+        asked_at, path = time.monotonic(), self._path
+        try:
+            requests = [
+                (path(base.check_key(key)), part.start if part else 0, part.stop if part else -1)
+                for key, part, _ in ranges
+            ]
+        except (OSError, StoreError):
+            return super()._fetch_all(ranges, limit, not_before)
+        answers, count, nbytes = [], 0, 0
+        files = native.read_files(requests, sys.maxsize if limit is None else limit)
+        for asked, found in zip(ranges, files, strict=True):
+            if found is True:
+                answers += super()._fetch_all([asked], limit, not_before)
+                continue
+            count += 1
+            if found is False:
+                answers.append(Answer(b"", None, asked_at))
+            else:
+                answers.append(Answer(found[0], _stat_from(*found[1:]), asked_at))
+                nbytes += len(found[0])
+        self._count_request(count, bytes_read=nbytes)
+        return answers
+
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
         try:
             path = self._path(key)
         except OSError as error:
@@ -99,7 +137,7 @@ class LocalStore(KeyValueStore):
         finally:
             os.close(descriptor)
 
-    def _stat(self, key: str) -> Stat | None:
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
         try:
             path = self._path(key)
             status = os.lstat(path)
@@ -111,7 +149,7 @@ class LocalStore(KeyValueStore):
             raise self._failure(key, error) from None
         return _stat_of(status) if stat.S_ISREG(status.st_mode) else None
 
-    def _list(self, folder: str) -> Listing:
+    def _list(self, folder: str, not_before: float = NOW) -> Listing:
         listing = Listing()
         try:
             path = self._inside(join(self.root, folder))
@@ -217,12 +255,19 @@ class LocalStore(KeyValueStore):
 
 
 def _stat_of(status: os.stat_result) -> Stat:
-    return Stat(status.st_size, _version(status), status.st_mtime_ns)
+    return _stat_from(status.st_ino, status.st_mtime_ns, status.st_size)
 
 
-def _version(status: os.stat_result) -> str:
+def _stat_from(inode: int, modified_ns: int, size: int) -> Stat:
     # No device number: it can change at a reboot, and journals outlive those.
-    return f"{status.st_ino}-{status.st_mtime_ns}-{status.st_size}"
+    return Stat(size, f"{inode}-{modified_ns}-{size}", modified_ns)
+
+
+def _is_on_a_network(device: int) -> bool:
+    number = f"{os.major(device)}:{os.minor(device)}".encode()
+    with open("/proc/self/mountinfo", "rb") as table:
+        kinds = [row.partition(b" - ")[2].split()[0] for row in table if row.split()[2] == number]
+    return any(map(_NETWORK_KINDS.fullmatch, kinds))
 
 
 @contextlib.contextmanager

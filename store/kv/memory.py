@@ -6,7 +6,8 @@ import time
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping
 
-from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, Value, listing_of
+from fsmount.store.kv.base import Expected, KeyValueStore, listing_of
+from fsmount.store.kv.values import NOW, Bytes, Listing, Stat, Value
 
 _objects: dict[str, Value] = {}
 """By address, so that two stores with overlapping URLs see the same objects."""
@@ -18,7 +19,7 @@ _versions = itertools.count()
 class MemoryStore(KeyValueStore):
     """Atomic, since a journal could only outlive what it is meant to repair."""
 
-    is_remote = False
+    is_remote = waits = False
     is_atomic = True
 
     def __init__(self, url: str, options: object = None) -> None:
@@ -39,16 +40,18 @@ class MemoryStore(KeyValueStore):
             with _publishing:
                 _objects.update(written)
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
         with _publishing:
             value = self._objects.get(self.describe(key))
         return value and Value(self._cut(key, value.data, part, limit), value.stat)
 
-    def _stat(self, key: str) -> Stat | None:
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
         value = self._read(key, None, None)
         return value.stat if value else None
 
-    def _list(self, folder: str) -> Listing:
+    def _list(self, folder: str, not_before: float = NOW) -> Listing:
         with _publishing:
             objects = [(address, value.stat) for address, value in self._objects.items()]
         return listing_of(self.describe(folder), objects)

@@ -13,6 +13,7 @@ from fsmount.store.errors import AccessDeniedError, StoreError
 from fsmount.store.kv.base import KeyValueStore, StoreOptions
 from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
 from fsmount.store.kv.local import LocalStore
+from fsmount.store.kv.values import ANY_AGE
 from fsmount.store.location import public_url
 
 _AZURE_SCHEMES = ("az", "azure", "abfs", "abfss")
@@ -97,7 +98,7 @@ def _open_zip(source: str, options: StoreOptions) -> KeyValueStore | None:
     if "://" not in outer and not os.path.isfile(outer):
         return None
     files = _with_disk_cache(_open_files(outer, options), options, outer)
-    if files.stat("") is None:
+    if files.stat("", not_before=ANY_AGE) is None:
         return None
     from fsmount.store.kv.zipped import ZipStore
 
@@ -108,5 +109,5 @@ def _is_icechunk(store: KeyValueStore) -> bool:
     """Costs one `stat`. S3 answers 403 for an absent key where listing is denied."""
     if isinstance(store, LocalStore) or store.url.startswith(("s3://", "s3a://")):
         with contextlib.suppress(AccessDeniedError if store.is_remote else StoreError):
-            return store.stat(ICECHUNK_BRANCH) is not None
+            return store.stat(ICECHUNK_BRANCH, not_before=ANY_AGE) is not None
     return False

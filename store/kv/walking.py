@@ -4,7 +4,8 @@ import uuid
 from collections.abc import Iterable, Iterator
 
 from fsmount.store.errors import AccessDeniedError, NotWritableError
-from fsmount.store.kv.base import PROBE_PREFIX, KeyValueStore, Listing
+from fsmount.store.kv.base import PROBE_PREFIX, KeyValueStore
+from fsmount.store.kv.values import Listing
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import Engine
 
@@ -23,13 +24,13 @@ def walk(store: KeyValueStore, folder: str, engine: Engine) -> Iterator[str]:
         found[path] = require_listing(store, path)
 
     while folders:
-        engine.workers.run_all(look, folders, waits=store.is_remote)
+        engine.workers.run_all(look, folders, waits=store.waits)
         yield from (join(path, name) for path in folders for name in found[path].files)
         folders = [join(path, name) for path in folders for name in found.pop(path).folders]
 
 
 def delete_all(store: KeyValueStore, keys: Iterable[str], engine: Engine) -> None:
-    engine.workers.run_all(store.delete, list(keys), waits=store.is_remote)
+    engine.workers.run_all(store.delete, list(keys), waits=store.waits)
 
 
 def are_one_place(writable: KeyValueStore, other: KeyValueStore, url: str) -> bool:

@@ -8,8 +8,9 @@ import zlib
 from collections import defaultdict
 
 from fsmount.store.errors import ConflictError, CorruptDataError, NotWritableError, StoreError
-from fsmount.store.kv.base import Bytes, KeyValueStore, Listing, Stat, Value
-from fsmount.store.kv.layer import Layer, Pinned, ask_below
+from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.kv.layer import Layer, Pinned
+from fsmount.store.kv.values import ANY_AGE, NOW, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import join
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -53,8 +54,9 @@ class _Archive(io.RawIOBase):
         return join(folder, key)
 
     def fetch(self, start: int, stop: int) -> Bytes:
-        span = range(start, min(stop, self.stat.size))
-        return ask_below(lambda: self._store.read_version("", span, self.stat))
+        part = slice(min(start, self.stat.size), min(stop, self.stat.size))
+        (answer,) = self._store.read_many([ByteRange("", part, self.stat)], not_before=ANY_AGE)
+        return answer.checked().data
 
     def read(self, size: int = -1) -> bytes:
         data = self.fetch(self._position, self.stat.size if size < 0 else self._position + size)
@@ -70,6 +72,8 @@ class _Archive(io.RawIOBase):
 
 
 class ZipStore(Layer):
+    is_snapshot = True
+
     def __init__(self, below: KeyValueStore, folder: str) -> None:
         """`folder` of the archive that is `below` itself."""
         super().__init__(below, below.describe(folder))
@@ -83,16 +87,22 @@ class ZipStore(Layer):
     def why_read_only(self, path: str) -> str:
         return "a zip archive cannot be written to"
 
-    def _open(self) -> _Archive:
-        stat = self.below.stat("")
+    @property
+    def _splits_objects(self) -> bool:
+        return False  # a deflated member would be fetched for each part
+
+    def _open(self, not_before: float) -> _Archive:
+        stat = self.below.stat("", not_before=not_before)
         if stat is None:
             raise StoreError(f"{self.below.url} does not exist")
         if self._last is None or self._last.stat != stat:
             self._last = _Archive(self.below, stat)
         return self._last
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
-        archive = self._archive.get()
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
+        archive = self._archive.get(not_before)
         member = archive.members.get(archive.path(self._folder, key))
         if member is None:
             return None
@@ -150,13 +160,13 @@ class ZipStore(Layer):
             raise CorruptDataError(f"{self.describe(key)} fails the zip's checksum")
         return data
 
-    def _stat(self, key: str) -> Stat | None:
-        archive = self._archive.get()
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
+        archive = self._archive.get(not_before)
         member = archive.members.get(archive.path(self._folder, key))
         return _stat_of(archive, member) if member else None
 
-    def _list(self, folder: str) -> Listing:
-        archive = self._archive.get()
+    def _list(self, folder: str, not_before: float = NOW) -> Listing:
+        archive = self._archive.get(not_before)
         path = archive.path(self._folder, folder)
         listing = Listing(modified_ns=archive.stat.modified_ns)
         for name in archive.children.get(path, ()):

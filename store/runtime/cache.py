@@ -5,17 +5,16 @@ import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from fsmount.store.errors import EngineError, StalledError
-from fsmount.store.runtime.evidence import Evidence, Observation, gather, gathering
+from fsmount.store.runtime.evidence import Evidence, gather, look_again, report
 from fsmount.store.runtime.jobs import Job, current_job
 from fsmount.store.runtime.spill import SpillArea, SpilledArray
-from fsmount.store.runtime.workers import Workers
 
 T = TypeVar("T")
 
@@ -33,6 +32,17 @@ class Keep(enum.Enum):
     OR_SPILL = enum.auto()
 
 
+class Made(NamedTuple):
+    value: Any
+    evidence: Evidence
+    keep: Keep
+    size: int | None = None
+
+
+MakeMany = Callable[[list[int]], Sequence[Made | EngineError]]
+"""Is given the positions of some keys, and makes their values."""
+
+
 @dataclass(slots=True)
 class _Entry:
     value: Any
@@ -47,7 +57,7 @@ class _Flight:
     def __init__(self) -> None:
         self.job = current_job()
         self.done = threading.Event()
-        self.entry: _Entry | None = None
+        self.entries: dict[Hashable, _Entry] = {}
 
     def wait(self) -> None:
         current_job().wait_on(self.done.wait, lambda: [self.job])
@@ -56,7 +66,7 @@ class _Flight:
 def size_of(value: object) -> int:
     if isinstance(value, np.ndarray):
         return value.nbytes if any(value.strides) else value.itemsize
-    return len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0)
+    return len(value) if isinstance(value, bytes | bytearray) else getattr(value, "nbytes", 0)
 
 
 class Cache:
@@ -67,12 +77,11 @@ class Cache:
     sends a failed read twice.
     """
 
-    def __init__(self, capacity: int, workers: Workers, spill: SpillArea | None = None) -> None:
+    def __init__(self, capacity: int, spill: SpillArea | None = None) -> None:
         self.capacity = capacity
         self.used = 0
         self.hits = 0
         self.misses = 0
-        self._workers = workers
         self._spill = spill
         self._lock = threading.Lock()
         self._entries: dict[Hashable, _Entry] = {}
@@ -94,64 +103,81 @@ class Cache:
         size: Callable[[T], int] = size_of,
     ) -> T:
         """The value for `key`, known to be true at or after monotonic time `not_before`."""
-        while True:
-            with self._lock:
-                entry = self._entries.get(key)
-                if entry and entry.evidence.checked_at >= not_before:
-                    self._touch(key, entry, keep)
-                    flight = None
-                elif (flight := self._flights.get(key)) is None:
-                    self._raise_recent_failure(key, not_before)
-                    current_job().before_waiting()
-                    flight = self._flights[key] = _Flight()
-                    break
-            if flight:
-                flight.wait()
-                entry = flight.entry
-            if entry and entry.evidence.checked_at >= not_before:
-                try:
-                    return cast(T, self._hand_out(entry))
-                except OSError:  # its spill file has gone
-                    self.discard(key)
-        try:
-            if entry and self._confirm(entry.evidence, not_before):
-                flight.entry = entry
-            else:
-                value = gather(evidence := Evidence(not_before), compute)
-                flight.entry = _Entry(value, size(value) + _overhead(evidence), evidence, keep)
-                self._add(key, flight.entry)
-        except EngineError as failure:
-            self._remember_failure(key, failure, flight.job)
-            raise
-        finally:
-            with self._lock:
-                del self._flights[key]
-            flight.done.set()
-        self._make_room()
-        try:
-            return cast(T, self._hand_out(flight.entry))
-        except OSError:
-            self.discard(key)
-            return compute()
+        if (value := self.get_nowait(key, not_before=not_before, keep=keep)) is not None:
+            return cast(T, value)
 
-    def get_nowait(self, key: Hashable, *, not_before: float) -> Any | None:
+        def make(_: object) -> list[Made]:
+            value = gather(evidence := Evidence(), compute)
+            return [Made(value, evidence, keep, size(value))]
+
+        ((_, value),) = self.get_many([key], make, not_before=not_before)
+        return cast(T, value)
+
+    def get_many(
+        self, keys: Sequence[Hashable], make: MakeMany, *, not_before: float
+    ) -> Iterator[tuple[int, Any]]:
+        """Each key's position and value, in any order. The missing ones are made together.
+
+        Ours are made before we wait for anyone else's, so two callers cannot wait for each other.
+        """
+        wanted = list(range(len(keys)))
+        while wanted:
+            found, awaited, ours, flight = self._claim(keys, wanted, not_before)
+            if flight:
+                self._make(keys, ours, make, flight, not_before)
+                found += [(position, flight.entries[keys[position]]) for position in ours]
+            wanted = []
+            for position, other in awaited:
+                other.wait()
+                entry = other.entries.get(keys[position])
+                if entry and entry.evidence.checked_at >= not_before:
+                    found.append((position, entry))
+                else:
+                    wanted.append(position)
+            for position, entry in found:
+                try:
+                    value = self._hand_out(entry)
+                except OSError:  # its spill file has gone
+                    self.discard(keys[position])
+                    wanted.append(position)
+                else:
+                    yield position, value
+
+    def get_nowait(
+        self, key: Hashable, *, not_before: float, keep: Keep = Keep.IF_ROOM
+    ) -> Any | None:
         """The value if it is fresh and in memory."""
         with self._lock:
             entry = self._entries.get(key)
             if not entry or entry.evidence.checked_at < not_before:
                 return None
             value = entry.value
-            if isinstance(value, SpilledArray):
+            if value is None or isinstance(value, SpilledArray):
                 return None
-            self._touch(key, entry, entry.keep)
-        if outer := gathering.get():
-            outer.absorb(entry.evidence)
+            self._touch(key, entry, keep)
+        report(entry.evidence)
         return value
 
     def has(self, key: Hashable, *, not_before: float) -> bool:
         """Whether `get` would find the value ready or on its way."""
         entry = self._entries.get(key)
         return bool(entry and entry.evidence.checked_at >= not_before) or key in self._flights
+
+    def put(self, key: Hashable, value: T) -> T:
+        """For what rests on no store. Gives the value that is there already, if any."""
+        with self._lock:
+            entry = self._entries.get(key) or self._add(
+                key, Made(value, Evidence(), Keep.IN_MEMORY)
+            )
+        self._make_room()
+        return cast(T, entry.value)
+
+    def exchange(self, key: Hashable, old: object, new: object, keep: Keep) -> None:
+        """Keep the same value in another form, if `old` is still there."""
+        with self._lock:
+            if (entry := self._entries.get(key)) and entry.value is old:
+                self._add(key, Made(new, entry.evidence, keep))
+        self._make_room()
 
     def discard(self, key: Hashable) -> None:
         with self._lock:
@@ -164,38 +190,93 @@ class Cache:
             self.used += nbytes
         self._make_room()
 
-    def _add(self, key: Hashable, entry: _Entry) -> None:
+    def _claim(
+        self, keys: Sequence[Hashable], wanted: list[int], not_before: float
+    ) -> tuple[list[tuple[int, _Entry]], list[tuple[int, _Flight]], list[int], _Flight | None]:
+        """What is there, what others are making, and what is now ours to make."""
+        found, awaited, ours = [], [], []
         with self._lock:
-            self.misses += 1
-            self._remove(key)
-            self._entries[key] = entry
-            (self._spare if entry.keep is Keep.IF_ROOM else self._wanted)[key] = entry
-            self.used += entry.size
+            for position in wanted:
+                entry = self._entries.get(key := keys[position])
+                if entry and entry.evidence.checked_at >= not_before:
+                    self._touch(key, entry, entry.keep)
+                    found.append((position, entry))
+                elif other := self._flights.get(key):
+                    awaited.append((position, other))
+                else:
+                    if self._failures:
+                        self._raise_recent_failure(key, not_before)
+                    ours.append(position)
+            if not ours:
+                return found, awaited, ours, None
+            current_job().before_waiting()
+            flight = _Flight()
+            self._flights.update((keys[position], flight) for position in ours)
+        return found, awaited, ours, flight
 
-    def _confirm(self, evidence: Evidence, not_before: float) -> bool:
-        """Ask the stores whether everything behind a stale value is unchanged."""
-        if not evidence.confirmable:
-            return False
-        answers = Evidence(not_before)
-        observations = list(evidence.observations)
-
-        def check(observation: Observation) -> None:
-            store, key, version = observation
-            if evidence.confirmable:
-                stat = store.stat(key)
-                if (stat.version or "unknown" if stat else None) != version:
-                    evidence.confirmable = False
-
-        waits = any(store.is_remote for store, _, _ in observations)
+    def _make(
+        self,
+        keys: Sequence[Hashable],
+        ours: list[int],
+        make: MakeMany,
+        flight: _Flight,
+        not_before: float,
+    ) -> None:
+        """Raises the first failure, once the other values have been kept."""
+        failures: dict[Hashable, EngineError] = {}
         try:
-            gather(answers, lambda: self._workers.run_all(check, observations, waits=waits))
+            flight.entries = self._confirm([keys[position] for position in ours], not_before)
+            missing = [position for position in ours if keys[position] not in flight.entries]
+            results = make(missing) if missing else []
+            with self._lock:
+                for position, made in zip(missing, results, strict=True):
+                    if isinstance(made, EngineError):
+                        failures[keys[position]] = made
+                    else:
+                        self.misses += 1
+                        flight.entries[keys[position]] = self._add(keys[position], made)
+        except EngineError as failure:
+            # Of several, it is not known which one failed.
+            self._remember_failures({keys[ours[0]]: failure} if len(ours) == 1 else {}, flight.job)
+            raise
+        finally:
+            self._remember_failures(failures, flight.job)
+            with self._lock:
+                for position in ours:
+                    del self._flights[keys[position]]
+            flight.done.set()
+        self._make_room()
+        for error in failures.values():
+            raise type(error)(*error.args)
+
+    def _add(self, key: Hashable, made: Made) -> _Entry:
+        value, evidence, keep, size = made
+        size = (size_of(value) if size is None else size) + _overhead(evidence)
+        self._remove(key)
+        entry = self._entries[key] = _Entry(value, size, evidence, keep)
+        (self._spare if keep is Keep.IF_ROOM else self._wanted)[key] = entry
+        self.used += size
+        return entry
+
+    def _confirm(self, keys: list[Hashable], not_before: float) -> dict[Hashable, _Entry]:
+        """The stale values of which the stores say that everything behind them is unchanged."""
+        entries = ((key, self._entries.get(key)) for key in keys)
+        stale = {key: entry for key, entry in entries if entry and entry.evidence.confirmable}
+        if not stale:
+            return {}
+        try:
+            seen = (each for entry in stale.values() for each in entry.evidence.observations)
+            changed, true_at = look_again(seen, not_before)
         except StalledError:
             raise
         except EngineError:
-            return False
-        if evidence.confirmable:
-            evidence.checked_at = answers.checked_at
-        return evidence.confirmable
+            return {}
+        for entry in stale.values():
+            if changed and not entry.evidence.observations.isdisjoint(changed):
+                entry.evidence.confirmable = False
+            else:
+                entry.evidence.checked_at = true_at
+        return {key: entry for key, entry in stale.items() if entry.evidence.confirmable}
 
     @staticmethod
     def _hand_out(entry: _Entry) -> Any:
@@ -203,8 +284,7 @@ class Cache:
         if isinstance(value, SpilledArray):
             current_job().before_waiting()
             value = value.load()
-        if outer := gathering.get():
-            outer.absorb(entry.evidence)
+        report(entry.evidence)
         return value
 
     def _touch(self, key: Hashable, entry: _Entry, keep: Keep) -> None:
@@ -212,6 +292,8 @@ class Cache:
         if entry.keep is Keep.IF_ROOM and keep is not Keep.IF_ROOM:
             entry.keep = keep
             self._wanted[key] = self._spare.pop(key)
+        if isinstance(entry.value, memoryview):
+            return  # it shares a buffer with its neighbours, so they must all go together
         for queue in (self._wanted, self._spare, self._on_disk):
             if key in queue:
                 queue.move_to_end(key)
@@ -271,16 +353,16 @@ class Cache:
             self._on_disk_overhead += entry.size
             self.used += entry.size
 
-    def _remember_failure(self, key: Hashable, failure: EngineError, job: Job) -> None:
-        if job.seconds_left() <= 0:
-            return  # the caller ran out of time, which says nothing about the key
+    def _remember_failures(self, failures: dict[Hashable, EngineError], job: Job) -> None:
+        if not failures or job.seconds_left() <= 0:
+            return  # a caller that ran out of time says nothing about the key
         now = time.monotonic()
-        # A fresh exception, so that no traceback keeps buffers alive.
-        remembered = type(failure)(*failure.args)
         with self._lock:
             oldest = now - FAILURE_MEMORY_SECONDS
             self._failures = {k: each for k, each in self._failures.items() if each[0] > oldest}
-            self._failures[key] = (now, remembered)
+            for key, failure in failures.items():
+                # A fresh exception, so that no traceback keeps buffers alive.
+                self._failures[key] = (now, type(failure)(*failure.args))
 
     def _raise_recent_failure(self, key: Hashable, not_before: float) -> None:
         when, failure = self._failures.get(key, (0, None))

@@ -1,15 +1,20 @@
 """The resources that all datasets of one mount share: memory, threads, spill space and time."""
 
 import math
+import threading
 import time
-from collections.abc import Iterable
+import weakref
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from fsmount.store.location import Location
 from fsmount.store.runtime.cache import Cache
 from fsmount.store.runtime.expiry import Expiries
+from fsmount.store.runtime.jobs import current_job
 from fsmount.store.runtime.memory import Allowance, Buffers
+from fsmount.store.runtime.news import News
 from fsmount.store.runtime.spill import SpillArea
 from fsmount.store.runtime.workers import Workers
 
@@ -41,11 +46,29 @@ class Engine:
         self.reserve_slab = Allowance(self.largest_slab).reserve
         """Apart from `reserve`, which making a slab may call for its chunks."""
         self.buffers = Buffers(self.largest_slab)
-        self.metadata = Cache(memory // 16, self.workers)
-        self.cache = Cache(memory * 11 // 16, self.workers, self.spill)
+        self.metadata = Cache(memory // 16)
+        self.cache = Cache(memory * 11 // 16, self.spill)
         self.restructured_at = -math.inf
         """Datasets that were opened before this moment may since have been replaced."""
+        self._reserve_to_fetch_ahead = Allowance(self.working_memory // 2).reserve
         self._expiries = Expiries()
+        self._news: weakref.WeakValueDictionary[str, News] = weakref.WeakValueDictionary()
+        self._news_lock = threading.Lock()
+
+    def reserve_to_fetch(self, nbytes: int) -> AbstractContextManager[None]:
+        """Read-ahead has a share of its own, so that a stalled store holds up no other reader."""
+        reserve = self._reserve_to_fetch_ahead if current_job().background else self.reserve
+        return reserve(nbytes) if nbytes else nullcontext()
+
+    def news_of(self, source: Location) -> News:
+        with self._news_lock:
+            return self._news.setdefault(source.url, News())
+
+    def note_change(self, sources: Collection[Location]) -> None:
+        """These have surely changed: nothing cached counts until it has been checked."""
+        self.expire(sources, older_than=0)
+        for source in sources:
+            self.news_of(source).changed_at = time.monotonic()
 
     def not_before(self, sources: Iterable[Location]) -> float:
         """Cached data of these datasets counts only if it was true at this time or later."""
@@ -59,7 +82,10 @@ class Engine:
 
         By URL alone, as two profiles or endpoints may lead to one dataset, and a check is harmless.
         """
-        self._expiries.expire([source.url for source in sources], time.monotonic() - older_than)
+        self.expire_before(sources, time.monotonic() - older_than)
+
+    def expire_before(self, sources: Iterable[Location], moment: float) -> None:
+        self._expiries.expire([source.url for source in sources], moment)
 
     def close(self) -> None:
         self.workers.close()

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from fsmount.store.errors import EngineError
+from fsmount.store.errors import CancelledError, EngineError
 from fsmount.store.runtime.jobs import Job, current_job
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0))
-REQUESTS_IN_FLIGHT = 64
+WAITING_THREADS = 64
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:
@@ -35,7 +35,9 @@ def start_thread(name: str, work: Callable[[], T]) -> Future[T]:
 
 def log_failure(name: str, error: BaseException) -> None:
     """Of work that nobody waits for. What we can explain, whoever needs the result meets again."""
-    if isinstance(error, EngineError):
+    if isinstance(error, CancelledError):
+        log.debug("%s was cancelled", name)
+    elif isinstance(error, EngineError):
         log.info("%s failed: %s", name, error)
     else:
         log.error("%s failed", name, exc_info=error)
@@ -51,17 +53,27 @@ class Workers:
     def __init__(self, patience: float) -> None:
         self._patience = patience
         self._compute = ThreadPoolExecutor(CORES, "compute")
-        self._requests = ThreadPoolExecutor(REQUESTS_IN_FLIGHT, "request")
-        self._background_requests = ThreadPoolExecutor(REQUESTS_IN_FLIGHT, "request-ahead")
-        self._background_tasks = ThreadPoolExecutor(REQUESTS_IN_FLIGHT // 2, "ahead")
+        self._requests = ThreadPoolExecutor(WAITING_THREADS, "request")
+        self._background_requests = ThreadPoolExecutor(WAITING_THREADS, "request-ahead")
+        self._background_tasks = ThreadPoolExecutor(WAITING_THREADS // 2, "ahead")
         self._repeating: dict[Callable[[], object], Future[None]] = {}
         self._starting = threading.Lock()
         self._closed = threading.Event()
 
-    def start(self, name: str, task: Callable[[], T], *, waits: bool) -> Future[T | None]:
+    def start(
+        self,
+        name: str,
+        task: Callable[[], T],
+        *,
+        waits: bool,
+        is_wanted: Callable[[], bool] = lambda: True,
+    ) -> Future[T | None]:
         """Queue `task` as a background job. A failure is logged, and gives None."""
-        pool = self._background_tasks if waits else self._compute
-        return pool.submit(lambda: _logged(name, Job(self._patience, background=True), task))
+
+        def run() -> T | None:
+            return _logged(name, Job(self._patience, background=True, is_wanted=is_wanted), task)
+
+        return (self._background_tasks if waits else self._compute).submit(run)
 
     def spawn(self, name: str, task: Callable[[], T], job: Job | None = None) -> Future[T | None]:
         """Run `task` at once, for a caller that may stop waiting."""
@@ -84,7 +96,7 @@ class Workers:
         items: Sequence[T],
         *,
         waits: bool,
-        width: int = REQUESTS_IN_FLIGHT,
+        width: int = WAITING_THREADS,
         is_progress: bool = True,
     ) -> None:
         """Call `function` on every item, in parallel, and raise the first failure.
@@ -115,7 +127,7 @@ class Workers:
             pool = self._background_requests if job.background else self._requests
         helpers = []
         with contextlib.suppress(RuntimeError):  # Python is exiting, and a last write needs us
-            for _ in range(min(width, len(items), REQUESTS_IN_FLIGHT) - 1):
+            for _ in range(min(width, len(items), WAITING_THREADS) - 1):
                 helpers.append(pool.submit(contextvars.copy_context().run, drain))
         drain()
         for helper in helpers:

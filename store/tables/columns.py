@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from fsmount.store.arrays import Axis, ChunkIndex, Description, Role
-from fsmount.store.arrays.chunked import ChunkedArray
+from fsmount.store.arrays.chunked import MadeArray
 from fsmount.store.arrays.description import make_axes
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.location import derive_key
@@ -44,7 +44,7 @@ class Form:
     fits_float64: bool = True
 
 
-class _RowArray(ChunkedArray):
+class _RowArray(MadeArray):
     def __init__(
         self, table: Table, name: str, form: Form, inner: tuple[Axis, ...], dtype: np.dtype
     ) -> None:

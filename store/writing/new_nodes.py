@@ -10,7 +10,7 @@ from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr import documents as zarr
 from fsmount.store.errors import ConflictError
 from fsmount.store.group import Group
-from fsmount.store.kv.base import Listing
+from fsmount.store.kv.values import Listing
 from fsmount.store.kv.walking import require_listing
 from fsmount.store.location import join
 from fsmount.store.writing.transactions.amendments import CLAIM, Amendment, JsonEdit, encode_json

@@ -25,7 +25,7 @@ import pytest
 from fsmount.fuse.requests import SLOW_SECONDS
 from fsmount.store.runtime.cache import FAILURE_MEMORY_SECONDS
 from fsmount.store.runtime.engine import MIB
-from fsmount.store.runtime.workers import CORES, REQUESTS_IN_FLIGHT
+from fsmount.store.runtime.workers import CORES, WAITING_THREADS
 from tests.support.mounts import peak_memory
 from tests.support.needs import IS_LONG
 from tests.support.saving import commits, eventually
@@ -275,7 +275,7 @@ def test_known_folders_are_listed_while_the_store_is_stalled(soak):
 def test_memory_threads_descriptors_and_spill_files_are_bounded(soak):
     memory = max(peak_memory(mount.pid) for mount in soak.mounts)
     print(memory // MIB, dict(soak.peaks))
-    pools = 5 * REQUESTS_IN_FLIGHT // 2 + 4 * CORES
+    pools = 5 * WAITING_THREADS // 2 + 4 * CORES
     assert memory < MEMORY + 250 * MIB
     assert soak.peaks["threads"] < pools + 100
     assert soak.peaks["descriptors"] < pools + 200

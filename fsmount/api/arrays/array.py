@@ -30,6 +30,7 @@ from fsmount.store.arrays.views.points import Points
 from fsmount.store.arrays.views.reduce import ReducedView
 from fsmount.store.arrays.views.values import ValueView
 from fsmount.store.errors import ConflictError, ViewError
+from fsmount.store.reading.served import read_whole
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.writing.resizing import resize
 
@@ -196,7 +197,7 @@ class Array:
     def _read(self, box: Box) -> np.ndarray:
         array = self._array
         session.expire(array.origin.sources, after_ttl=True)
-        return self._run(lambda: array.read(box))
+        return self._run(lambda: read_whole(array, box))
 
     def _only_element(self) -> Any:
         if self.size != 1:

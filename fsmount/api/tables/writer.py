@@ -18,7 +18,8 @@ from fsmount.api.training.feed import THREADS, ahead, whole_number
 from fsmount.paths.tables import TablePath
 from fsmount.store.drivers.parquet.discovery import UNFINISHED, unfinished_prefixes
 from fsmount.store.drivers.parquet.table import StoredTable
-from fsmount.store.kv.base import KeyValueStore, Listing
+from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.kv.values import Listing
 from fsmount.store.kv.walking import require_listing
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables.declared import SCHEMA_KEY, Declared, dump_schema

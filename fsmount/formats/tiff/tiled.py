@@ -7,7 +7,6 @@ So we read ahead ourselves, once a reader has really gone through a long run of 
 
 import functools
 import math
-import threading
 from collections.abc import Hashable
 
 import numpy as np
@@ -16,6 +15,7 @@ from fsmount.formats.layout import Content, Generated, round_up
 from fsmount.formats.tiff.pyramid import TiffLevel
 from fsmount.store.arrays import Axis
 from fsmount.store.location import derive_key
+from fsmount.store.reading.prefetcher import Prefetcher
 from fsmount.store.runtime.cache import Keep
 from fsmount.store.runtime.engine import MIB
 
@@ -27,7 +27,6 @@ _TILE_UNIT = 16  # TIFF's rule
 _SHORTEST_EDGE, _USUAL_EDGE, _LONGEST_EDGE = 256, 512, 1024
 _GAP = 2 * PAGE
 _SEQUENTIAL_AFTER = 8 * MIB
-_MOST_TILES_AHEAD = 32
 
 
 def tile_edge(axis: Axis | None) -> int:
@@ -62,10 +61,19 @@ class Tiles:
         self._array, self._dtype = stack.array, dtype
         full_axes = level.full.array.description.axes
         self._key = derive_key(stack.array.key, stack.positions, full_axes, dtype.str)
-        self._lock = threading.Lock()
-        self._run = range(0)
-        """Tiles that were read one after another."""
-        self._planned = 0
+
+    @functools.cached_property
+    def _prefetcher(self) -> Prefetcher:
+        array = self._array
+        return Prefetcher(
+            array.engine,
+            self._tile,
+            lambda n: array.engine.cache.has(self._name(n), not_before=array.not_before()),
+            count=self.count,
+            weight=4 * self.tile_bytes,
+            waits=array.origin.is_remote,
+            sequential_after=_SEQUENTIAL_AFTER,
+        )
 
     def offsets(self, start: int) -> Content:
         """The table of every tile's address, given that of the first."""
@@ -127,21 +135,8 @@ class Tiles:
         return tile.reshape(-1).view(np.uint8)
 
     def _read_ahead(self, numbers: range) -> None:
-        if not numbers or self.level.block > 1:
-            return
-        engine = self._array.engine
-        slack = READ_AHEAD_REACH // self.stride  # the kernel's requests arrive out of order
-        with self._lock:
-            if self._run.stop - slack - 1 <= numbers.start <= self._run.stop + slack:
-                self._run = range(self._run.start, max(self._run.stop, numbers.stop))
-            else:
-                self._run, self._planned = numbers, 0
-            if len(self._run) * self.tile_bytes < _SEQUENTIAL_AFTER:
-                return
-            room = engine.working_memory // (4 * self.tile_bytes)
-            ahead = min(len(self._run) // 2, _MOST_TILES_AHEAD, room)
-            due = range(max(self._planned, self._run.stop), min(self._run.stop + ahead, self.count))
-            self._planned = max(self._planned, due.stop)
-        for number in due:
-            prepare = functools.partial(self._tile, number)
-            engine.workers.start("read-ahead", prepare, waits=self._array.origin.is_remote)
+        if numbers and self.level.block == 1:
+            stream = self._prefetcher.follow(
+                numbers.start * self.stride, numbers.stop * self.stride
+            )
+            self._prefetcher.plan(stream, numbers[-1], lambda number: number * self.stride)

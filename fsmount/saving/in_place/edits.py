@@ -18,7 +18,7 @@ from fsmount.saving.in_place.pixel_map import PixelMap, write_patch_file
 from fsmount.saving.in_place.sparse import SparseBytes
 from fsmount.saving.writers import Writer
 from fsmount.store.errors import PendingCommitError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import JobLock
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Handle, Inode

@@ -18,7 +18,7 @@ from fsmount.formats.layout import Content, Layout, Literal
 from fsmount.formats.registry import formats_with
 from fsmount.formats.tables.base import Piece, Renderer
 from fsmount.store.errors import CorruptDataError, EngineError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.cache import FAILURE_MEMORY_SECONDS, Keep
 from fsmount.store.runtime.jobs import current_job

@@ -10,7 +10,7 @@ from fsmount.store.arrays import cf
 from fsmount.store.arrays.array import Array, Cost, Origin
 from fsmount.store.arrays.blocks import Extents, as_slices, chunks_for, extents
 from fsmount.store.arrays.casts import as_values, converted
-from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
+from fsmount.store.arrays.chunked import ChunkIndex, MadeArray
 from fsmount.store.arrays.description import Description, make_axes
 from fsmount.store.arrays.selection import Box, Selection, shape_of
 from fsmount.store.errors import CorruptDataError, InexactValueError, ViewError
@@ -24,7 +24,7 @@ class FunctionError(CorruptDataError):
     """A computed array's function raised, or gave something other than the chunk."""
 
 
-class _Computed(ChunkedArray):
+class _Computed(MadeArray):
     is_costly = True
 
     def __init__(
@@ -36,7 +36,7 @@ class _Computed(ChunkedArray):
         self._function = function
         self._name = name
 
-    def load_chunk(self, index: ChunkIndex) -> np.ndarray | None:
+    def load_chunk(self, index: ChunkIndex) -> np.ndarray:
         box = self.chunk_box(index)
         return self._call(as_slices(box), box, shape_of(box)).copy()
 

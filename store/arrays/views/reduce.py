@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fsmount.store.arrays import Array, Cost, Description, Indices, Selection, cf, shape_of
-from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
+from fsmount.store.arrays.chunked import ChunkIndex, MadeArray
 from fsmount.store.arrays.selection import as_array, simplify, split_axis
 from fsmount.store.arrays.views import index, reducers
 from fsmount.store.arrays.views.values import require_numbers
@@ -116,7 +116,7 @@ class ReducedView(Array):
         return [span[place] for _, _, place in split_axis(span, length, base_axis.chunk_offset)]
 
 
-class Memoized(ChunkedArray):
+class Memoized(MadeArray):
     """Computes whole chunks and caches them.
 
     For views where a part costs as much as the whole, or would not come out quite the same.

@@ -10,12 +10,13 @@ import numpy as np
 
 from fsmount.store.arrays import ChunkIndex, Description, StoredArray, shape_of
 from fsmount.store.arrays.description import check_limits
+from fsmount.store.arrays.fetched import Kernel
 from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import decompressor
 from fsmount.store.conventions import fields
 from fsmount.store.conventions.n5_calibration import calibrated_axes
 from fsmount.store.errors import CorruptDataError, MetadataError
-from fsmount.store.kv.base import Bytes, Document
+from fsmount.store.kv.values import Bytes, Document
 from fsmount.store.location import join
 
 _STRUCTURE = ("dimensions", "blockSize", "dataType", "compression", "compressionType")
@@ -75,21 +76,26 @@ class N5Array(StoredArray):
             notes=notes,
             layout_attributes=_LAYOUT,
         )
-        super().__init__(description, catalog.engine, catalog.store, path, document)
+        super().__init__(description, catalog, path, document)
+        codec_id = self._config["id"] if self._config else "raw"
+        self.kernel = Kernel.of(codec_id, self._stored_dtype, dtype)
+
+    @property
+    def encoding_at_any_size(self) -> object:
+        return self.dtype.str, self.chunk_shape, self._config
 
     def object_key(self, index: ChunkIndex) -> str:
         return join(self.path, "/".join(map(str, index[::-1])) or "0")
 
+    def kernel_input(self, index: ChunkIndex, data: Bytes) -> tuple[Bytes, tuple[int, ...]] | None:
+        with self.blaming(index):
+            body, shape = self._split_block(data)
+        is_full = shape == self.chunk_shape or shape == shape_of(self.chunk_box(index))
+        return (body, shape) if is_full else None
+
     def decode_chunk(self, index: ChunkIndex, data: Bytes) -> np.ndarray:
-        """The header gives the block's size: writers crop or pad at the edge as they like."""
-        mode, rank, *sizes = self._header.unpack_from(data)
-        shape = tuple(sizes[::-1])
-        if mode not in (_PLAIN_MODE, _COUNTED_MODE) or rank != len(shape):
-            raise CorruptDataError(f"its header gives mode {mode} and rank {rank}")
-        if any(size > most for size, most in zip(shape, self.chunk_shape, strict=True)):
-            raise CorruptDataError(f"its size {sizes} exceeds blockSize")
+        body, shape = self._split_block(data)
         nbytes = math.prod(shape) * self.dtype.itemsize
-        body = memoryview(data)[self._header.size + 4 * (mode == _COUNTED_MODE) :]
         raw = np.frombuffer(self._decompress(body, nbytes) if self._decompress else body, np.uint8)
         if raw.size != nbytes:
             raise CorruptDataError(f"it decodes to {raw.size} bytes, not {nbytes}")
@@ -104,3 +110,13 @@ class N5Array(StoredArray):
         if self._config:
             body = numcodecs.get_codec(self._config).encode(body)
         return self._header.pack(_PLAIN_MODE, values.ndim, *values.shape[::-1]) + bytes(body)
+
+    def _split_block(self, data: Bytes) -> tuple[Bytes, tuple[int, ...]]:
+        """The header gives the block's size: writers crop or pad at the edge as they like."""
+        mode, rank, *sizes = self._header.unpack_from(data)
+        shape = tuple(sizes[::-1])
+        if mode not in (_PLAIN_MODE, _COUNTED_MODE) or rank != len(shape):
+            raise CorruptDataError(f"its header gives mode {mode} and rank {rank}")
+        if any(size > most for size, most in zip(shape, self.chunk_shape, strict=True)):
+            raise CorruptDataError(f"its size {sizes} exceeds blockSize")
+        return memoryview(data)[self._header.size + 4 * (mode == _COUNTED_MODE) :], shape

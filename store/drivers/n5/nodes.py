@@ -10,7 +10,7 @@ from fsmount.store.conventions.n5_calibration import LEVEL_NAME
 from fsmount.store.drivers.n5.array import N5Array
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
-from fsmount.store.kv.base import Document
+from fsmount.store.kv.values import Document
 from fsmount.store.location import join
 
 _ATTRIBUTES = "attributes.json"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fsmount.store.catalog import Catalog
 from fsmount.store.errors import AccessDeniedError, MetadataError
-from fsmount.store.kv.base import Listing, Stat
+from fsmount.store.kv.values import Listing, Stat
 from fsmount.store.location import join
 
 MAGIC = b"PAR1"
@@ -54,7 +54,7 @@ def _single_file(catalog: Catalog, path: str) -> Contents | None:
     if not is_named_so and (path or _has_entries(catalog.list(path))):
         return None
     with contextlib.suppress(AccessDeniedError):
-        stat = catalog.store.stat(path)
+        stat = catalog.stat(path)
         if stat and (is_named_so or _starts_as_parquet(catalog, path, stat)):
             return Contents({path: stat})
     return None
@@ -150,5 +150,5 @@ def _suffix(name: str) -> str:
 def _starts_as_parquet(catalog: Catalog, key: str, stat: Stat) -> bool:
     if stat.size < len(MAGIC):
         return False
-    value = catalog.store.read(key, slice(0, len(MAGIC)))
+    value = catalog.store.read(key, slice(0, len(MAGIC)), not_before=catalog.not_before(key))
     return value is not None and bytes(value.data) == MAGIC

@@ -14,10 +14,9 @@ from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.parquet.discovery import MAGIC, BrokenTableError
 from fsmount.store.drivers.parquet.schema import plain_schema
 from fsmount.store.errors import CorruptDataError, EngineError
-from fsmount.store.kv.base import Bytes, Stat
+from fsmount.store.kv.values import Bytes, Stat
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
-from fsmount.store.runtime.evidence import gather
 from fsmount.store.tables.cells import holds_files
 from fsmount.store.tables.table import Bounds
 from fsmount.store.tables.values import bare_type, is_bytes, is_number, is_text
@@ -78,9 +77,7 @@ class Part:
     def fetch(self, start: int, stop: int) -> Bytes:
         if not 0 <= start <= stop <= self.stat.size:
             raise CorruptDataError(f"{self.location} is corrupt: it refers to bytes past its end")
-        # No evidence is gathered: our keys hold the version, so nothing needs checking later.
-        span = range(start, stop)
-        return gather(None, lambda: self.catalog.read_listed(self.object_key, span, self.stat))
+        return self.catalog.read_listed(self.object_key, [range(start, stop)], self.stat)[0]
 
     def open_reader(self, source: Any, int96_unit: str, buffer_size: int = 0) -> pq.ParquetReader:
         reader = pq.ParquetReader()

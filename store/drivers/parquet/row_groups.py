@@ -15,7 +15,7 @@ import pyarrow as pa
 from fsmount.store.drivers.parquet.part import Part
 from fsmount.store.drivers.parquet.schema import plain_values
 from fsmount.store.errors import CorruptDataError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.cache import Keep
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.jobs import JobLock, current_job

@@ -1,28 +1,26 @@
 """One scale of a volume, as an array with the axes c, z, y, x. Its metadata lists x, y, z."""
 
-import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fsmount.store.arrays import Axis, ChunkIndex, Description, Role, StoredArray, shape_of
 from fsmount.store.arrays.description import check_limits
+from fsmount.store.arrays.fetched import Absent
 from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import deflate, inflate
 from fsmount.store.conventions import fields
 from fsmount.store.drivers.precomputed import shards
-from fsmount.store.drivers.precomputed.encodings import CompressedSegmentation, encoding_of
-from fsmount.store.errors import CorruptDataError, MetadataError, NotWritableError
-from fsmount.store.kv.base import Bytes, Document, Stat
+from fsmount.store.drivers.precomputed.encodings import encoding_of
+from fsmount.store.errors import ConflictError, MetadataError, NotWritableError
+from fsmount.store.kv.values import Answer, ByteRange, Bytes, Document
 from fsmount.store.location import join
-from fsmount.store.runtime.engine import MIB
 
 # On a local disk, CloudVolume says in a chunk's name how it is compressed.
 _GZIPPED = ".gz"
 _OTHER_COMPRESSIONS = (".br", ".zstd", ".xz", ".bz2")
-_SEGMENTATION_ROW_BYTES = 16 * MIB
 
 
 class Scale(StoredArray):
@@ -32,7 +30,8 @@ class Scale(StoredArray):
         self._has_other_chunkings = len(scale["chunk_sizes"]) > 1
         self._has_found_a_chunk = False
         stated = [description.dtype.str, description.shape, description.is_label, scale]
-        super().__init__(description, catalog.engine, catalog.store, path, info, stated)
+        super().__init__(description, catalog, path, info, stated)
+        self.kernel = self._codec.kernel
 
     def why_read_only(self) -> str | None:
         if self._has_other_chunkings:
@@ -46,40 +45,27 @@ class Scale(StoredArray):
             return key if self.store.stat(key) else key + _GZIPPED
         return key
 
-    def fetch_chunk(self, index: ChunkIndex) -> Bytes | None:
-        key, limit = self._plain_key(index), self.encoded_chunk_limit
-        for suffix in ("", _GZIPPED):
-            if value := self.store.read(key + suffix, limit=limit):
-                self._has_found_a_chunk = True
-                with self.blaming(index):
-                    return inflate(value.data, limit) if suffix else value.data
+    def locate(self, indices: Sequence[ChunkIndex]) -> Sequence[ByteRange | Absent]:
+        return [ByteRange(self._plain_key(index)) for index in indices]
+
+    def other_keys(self, index: ChunkIndex) -> Sequence[str]:
         # Each name costs a request, so a remote scale is asked only until it shows its naming.
-        is_worth_asking = not (self.store.is_remote and self._has_found_a_chunk)
-        if is_worth_asking and (other := self._first_stored(key, _OTHER_COMPRESSIONS)):
-            raise MetadataError(f"{other}: that compression is unsupported")
-        return None
+        is_known = self.store.is_remote and self._has_found_a_chunk
+        key = self._plain_key(index)
+        return [key + suffix for suffix in (_GZIPPED, *(() if is_known else _OTHER_COMPRESSIONS))]
+
+    def found_under(self, index: ChunkIndex, key: str, data: Bytes) -> Bytes:
+        if key.endswith(_OTHER_COMPRESSIONS):
+            raise MetadataError(f"{self.store.describe(key)}: that compression is unsupported")
+        self._has_found_a_chunk = True
+        with self.blaming(index):
+            return inflate(data, self.encoded_chunk_limit) if key.endswith(_GZIPPED) else data
+
+    def kernel_input(self, index: ChunkIndex, data: Bytes) -> tuple[Bytes, tuple[int, ...]]:
+        return data, shape_of(self.chunk_box(index))
 
     def decode_chunk(self, index: ChunkIndex, data: Bytes) -> np.ndarray:
         return self._codec.decode(self._unwrapped(data), shape_of(self.chunk_box(index)))
-
-    @property
-    def chunks_per_row(self) -> int:
-        if self.is_costly or not isinstance(self._codec, CompressedSegmentation):
-            return super().chunks_per_row
-        return min(_SEGMENTATION_ROW_BYTES, self.engine.memory // 32) // self.chunk_bytes
-
-    def decode_row(
-        self, leading: ChunkIndex, numbers: range, row: Sequence[Bytes | None], target: np.ndarray
-    ) -> None:
-        """Segmentations go straight into place, for the NumPy calls that one chunk would take."""
-        codec, shape = self._codec, (*target.shape[:-1], self.chunk_shape[-1])
-        if isinstance(codec, CompressedSegmentation) and codec.divides(shape):
-            stored = [data for data in row if data is not None]
-            if len(stored) == len(row):
-                # One at a time, below, finds which is damaged.
-                with contextlib.suppress(CorruptDataError, ValueError):
-                    return codec.decode_side_by_side(list(map(self._unwrapped, stored)), target)
-        return super().decode_row(leading, numbers, row, target)
 
     def encode_chunk(self, index: ChunkIndex, values: np.ndarray) -> Bytes:
         """The plain name would hide a chunk that `object_key` does not find."""
@@ -114,31 +100,49 @@ class ShardedScale(Scale):
         super().__init__(catalog, path, info, scale)
         grid = [axis.chunk_count for axis in self.description.axes[1:]]
         self._sharding = shards.Sharding(scale["sharding"], grid)
+        if self.kernel and self._sharding.gzips_data:
+            self.kernel = self.kernel._replace(compressor="gzip")
 
     def object_key(self, index: ChunkIndex) -> str:
         shard, _ = self._sharding.locate(self._sharding.chunk_id(index[1:]))
         return join(self.path, self._sharding.file_name(shard))
 
-    def fetch_chunk(self, index: ChunkIndex) -> Bytes | None:
-        """Three range requests for a first chunk, and one for others of its minishard."""
-        key, sharding = self.object_key(index), self._sharding
-        _, minishard = sharding.locate(chunk_id := sharding.chunk_id(index[1:]))
+    def locate(self, indices: Sequence[ChunkIndex]) -> list[ByteRange | Absent]:
+        """Two rounds of requests for minishards that are new to us."""
+        sharding = self._sharding
+        ids = [sharding.chunk_id(index[1:]) for index in indices]
+        names = list(map(sharding.locate, ids))
+        examples, entries = dict(zip(names, indices, strict=True)), {}
+        for shard, minishard in examples:
+            entry = slice(minishard * shards.ENTRY_BYTES, (minishard + 1) * shards.ENTRY_BYTES)
+            entries[shard, minishard] = ByteRange(join(self.path, sharding.file_name(shard)), entry)
 
-        def read_index() -> tuple[np.ndarray, Stat] | None:
-            at = minishard * shards.ENTRY_BYTES
-            if (entry := self.store.read(key, slice(at, at + shards.ENTRY_BYTES))) is None:
-                return None
-            with self.blaming(index):
-                if (span := sharding.index_span(entry.data, entry.stat.size)) is None:
-                    return None
-                data = self.store.read_version(key, span, entry.stat, shards.LARGEST_INDEX)
-                return sharding.parse_minishard(data, entry.stat.size), entry.stat
+        def parse(found: list[Any], answers: list[Answer]) -> Iterator[np.ndarray | None]:
+            ranges = []
+            for name, (data, stat, *_) in zip(found, answers, strict=True):
+                assert stat
+                with self.blaming(examples[name]):
+                    span = sharding.index_span(data, stat.size) or range(0)
+                ranges.append(ByteRange(entries[name].key, slice(span.start, span.stop), stat))
+            limit, not_before = shards.LARGEST_INDEX, self.not_before()
+            tables = self.store.read_many(ranges, limit=limit, not_before=not_before)
+            for name, (data, stat, *_) in zip(found, map(Answer.checked, tables), strict=True):
+                with self.blaming(examples[name]):
+                    yield sharding.parse_minishard(data, stat.size) if data and stat else None
 
-        def span_in(rows: np.ndarray, _: Stat) -> range | None:
-            at = int(rows[0].searchsorted(np.uint64(chunk_id), side="right")) - 1
-            return range(*rows[1:, at].tolist()) if at >= 0 and rows[0, at] == chunk_id else None
+        indexes = self.shard_indexes(entries, parse)
+        places: list[ByteRange | Absent] = []
+        for chunk_id, name in zip(ids, names, strict=True):
+            key, (stat, rows) = entries[name].key, indexes[name]
+            span = None if rows is None else shards.span_of(rows, chunk_id)
+            places.append(ByteRange(key, span, stat) if span else Absent(key, stat))
+        return places
 
-        return self.fetch_indexed(key, minishard, read_index, span_in)
+    def other_keys(self, index: ChunkIndex) -> Sequence[str]:
+        return ()
+
+    def was_replaced(self, index: ChunkIndex, error: ConflictError) -> None:
+        self.forget_shard_index(self._sharding.locate(self._sharding.chunk_id(index[1:])))
 
     def _unwrapped(self, data: Bytes) -> Bytes:
         return inflate(data, self.encoded_chunk_limit) if self._sharding.gzips_data else data

@@ -3,17 +3,17 @@
 import abc
 import io
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import imagecodecs
 import numpy as np
 
+from fsmount.store.arrays.fetched import Kernel
 from fsmount.store.codecs import png
 from fsmount.store.conventions import fields
 from fsmount.store.drivers.precomputed import segmentation
 from fsmount.store.errors import CorruptDataError, MetadataError, NotWritableError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 
 _PNG_BIT_DEPTH_AT = 24
 _MOST_BLOCK_VOXELS = 1 << 24
@@ -21,6 +21,7 @@ _MOST_BLOCK_VOXELS = 1 << 24
 
 class Encoding(abc.ABC):
     why_read_only: str | None = None
+    kernel: Kernel | None = None
 
     def __init__(self, scale: dict[str, Any], dtype: np.dtype, channels: int) -> None:
         self.dtype = dtype
@@ -33,6 +34,8 @@ class Encoding(abc.ABC):
 
 
 class _Raw(Encoding):
+    kernel = Kernel("raw")
+
     def decode(self, data: Bytes, shape: tuple[int, ...]) -> np.ndarray:
         if len(data) != (nbytes := math.prod(shape) * self.dtype.itemsize):
             raise CorruptDataError(f"it has {len(data)} bytes, not {nbytes}")
@@ -117,15 +120,10 @@ class CompressedSegmentation(Encoding):
         self._block = fields.integers(scale[name], name, 3)[::-1]
         if min(self._block) < 1 or math.prod(self._block) > _MOST_BLOCK_VOXELS:
             raise MetadataError(f"{name} must give 1 to {_MOST_BLOCK_VOXELS} voxels")
+        self.kernel = Kernel("raw", segmentation_block=tuple(self._block))
 
     def decode(self, data: Bytes, shape: tuple[int, ...]) -> np.ndarray:
         return segmentation.decode(data, shape, self.dtype, self._block)
-
-    def divides(self, shape: Sequence[int]) -> bool:
-        return not any(size % edge for size, edge in zip(shape[1:], self._block, strict=True))
-
-    def decode_side_by_side(self, chunks: Sequence[Bytes], target: np.ndarray) -> None:
-        segmentation.decode_side_by_side(chunks, target, self._block)
 
     def encode(self, values: np.ndarray) -> Bytes:
         return segmentation.encode(values, self._block)

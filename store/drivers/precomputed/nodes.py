@@ -9,8 +9,6 @@ from fsmount.store.conventions import fields
 from fsmount.store.drivers.precomputed.array import Scale, ShardedScale, finest_first
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
-from fsmount.store.kv.base import Document
-from fsmount.store.location import join
 
 FORMAT = "precomputed"
 _INFO = "info"
@@ -41,7 +39,9 @@ def probe_volume(catalog: Catalog, path: str) -> Group | None:
 def probe_scale(catalog: Catalog, path: str) -> Scale | None:
     for above, group, key in catalog.groups_above(path):
         if group.format == FORMAT and (scale := scales_by_key(group.attributes).get(key)):
-            info = Document(dict(group.attributes), join(above, _INFO), group.modified_ns)
+            if (info := catalog.document(above, _INFO)) is None:
+                return None
+            scale = scales_by_key(info.content).get(key, scale)
             kind = ShardedScale if scale.get("sharding") else Scale
             with fields.reading(f"{catalog.store.describe(info.key)}, scale {key}"):
                 return kind(catalog, path, info, scale)

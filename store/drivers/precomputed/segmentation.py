@@ -14,7 +14,7 @@ import numpy as np
 
 from fsmount.store.codecs import native
 from fsmount.store.errors import CorruptDataError, NotWritableError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 
 _WORD = np.dtype("<u4")
 _WIDTHS = (0, 1, 2, 4, 8, 16, 32)

@@ -17,7 +17,7 @@ import numpy as np
 from fsmount.store.codecs.compression import deflate, inflate
 from fsmount.store.conventions import fields
 from fsmount.store.errors import CorruptDataError, MetadataError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.engine import MIB
 
 _NUMBER = np.dtype("<u8")
@@ -129,6 +129,11 @@ class Sharding:
             offset += sum(sizes) + len(index)
             shard_index[minishard] = offset - len(index), offset
         return b"".join([shard_index.tobytes(), *body])
+
+
+def span_of(minishard: Minishard, chunk_id: int) -> slice | None:
+    at = int(minishard[0].searchsorted(np.uint64(chunk_id), side="right")) - 1
+    return slice(*minishard[1:, at].tolist()) if at >= 0 and minishard[0, at] == chunk_id else None
 
 
 def _count_alike(position: int, mask: int, size: int) -> int:

@@ -3,18 +3,18 @@
 import functools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fsmount.store.arrays import ChunkIndex, StoredArray
+from fsmount.store.arrays.fetched import Absent
 from fsmount.store.catalog import Catalog
-from fsmount.store.codecs.compression import fill_from_many, fill_from_one
-from fsmount.store.drivers.zarr.codecs import LOSSLESS, Shard, object_codec
+from fsmount.store.drivers.zarr.codecs import LOSSLESS, ChunkCodec, Shard, object_codec
 from fsmount.store.drivers.zarr.metadata import Metadata
-from fsmount.store.errors import MetadataError, NotWritableError
-from fsmount.store.kv.base import Bytes, Document, Stat
+from fsmount.store.errors import ConflictError, CorruptDataError, MetadataError, NotWritableError
+from fsmount.store.kv.values import Answer, ByteRange, Bytes, Document
 from fsmount.store.location import derive_key, join
 
 _LABELS = ("attributes", "dimension_names")
@@ -39,10 +39,12 @@ class ZarrArray(StoredArray):
         self._metadata, content, inner_chunks = parsed, document.content, None
         if isinstance(codec, Shard):
             self._shard, inner_chunks, codec = codec, codec.chunk_shape, codec.chunk_codec
-        self._codec, self._separator = codec, parsed.separator
+        self._codec: ChunkCodec = codec
+        self._separator = parsed.separator
         self.driver = "zarr2" if parsed.version == 2 else "zarr"
         description, stated = parsed.describe(inner_chunks), [content, parsed.attributes]
-        super().__init__(description, catalog.engine, catalog.store, path, document, stated)
+        super().__init__(description, catalog, path, document, stated)
+        self.kernel = codec.kernel_for(self.dtype)
         self.fill_value = parsed.fill_value
         self.is_lossless = {n.removeprefix("numcodecs.") for n in parsed.codec_names} <= LOSSLESS
         # Old stores nest their keys without saying so. The first chunk found settles it.
@@ -54,24 +56,21 @@ class ZarrArray(StoredArray):
         stated = sorted(item for item in self._metadata.content.items() if item[0] not in _LABELS)
         return derive_key([(name, json.dumps(value, sort_keys=True)) for name, value in stated])
 
+    @property
+    def encoding_at_any_size(self) -> object:
+        stated = self._metadata.content.items()
+        return json.dumps({k: v for k, v in stated if k not in (*_LABELS, "shape")}, sort_keys=True)
+
     def object_key(self, index: ChunkIndex) -> str:
         return self._key(index, self._separator)
 
-    def fetch_chunk(self, index: ChunkIndex) -> Bytes | None:
-        if not self._may_be_nested:
-            return super().fetch_chunk(index)
-        for separator in "./":
-            key = self._key(index, separator)
-            if value := self.store.read(key, limit=self.encoded_chunk_limit):
-                self._separator, self._may_be_nested = separator, False
-                return value.data
-        return None
+    def other_keys(self, index: ChunkIndex) -> Sequence[str]:
+        return [self._key(index, "/")] if self._may_be_nested else ()
 
-    def fetch_row(self, leading: ChunkIndex, numbers: range) -> Sequence[Bytes | None]:
-        if self._may_be_nested:
-            return super().fetch_row(leading, numbers)
-        stem = self.object_key((*leading, 0)).removesuffix("0")
-        return self.store.read_siblings(stem, numbers, limit=self.encoded_chunk_limit)
+    def found_under(self, index: ChunkIndex, key: str, data: Bytes) -> Bytes:
+        self._separator = "/" if key == self._key(index, "/") else "."
+        self._may_be_nested = False
+        return data
 
     def prepare_to_write(self) -> None:
         if self._may_be_nested:
@@ -84,15 +83,6 @@ class ZarrArray(StoredArray):
 
     def decode_chunk(self, index: ChunkIndex, data: Bytes) -> np.ndarray:
         return self._codec.decode(data)
-
-    def decode_into(self, index: ChunkIndex, data: Bytes, place: np.ndarray) -> None:
-        codec = self._codec
-        if not (place.dtype == codec.dtype and fill_from_one(codec.lone_codec, data, place)):
-            place[...] = codec.decode(data)
-
-    def decode_together(self, chunks: Sequence[Bytes], stack: np.ndarray) -> bool:
-        codec = self._codec
-        return stack.dtype == codec.dtype and fill_from_many(codec.lone_codec, chunks, stack)
 
     def encode_chunk(self, index: ChunkIndex, values: np.ndarray) -> Bytes:
         if values.shape != self.chunk_shape:  # edge chunks are stored at full size
@@ -114,39 +104,49 @@ class ShardedZarrArray(ZarrArray):
     """The unit of reading is the inner chunk, found through the shard's index."""
 
     def object_key(self, index: ChunkIndex) -> str:
-        return super().object_key(self._locate(index)[0])
+        return super().object_key(self._shard_of(index)[0])
 
-    def fetch_chunk(self, index: ChunkIndex) -> Bytes | None:
-        def span_in(table: np.ndarray, stat: Stat) -> range | None:
-            with self.blaming(index):
-                return self._shard.span(table[self._locate(index)[1]], stat.size)
+    def locate(self, indices: Sequence[ChunkIndex]) -> list[ByteRange | Absent]:
+        shards, positions = np.divmod(np.array(indices, np.int64), self._shard.grid)
+        names = list(map(tuple, shards.tolist()))
+        examples = dict(zip(names, indices, strict=True))
+        keys = {name: self.object_key(index) for name, index in examples.items()}
 
-        key = self.object_key(index)
-        return self.fetch_indexed(key, "index", lambda: self._fetch_index(index), span_in)
+        def parse(found: list[ChunkIndex], answers: list[Answer]) -> Iterator[np.ndarray]:
+            for name, answer in zip(found, answers, strict=True):
+                with self.blaming(examples[name]):
+                    yield self._shard.index_codec.decode(answer.data)
 
-    fetch_row = StoredArray.fetch_row
+        part = self._shard.index_part
+        indexes = self.shard_indexes({n: ByteRange(key, part) for n, key in keys.items()}, parse)
+        places: list[ByteRange | Absent] = []
+        for index, name, position in zip(indices, names, positions.tolist(), strict=True):
+            key, (stat, table), span = keys[name], indexes[name], None
+            if stat and table is not None:
+                try:
+                    span = self._shard.span(table[*position], stat.size)
+                except CorruptDataError:
+                    with self.blaming(index):
+                        raise
+            places.append(ByteRange(key, span, stat) if span else Absent(key, stat))
+        return places
+
+    def was_replaced(self, index: ChunkIndex, error: ConflictError) -> None:
+        self.forget_shard_index(self._shard_of(index)[0])
 
     def chunks_in_object(self, index: ChunkIndex) -> int:
-        places = zip(self._locate(index)[0], self._shard.grid, self.description.axes, strict=True)
+        places = zip(self._shard_of(index)[0], self._shard.grid, self.description.axes, strict=True)
         return math.prod(min(n, axis.chunk_count - shard * n) for shard, n, axis in places)
 
     def unpack_object(self, index: ChunkIndex, data: Bytes) -> dict[ChunkIndex, Bytes]:
-        corner = np.multiply(self._locate(index)[0], self._shard.grid)
+        corner = np.multiply(self._shard_of(index)[0], self._shard.grid)
         chunks = self._shard.unpack(data).items()
         return {tuple((corner + within).tolist()): chunk for within, chunk in chunks}
 
     def pack_object(self, chunks: Mapping[ChunkIndex, Bytes]) -> Bytes:
-        return self._shard.pack({self._locate(index)[1]: data for index, data in chunks.items()})
+        return self._shard.pack({self._shard_of(index)[1]: data for index, data in chunks.items()})
 
-    def _locate(self, index: ChunkIndex) -> tuple[ChunkIndex, ChunkIndex]:
+    def _shard_of(self, index: ChunkIndex) -> tuple[ChunkIndex, ChunkIndex]:
         """The shard, and the chunk's place in it."""
         pairs = list(map(divmod, index, self._shard.grid))
         return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
-
-    def _fetch_index(self, index: ChunkIndex) -> tuple[np.ndarray, Stat] | None:
-        value = self.store.read(self.object_key(index), self._shard.index_part)
-        if value is None:
-            self.confirm_alive()
-            return None
-        with self.blaming(index):
-            return self._shard.index_codec.decode(value.data), value.stat

@@ -20,10 +20,11 @@ from zarr.storage import MemoryStore, StorePath
 
 from fsmount.store.arrays import ChunkIndex
 from fsmount.store.arrays.description import check_limits
+from fsmount.store.arrays.fetched import Kernel
 from fsmount.store.codecs.compression import Decompress, decompressor
 from fsmount.store.drivers.zarr.metadata import Metadata, codec_names, named
 from fsmount.store.errors import CorruptDataError, MetadataError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.engine import MIB
 
 _SHARDING = "sharding_indexed"
@@ -60,9 +61,13 @@ class ChunkCodec:
             (_decoder(codec), 16 * self._nbytes + MIB if position else self._nbytes)
             for position, codec in enumerate(self.codecs)
         ][::-1]
-        # A lone compressor can decode straight into the reader's array.
-        is_plain = len(self.codecs) == 1 and not self.filters
-        self.lone_codec = getattr(self.codecs[0], "codec_id", "") if is_plain else ""
+
+    def kernel_for(self, dtype: np.dtype) -> Kernel | None:
+        """If the native kernel can decode a chunk straight into an array of `dtype`."""
+        names = [getattr(codec, "codec_id", "") for codec in self.codecs] or ["raw"]
+        if self.filters or len(names) > 1 or dtype.hasobject or not dtype.itemsize:
+            return None
+        return Kernel.of(names[0], self.dtype, dtype)
 
     def decode(self, data: Any) -> np.ndarray:
         for decode, limit in self._decoders:
@@ -112,7 +117,7 @@ class Shard:
         shard = memoryview(data)
         table = self.index_codec.decode(shard[self.index_part])
         spans = ((within, self.span(table[within], len(shard))) for within in np.ndindex(self.grid))
-        return {within: shard[span.start : span.stop] for within, span in spans if span}
+        return {within: shard[span] for within, span in spans if span}
 
     def pack(self, chunks: Mapping[ChunkIndex, Bytes]) -> Bytes:
         table = np.full((*self.grid, 2), _ABSENT, np.uint64)
@@ -139,13 +144,13 @@ class Shard:
         return tuple(slice(at * size, (at + 1) * size) for at, size in sides)
 
     @staticmethod
-    def span(entry: np.ndarray, shard_size: int) -> range | None:
+    def span(entry: np.ndarray, shard_size: int) -> slice | None:
         offset, length = entry.tolist()
         if offset == length == _ABSENT:
             return None
         if length == 0 or offset + length > shard_size:
             raise CorruptDataError("its index points outside it")
-        return range(offset, offset + length)
+        return slice(offset, offset + length)
 
 
 class _LeftToZarr:

@@ -17,7 +17,7 @@ from fsmount.store.arrays.description import make_axes
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr.array import open_array
 from fsmount.store.errors import MetadataError
-from fsmount.store.kv.base import Document
+from fsmount.store.kv.values import Document
 from fsmount.store.location import join
 
 _FIXED_WIDTH = {"S": "null_terminated_bytes", "U": "fixed_length_utf32", "V": "raw_bytes"}

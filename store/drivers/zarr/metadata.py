@@ -59,6 +59,9 @@ class Metadata:
         names = self.content.get("dimension_names") or attributes.get("_ARRAY_DIMENSIONS")
         names = names if isinstance(names, list) else None
         axes = make_axes(self.shape, chunks, names)
+        if inner_chunks:
+            sides = zip(axes, self.object_shape, strict=True)
+            axes = tuple(replace(axis, chunks_per_shard=size // axis.chunk) for axis, size in sides)
         units = attributes.get("dimension_units")
         if isinstance(units, list) and len(units) == len(axes):
             axes = tuple(map(_calibrated, axes, units))

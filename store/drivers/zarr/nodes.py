@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from fsmount.store.arrays import StoredArray
+from fsmount.store.arrays.stored import MEANING_ATTRIBUTES
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr.array import open_array
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
-from fsmount.store.kv.base import Document
+from fsmount.store.kv.values import Document
 from fsmount.store.location import is_plain_name, join
 
 _OWN_FILES = frozenset({"zarr.json", ".zgroup", ".zattrs", ".zmetadata"})
@@ -39,7 +40,7 @@ def probe_consolidated(catalog: Catalog, path: str) -> StoredArray | Group | Non
         return None
     for source, prefix, copies in _consolidations(catalog, path):
         found = {
-            name: Document(content, join(path, name), source.modified_ns, 0)
+            name: replace(source, content=content, key=join(path, name), nbytes=0)
             for name in ("zarr.json", ".zarray", ".zgroup", ".zattrs")
             if isinstance(content := copies.get(join(prefix, name)), dict)
         }
@@ -72,7 +73,10 @@ def _v2_node(
     attributes = zattrs.content if zattrs else {}
     modified_ns = max(document.modified_ns, zattrs.modified_ns if zattrs else 0)
     if document.key.endswith(".zarray"):
-        return open_array(catalog, path, replace(document, modified_ns=modified_ns), attributes)
+        document = replace(document, modified_ns=modified_ns)
+        if zattrs and attributes.keys() & MEANING_ATTRIBUTES:
+            document = replace(document, versions=document.versions + zattrs.versions)
+        return open_array(catalog, path, document, attributes)
     children = _consolidated_children(catalog, path)
     return Group("zarr2", attributes, modified_ns, children, _OWN_FILES)
 

@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 import obstore.store
 
 from fsmount.store.errors import StoreError
-from fsmount.store.kv.base import Stat, StoreOptions
+from fsmount.store.kv.base import StoreOptions
 from fsmount.store.kv.cloud.objects import ObjectStore, public_settings
+from fsmount.store.kv.values import Stat
 from fsmount.store.location import join, public_url
 
 _RACES_WITH_A_RESIZE = 8

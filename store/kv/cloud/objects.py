@@ -4,8 +4,10 @@ import base64
 import contextlib
 import functools
 import re
+import resource
+import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -18,7 +20,9 @@ from fsmount.store import errors
 from fsmount.store.codecs.compression import inflate
 from fsmount.store.errors import StoreError
 from fsmount.store.kv import base
-from fsmount.store.kv.base import Bytes, Expected, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv.base import Answers, Expected, StoreOptions
+from fsmount.store.kv.cloud.in_flight import Batch, InFlight
+from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import derive_key, join, public_url, redact, split_user
 from fsmount.store.runtime.jobs import current_job
 
@@ -27,6 +31,11 @@ Connect = Callable[..., Any]
 
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 1 << 19
 _RESENDS = 8
+# With 30 ms to the first byte and chunks of 256 KiB, this many bring 2 GB/s.
+_USUAL_REQUESTS = 256
+_SHARE_OF_DESCRIPTORS = 8
+# A little under `timeout`, so that the error which names the key comes first.
+_SILENCE_IN_TIMEOUTS = 0.8
 _STREAM_PIECE_BYTES = 1 << 16
 _LARGEST_OBJECT_WITHOUT_RANGES = 64 << 20
 _LARGEST_INFLATED_OBJECT = 1 << 31
@@ -41,12 +50,16 @@ class ObjectStore(base.KeyValueStore):
         super().__init__(url)
         self._prefix = prefix.strip("/")
         self._options = options
+        # Each request takes a socket, and a process may have several stores.
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _SHARE_OF_DESCRIPTORS
+        self.requests = options.requests or max(1, min(_USUAL_REQUESTS, descriptors))
+        self._in_flight = InFlight(self.requests, options.timeout * _SILENCE_IN_TIMEOUTS)
+        self._ignores_ranges = False
         self._use(connect)
 
     def _use(self, connect: Connect) -> None:
         self._connect = connect
-        # A little under `timeout`, so that the error which names the key comes first.
-        quiet = timedelta(seconds=self._options.timeout * 0.8)
+        quiet = timedelta(seconds=self._options.timeout * _SILENCE_IN_TIMEOUTS)
         with self._translating(""):
             self._client = self._new_client(read_timeout=quiet, timeout=timedelta(days=1))
         self._upload_client = functools.cache(
@@ -78,22 +91,125 @@ class ObjectStore(base.KeyValueStore):
             return isinstance(error, errors.ConflictError)
         return False
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+    def stat_many(self, keys: Sequence[str], *, not_before: float = NOW) -> Answers:
+        if not all(map(self._path, keys)):
+            return super().stat_many(keys, not_before=not_before)
+
+        async def head(key: str, _: object) -> tuple[Bytes, Stat]:
+            path = self._path(base.check_key(key))
+            return b"", self._stat_of(await obstore.head_async(self._client, path))
+
+        def again(number: int) -> Value | None:
+            stat = self.stat(keys[number])
+            return Value(b"", stat) if stat else None
+
+        return self._ask_together(head, keys, keys, again)
+
+    def list_below(self, folder: str, most: int) -> dict[str, int] | None:
+        pages = obstore.list(self._client, self._path(folder) or None, chunk_size=most + 1)
+        try:
+            with self._translating(folder):
+                found = next(iter(pages), [])
+        except errors.StalledError:
+            raise
+        except StoreError:  # public buckets often allow reading only
+            return None
+        self._count_request()
+        times = {meta["path"]: meta["last_modified"].timestamp() for meta in found}
+        return (
+            {path: round(at * 1e3) * 10**6 for path, at in times.items()}
+            if len(found) <= most
+            else None
+        )
+
+    @property
+    def _splits_objects(self) -> bool:
+        return not self._ignores_ranges
+
+    def _fetch_all(
+        self, ranges: Sequence[ByteRange], limit: int | None, not_before: float
+    ) -> Answers:
+        async def get(asked: ByteRange, batch: Batch[Any, Any]) -> tuple[Bytes, Stat]:
+            key, part, _ = asked
+            path = self._path(base.check_key(key))
+            response = await obstore.get_async(self._client, path, options=_options_for(part))
+            stat, size, encoding = self._look_at(key, response, limit)
+            batch.receiving += 1
+            try:
+                data = memoryview(await response.bytes_async())
+            finally:
+                batch.receiving -= 1
+            return self._as_meant(key, part, data, size, encoding, limit), stat
+
+        def again(number: int) -> Value | None:
+            return self.read(ranges[number].key, ranges[number].part, limit=limit)
+
+        return self._ask_together(get, ranges, [each.key for each in ranges], again)
+
+    def _ask_together(
+        self,
+        send: Callable[[Any, Batch[Any, Any]], Any],
+        items: Sequence[Any],
+        keys: Sequence[str],
+        again: Callable[[int], Value | None],
+    ) -> Answers:
+        """`again` asks by itself, for the few failures that a second request can get round."""
+        asked_at, answers = time.monotonic(), []
+        outcomes = self._in_flight.run(send, items)
+        for key, outcome in zip(keys, outcomes, strict=True):
+            if not isinstance(outcome, BaseException):
+                answers.append(Answer(outcome[0], outcome[1], asked_at))
+                continue
+            try:
+                with self._translating(key), self._allowing_absence():
+                    raise outcome
+            except errors.EngineError as error:
+                answers.append(Answer.failed(error))
+            else:
+                answers.append(Answer(b"", None, asked_at))
+            outcome.__traceback__ = None  # it would keep the others' buffers alive
+        curable = BareRedirectError, _RangesUnsupportedError
+        numbers = [n for n, answer in enumerate(answers) if isinstance(answer.error, curable)]
+        if answered := [answer for answer in answers if not answer.error]:
+            self._count_request(len(answered), bytes_read=sum(len(a.data) for a in answered))
+        later = self._answer_all([functools.partial(again, number) for number in numbers])
+        for number, answer in zip(numbers, later, strict=True):
+            answers[number] = answer
+        return answers
+
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
         with self._translating(key), self._allowing_absence():
             response = self._get(key, part)
-            stat = self._stat_of(response.meta)
-            start, stop = response.range
-            self._check_size(key, stop - start, limit)
-            encoding = response.attributes.get("Content-Encoding", "identity")
-            data = _receive(response)
-            if len(data) != stop - start:
-                raise StoreError(f"{self.describe(key)}: got {len(data)} of {stop - start} bytes")
-            if encoding == "gzip":
-                return Value(self._gunzip(key, part, data, limit), stat)
-            return Value(data, stat)
+            stat, size, encoding = self._look_at(key, response, limit)
+            return Value(self._as_meant(key, part, _receive(response), size, encoding, limit), stat)
         return None
 
-    def _gunzip(self, key: str, part: slice | None, data: bytes, limit: int | None) -> bytes:
+    def _look_at(self, key: str, response: Any, limit: int | None) -> tuple[Stat, int, str | None]:
+        """The object's stat, and the size and encoding of the body that is to come."""
+        start, stop = response.range
+        self._check_size(key, stop - start, limit)
+        return (
+            self._stat_of(response.meta),
+            stop - start,
+            response.attributes.get("Content-Encoding"),
+        )
+
+    def _as_meant(
+        self,
+        key: str,
+        part: slice | None,
+        data: Bytes,
+        size: int,
+        encoding: str | None,
+        limit: int | None,
+    ) -> Bytes:
+        if len(data) != size:
+            raise StoreError(f"{self.describe(key)}: got {len(data)} of {size} bytes")
+        return self._gunzip(key, part, data, limit) if encoding == "gzip" else data
+
+    def _gunzip(self, key: str, part: slice | None, data: Bytes, limit: int | None) -> bytes:
         if part:
             raise StoreError(f"{self.describe(key)} is served gzipped, which breaks range reads")
         try:
@@ -101,14 +217,14 @@ class ObjectStore(base.KeyValueStore):
         except errors.CorruptDataError as error:
             raise errors.CorruptDataError(f"{self.describe(key)}: {error}") from None
 
-    def _stat(self, key: str) -> Stat | None:
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
         if not self._path(key):
             return None
         with self._translating(key), self._allowing_absence():
             return self._stat_of(obstore.head(self._client, self._path(key)))
         return None
 
-    def _list(self, folder: str) -> Listing | None:
+    def _list(self, folder: str, not_before: float = NOW) -> Listing | None:
         path = self._path(folder)
         try:
             with self._translating(folder):
@@ -133,7 +249,7 @@ class ObjectStore(base.KeyValueStore):
         extra = (1 << (len(data) // _SLOWEST_UPLOAD_BYTES_PER_SECOND).bit_length()) - 1
         current_job().note_progress(quiet_for=extra)
         with self._translating(key):
-            client = self._upload_client(self._options.timeout * 0.8 + extra)
+            client = self._upload_client(self._options.timeout * _SILENCE_IN_TIMEOUTS + extra)
             for resends_left in reversed(range(_RESENDS + 1)):
                 try:
                     obstore.put(client, self._path(key), data, mode=mode, use_multipart=False)
@@ -151,9 +267,7 @@ class ObjectStore(base.KeyValueStore):
         return "create" if expect is None else {"e_tag": expect}
 
     def _get(self, key: str, part: slice | None) -> Any:
-        span = part and ((part.start, part.stop) if part.start >= 0 else {"suffix": -part.start})
-        options: Any = {"range": span} if span else {}
-        return obstore.get(self._client, self._path(key), options=options)
+        return obstore.get(self._client, self._path(key), options=_options_for(part))
 
     def _stat_of(self, meta: Any) -> Stat:
         modified_ns = int(meta["last_modified"].timestamp()) * 10**9
@@ -252,20 +366,25 @@ class HttpStore(ObjectStore):
     def allow_writes(self, *, single_writer: bool) -> None:
         raise errors.NotWritableError(f"{self.url} is a web server, which cannot be written to")
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
         try:
             return super()._read(key, part, limit)
         except _RangesUnsupportedError:  # as with `python -m http.server`
-            stat = self._stat(key)
+            self._ignores_ranges, stat = True, self._stat(key)
             if part is None or (stat and stat.size > _LARGEST_OBJECT_WITHOUT_RANGES):
                 raise
         value = super()._read(key, None, _LARGEST_OBJECT_WITHOUT_RANGES)
         return value and Value(value.data[part], value.stat)
 
+    def list_below(self, folder: str, most: int) -> None:
+        return None
+
     def _delete(self, key: str) -> None:
         self.allow_writes(single_writer=True)
 
-    def _list(self, folder: str) -> None:
+    def _list(self, folder: str, not_before: float = NOW) -> None:
         return None
 
 
@@ -286,6 +405,12 @@ def public_settings(**settings: str | bool | None) -> dict[str, str]:
         for name, value in settings.items()
         if value
     }
+
+
+def _options_for(part: slice | None) -> Any:
+    if part is None:
+        return None
+    return {"range": (part.start, part.stop) if part.start >= 0 else {"suffix": -part.start}}
 
 
 def _receive(response: Any) -> bytes:

@@ -11,18 +11,22 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import icechunk
 
 from fsmount.store.errors import AccessDeniedError, CorruptDataError, NotWritableError, StoreError
 from fsmount.store.kv import base
-from fsmount.store.kv.base import Bytes, KeyValueStore, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv.base import KeyValueStore, StoreOptions
 from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
 from fsmount.store.kv.icechunk.session import Library, SessionStore
-from fsmount.store.kv.layer import Layer, Pinned, ask_below
+from fsmount.store.kv.layer import Layer, Pinned
+from fsmount.store.kv.values import ANY_AGE, NOW, Bytes, Listing, Stat, Value
 from fsmount.store.location import join
 from fsmount.store.runtime.evidence import gather
 from fsmount.store.runtime.jobs import current_job
+
+T = TypeVar("T")
 
 HISTORY = ".history"
 _LOG = "log.txt"
@@ -33,7 +37,7 @@ _PATIENCE_FOR_MANIFESTS = 10
 
 
 class IcechunkStore(Layer):
-    is_atomic = True
+    is_atomic = is_snapshot = True
     unlisted_folders = frozenset({HISTORY})
 
     def __init__(
@@ -48,7 +52,7 @@ class IcechunkStore(Layer):
         self._files = files
         self._cache_snapshot = cache_snapshot
         self._library = Library(files, options)
-        self._tip = Pinned(lambda: self._read_branch(self.below)[0])
+        self._tip = Pinned(lambda not_before: self._read_branch(self.below, not_before)[0])
         self._visited: set[str] = set()
         self._snapshot = functools.lru_cache(_OPEN_SNAPSHOTS)(self._open_snapshot)
 
@@ -129,9 +133,10 @@ class IcechunkStore(Layer):
                 raise StoreError(f"{failure}; {advice}")
             time.sleep(_PAUSE_SECONDS)
 
-    def _read_branch(self, files: KeyValueStore) -> tuple[str, str | None]:
+    def _read_branch(self, files: KeyValueStore, not_before: float = NOW) -> tuple[str, str | None]:
         """The main branch's snapshot, and the version of the file that names it."""
-        where, value = files.describe(ICECHUNK_BRANCH), files.read(ICECHUNK_BRANCH, limit=1 << 16)
+        where = files.describe(ICECHUNK_BRANCH)
+        value = files.read(ICECHUNK_BRANCH, limit=1 << 16, not_before=not_before)
         if value is None:
             raise StoreError(f"{where} has vanished")
         try:
@@ -152,49 +157,60 @@ class IcechunkStore(Layer):
         store = SessionStore(self._library, self.describe(join(HISTORY, snapshot)), snapshot)
         return self._cache_snapshot(store)
 
-    def _locate(self, key: str) -> tuple[KeyValueStore | None, str]:
+    def _locate(self, key: str, not_before: float) -> tuple[KeyValueStore | None, str]:
         """The snapshot that `key` is in, and the key within it."""
         first, _, rest = key.partition("/")
         if first != HISTORY:
-            return self._snapshot(self._tip.get()), key
+            return self._snapshot(self._tip.get(not_before)), key
         name, _, rest = rest.partition("/")
-        if name not in self._visited and name not in self._ancestors(self._tip.get()):
+        if name not in self._visited and name not in self._ancestors(self._tip.get(not_before)):
             return None, rest
         self._visited.add(name)
         return self._snapshot(name), rest
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
         if key == join(HISTORY, _LOG):
-            log = self._log()
+            log = self._log(not_before)
             return Value(self._cut(key, log.data, part, limit), log.stat)
-        snapshot, within = self._locate(key)
-        return ask_below(lambda: snapshot.read(within, part, limit=limit)) if snapshot else None
+        snapshot, within = self._locate(key, not_before)
+        return _from_snapshot(snapshot.read, within, part, limit=limit) if snapshot else None
 
-    def _stat(self, key: str) -> Stat | None:
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
         if key == join(HISTORY, _LOG):
-            return self._log().stat
-        snapshot, within = self._locate(key)
-        return ask_below(lambda: snapshot.stat(within)) if snapshot else None
+            return self._log(not_before).stat
+        snapshot, within = self._locate(key, not_before)
+        return _from_snapshot(snapshot.stat, within) if snapshot else None
 
-    def _list(self, folder: str) -> Listing | None:
+    def _list(self, folder: str, not_before: float = NOW) -> Listing | None:
         if folder == HISTORY:
-            return Listing(set(self._ancestors(self._tip.get())), {_LOG: self._log().stat})
-        snapshot, within = self._locate(folder)
-        return ask_below(lambda: snapshot.list(within)) if snapshot else Listing()
+            return Listing(
+                set(self._ancestors(self._tip.get(not_before))), {_LOG: self._log(not_before).stat}
+            )
+        snapshot, within = self._locate(folder, not_before)
+        return _from_snapshot(snapshot.list, within) if snapshot else Listing()
 
     def _write(self, key: str, data: Bytes, expect: base.Expected) -> None:
         message = f"fsmount: {key}"
         self.change_atomically(lambda draft: draft.write(key, data, expect=expect), message)
 
-    def _log(self) -> Value:
+    def _log(self, not_before: float) -> Value:
         """A line for each snapshot, newest first: its name, time and message."""
-        commits = [self._library.snapshot(name) for name in self._ancestors(self._tip.get())]
+        commits = [
+            self._library.snapshot(name) for name in self._ancestors(self._tip.get(not_before))
+        ]
         text = "".join(
             f"{commit.id}  {commit.written_at:%FT%TZ}  {' '.join(commit.message.split())}\n"
             for commit in commits
         ).encode()
         modified_ns = int(commits[0].written_at.timestamp()) * 10**9
         return Value(text, Stat(len(text), commits[0].id, modified_ns))
+
+
+def _from_snapshot(ask: Callable[..., T], *arguments: object, **keywords: object) -> T:
+    """A snapshot never changes, so an answer is as old as our choice of snapshot, and no older."""
+    return gather(None, lambda: ask(*arguments, **keywords, not_before=ANY_AGE))
 
 
 def _sync_disk(folder: str) -> None:

@@ -17,10 +17,11 @@ from zarr.abc.store import RangeByteRequest
 from zarr.buffer import cpu
 
 from fsmount.store.errors import AccessDeniedError, CorruptDataError, StalledError, StoreError
-from fsmount.store.kv.base import Bytes, Expected, KeyValueStore, Listing, Stat, StoreOptions, Value
+from fsmount.store.kv.base import Expected, KeyValueStore, StoreOptions
 from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
 from fsmount.store.kv.layer import Layer, ask_below
 from fsmount.store.kv.local import LocalStore
+from fsmount.store.kv.values import NOW, Bytes, Listing, Stat, Value
 from fsmount.store.location import join, redact
 from fsmount.store.runtime.jobs import current_job
 
@@ -112,6 +113,8 @@ class SessionStore(Layer):
     Icechunk does not show a chunk's own version, so the snapshot's name stands for it.
     """
 
+    is_snapshot = True
+
     def __init__(
         self, library: Library, url: str, snapshot: str, session: icechunk.Session | None = None
     ) -> None:
@@ -133,7 +136,9 @@ class SessionStore(Layer):
             self._opened = self._library.call(self.url, opening).store
         return self._opened
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
         if _is_metadata(key):
             value = self._metadata(key)
             return value and Value(self._cut(key, value.data, part, limit), value.stat)
@@ -150,7 +155,7 @@ class SessionStore(Layer):
         self._count(requests=1, bytes_read=len(data))
         return Value(data, stat)
 
-    def _stat(self, key: str) -> Stat | None:
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
         if _is_metadata(key):
             value = self._metadata(key)
             return value.stat if value else None
@@ -192,7 +197,7 @@ class SessionStore(Layer):
         seconds = size // _SLOWEST_BYTES_PER_SECOND
         return self._library.call(self.describe(key), step, extra_seconds=seconds)
 
-    def _list(self, folder: str) -> Listing:
+    def _list(self, folder: str, not_before: float = NOW) -> Listing:
         """Groups and arrays only: listing chunks would read every manifest."""
         listing, store = Listing(), self._store
         if own := self._metadata(join(folder, METADATA)):

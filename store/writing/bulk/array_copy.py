@@ -14,10 +14,11 @@ from fsmount.store.arrays.selection import cell_range
 from fsmount.store.arrays.views import reduce
 from fsmount.store.drivers.blueprint import Blueprint
 from fsmount.store.drivers.registry import open_catalog
-from fsmount.store.kv.base import Bytes, KeyValueStore, Listing, Stat, Value
+from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.kv.values import NOW, Bytes, Listing, Stat, Value
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
-from fsmount.store.runtime.workers import REQUESTS_IN_FLIGHT
+from fsmount.store.runtime.workers import WAITING_THREADS
 from fsmount.store.writing.bulk.site import Site, write_documents
 
 _BLOCK_BYTES = 32 * MIB
@@ -34,23 +35,25 @@ class _Unpublished(KeyValueStore):
 
     def __init__(self, below: KeyValueStore, documents: Mapping[str, bytes]) -> None:
         super().__init__(below.url)
-        self.url, self.is_remote = below.url, below.is_remote
+        self.url, self.is_remote, self.waits = below.url, below.is_remote, below.waits
         self.settings, self.login = below.settings, below.login
         self.below: KeyValueStore | None = None
         """Set once the arrays are open: until then an old dataset's metadata could mislead."""
-        self._documents = {k: Value(v, Stat(len(v), None, 0)) for k, v in documents.items()}
+        self._documents = {k: Value(v, Stat(len(v), "new", 0)) for k, v in documents.items()}
 
-    def _read(self, key: str, part: slice | None, limit: int | None) -> Value | None:
+    def _read(
+        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
+    ) -> Value | None:
         if key in self._documents or self.below is None:
             return self._documents.get(key)
         return self.below.read(key, part, limit=limit)
 
-    def _stat(self, key: str) -> Stat | None:
+    def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
         if key in self._documents:
             return self._documents[key].stat
         return self.below.stat(key) if self.below else None
 
-    def _list(self, folder: str) -> Listing | None:
+    def _list(self, folder: str, not_before: float = NOW) -> Listing | None:
         return None
 
 
@@ -112,7 +115,7 @@ class ArrayCopy:
         for index, _, place in level.chunks_under(box):
             holder = tuple(at // count for at, count in zip(index, per_object, strict=True))
             objects.setdefault(holder, []).append((index, values[*place, ...]))
-        width = REQUESTS_IN_FLIGHT if self._store.is_remote else _LOCAL_WRITERS
+        width = WAITING_THREADS if self._store.is_remote else _LOCAL_WRITERS
         write = functools.partial(self._write_object, level)
         self.engine.workers.run_all(write, list(objects.values()), waits=True, width=width)
 

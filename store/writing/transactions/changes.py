@@ -13,7 +13,8 @@ import numpy as np
 
 from fsmount.store.arrays import ChunkIndex, StoredArray, shape_of
 from fsmount.store.errors import ConflictError, InexactValueError
-from fsmount.store.kv.base import Bytes, KeyValueStore, Stat, attempts
+from fsmount.store.kv.base import KeyValueStore, attempts
+from fsmount.store.kv.values import Bytes, Stat
 from fsmount.store.writing.transactions.amendments import Amendment
 from fsmount.store.writing.transactions.transaction import StagedArray, StagedDocument, Transaction
 
@@ -53,7 +54,7 @@ Change = Replacement | ObjectPatch | Amendment
 
 
 def fingerprint(stat: Stat | None) -> str | None:
-    return None if stat is None else stat.version or f"{stat.size}@{stat.modified_ns}"
+    return None if stat is None else stat.fingerprint
 
 
 def prepare_document(document: StagedDocument, store: KeyValueStore) -> Change:

@@ -236,7 +236,7 @@ class Committer:
         self.pending.remove(entry)
 
     def _announce(self, event: CommitEvent) -> None:
-        self.engine.expire(event.changed, older_than=0)
+        self.engine.note_change(event.changed)
         now = time.time_ns()
         for stamp in map(self._stamp, event.changed):
             with contextlib.suppress(OSError):  # a time stamp is no reason to fail a commit

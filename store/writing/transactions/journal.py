@@ -16,8 +16,8 @@ from typing import Any
 from isal.isal_zlib import crc32
 
 from fsmount.store.errors import CorruptDataError
-from fsmount.store.kv.base import Bytes
 from fsmount.store.kv.local import sync_folder, write_all
+from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.writing.transactions.amendments import Amendment
 from fsmount.store.writing.transactions.changes import Change, ChunkPatch, ObjectPatch, Replacement

@@ -11,7 +11,7 @@ from fsmount.store.errors import ConflictError, MetadataError, StoreError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.location import Location
 from fsmount.store.runtime.engine import Engine
-from fsmount.store.runtime.workers import REQUESTS_IN_FLIGHT
+from fsmount.store.runtime.workers import WAITING_THREADS
 from fsmount.store.writing.transactions import changes
 from fsmount.store.writing.transactions.amendments import CLAIM, Amendment
 from fsmount.store.writing.transactions.journal import Journal, Record
@@ -78,7 +78,7 @@ def apply_journal(
     waiting = [record for record in journal.records if record.offset not in journal.done]
     waiting.sort(key=lambda record: record.order)
     is_remote = any(target.store.is_remote for target in targets)
-    width = REQUESTS_IN_FLIGHT if is_remote else _LOCAL_WRITERS
+    width = WAITING_THREADS if is_remote else _LOCAL_WRITERS
     for _, records in itertools.groupby(waiting, key=lambda record: record.order):
         engine.workers.run_all(apply, list(records), waits=True, width=width)
         if conflicts:

@@ -15,7 +15,8 @@ from fsmount.store.arrays import ChunkIndex, Patch, Selection, StoredArray, shap
 from fsmount.store.arrays.array import first_element, is_uniform
 from fsmount.store.arrays.multiscale.pyramid import Step
 from fsmount.store.arrays.selection import as_index
-from fsmount.store.kv.base import Bytes, KeyValueStore
+from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.kv.values import Bytes
 from fsmount.store.kv.walking import are_one_place
 from fsmount.store.location import Location
 from fsmount.store.runtime.engine import MIB, Engine

@@ -204,7 +204,7 @@ def test_a_zstandard_frame_that_states_no_size_is_bounded(tmp_path, engine, firs
     blocks = [run_of_zeros] * 999 + [run_of_zeros | 1]
     frame = b"\x28\xb5\x2f\xfd\x00\x58" + b"".join(b.to_bytes(4, "little") for b in blocks)
     (tmp_path / "0.0.0").write_bytes(first_frame + frame)
-    with pytest.raises(CorruptDataError, match="buffer is too small"):
+    with pytest.raises(CorruptDataError, match="more than the 512 bytes expected"):
         Tree(tmp_path, engine).load()
 
 

@@ -21,11 +21,12 @@ from fsmount.store.arrays.array import Patch
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import StoreError
 from fsmount.store.kv import disk_cache
-from fsmount.store.kv.base import Stat, StoreOptions, Value
+from fsmount.store.kv.base import StoreOptions
 from fsmount.store.kv.cached import CachedStore
 from fsmount.store.kv.disk_cache import DiskCache
 from fsmount.store.kv.memory import MemoryStore
 from fsmount.store.kv.opening import open_store
+from fsmount.store.kv.values import Stat, Value
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.writing.transactions.committer import Committer
 from fsmount.store.writing.transactions.transaction import Transaction
@@ -243,7 +244,7 @@ def test_a_writable_source_does_not_open_with_cached_metadata(bucket, cache_dir,
 
 def test_an_etag_made_of_time_and_size_is_no_version(cache_dir):
     class Nginx(MemoryStore):
-        def _read(self, key, part, limit):
+        def _read(self, key, part, limit, not_before=None):
             data = super()._read(key, part, limit).data
             return Value(data, Stat(len(data), f'"{second:x}-{len(data):x}"', second * 10**9))
 

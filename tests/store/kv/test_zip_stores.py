@@ -11,7 +11,7 @@ from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import ConflictError, CorruptDataError, StoreError
 from fsmount.store.kv.base import StoreOptions
 from fsmount.store.kv.opening import open_store
-from fsmount.store.runtime.evidence import Evidence, gathering
+from fsmount.store.kv.values import ANY_AGE
 
 VALUES = np.arange(6000, dtype="u2").reshape(60, 100)
 
@@ -68,15 +68,11 @@ def test_a_remote_zip_is_read_by_ranges(tmp_path, web):
 
 def test_a_replaced_zip_is_never_read_with_the_old_index(tmp_path):
     store = opened(make_zip(tmp_path / "a.zip", {"x": b"old", "y": b"old"}))
-    outer = gathering.set(Evidence())  # a reader that is content with what is known
-    try:
-        assert store.read("x").data == b"old"
-        make_zip(tmp_path / "a.zip", {"y": b"why", "x": b"new"})
-        with pytest.raises(ConflictError):
-            store.read("x")
-        assert store.read("x").data == b"new"
-    finally:
-        gathering.reset(outer)
+    assert store.read("x", not_before=ANY_AGE).data == b"old"
+    make_zip(tmp_path / "a.zip", {"y": b"why", "x": b"new"})
+    with pytest.raises(ConflictError):
+        store.read("x", not_before=ANY_AGE)
+    assert store.read("x", not_before=ANY_AGE).data == b"new"
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])

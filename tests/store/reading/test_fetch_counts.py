@@ -137,7 +137,7 @@ def test_a_shard_is_read_by_ranges_and_its_index_once(served, engine):
     np.testing.assert_equal(tree.load("y_40-50/x_30-34"), values[40:50, 30:34])
     np.testing.assert_equal(tree.load("y_255/x_0-3"), values[255, :3])
     sizes = [size for _, key, _, size in served.requests if key == "shard/c/0/0"]
-    assert sizes == [64 * 16 + 4, 2048, 2048, 2048]
+    assert sizes == [64 * 16 + 4, 2 * 2048, 2048]
 
 
 def test_a_shard_replaced_after_its_index_was_read(served, engine):

@@ -1,14 +1,12 @@
-"""The short cuts of long reads: whole slabs, recycled buffers and chunks decoded together."""
+"""The short cuts of long reads: whole slabs and recycled buffers."""
 
 import threading
 
-import numcodecs
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsmount.store.codecs.compression import fill_from_many
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.reading.sequential import SequentialReader
 from fsmount.store.reading.tiles import TileGrid
@@ -54,26 +52,6 @@ def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
     assert second.ctypes.data != address
     del view
     assert buffers.empty(*layout).ctypes.data == address
-
-
-@pytest.mark.parametrize("cname", ["lz4", "zstd", "blosclz", "zlib"])
-@pytest.mark.parametrize("shuffle", [0, 1, 2])
-@pytest.mark.parametrize("blocksize", [0, 4096])
-def test_blosc_chunks_decode_together_as_they_do_apart(cname, shuffle, blocksize):
-    values = np.sort(noise((5, 32**3)))
-    codec = numcodecs.Blosc(cname, 5, shuffle, blocksize)
-    stack = np.zeros_like(values)
-    assert fill_from_many("blosc", [codec.encode(chunk) for chunk in values], stack)
-    np.testing.assert_array_equal(stack, values)
-
-
-def test_blosc_chunks_that_differ_or_are_damaged_are_left_to_be_decoded_apart():
-    values = np.sort(noise((2, 32**3)))
-    first, second = map(numcodecs.Blosc("lz4").encode, values)
-    outside = second[:16] + len(second).to_bytes(4, "little") + second[20:]
-    others = (numcodecs.Blosc(**setting) for setting in ({"cname": "zstd"}, {"clevel": 0}))
-    for other in (second[:-1], second[:9], outside, *(each.encode(values[1]) for each in others)):
-        assert not fill_from_many("blosc", [other, first], np.empty_like(values))
 
 
 def test_a_damaged_chunk_spoils_only_its_own_part_of_a_slab(tmp_path, engine):

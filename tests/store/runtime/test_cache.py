@@ -45,8 +45,8 @@ def never():
 
 
 @pytest.fixture
-def cache(workers):
-    return Cache(ROOM_FOR_THREE, workers)
+def cache():
+    return Cache(ROOM_FOR_THREE)
 
 
 @pytest.fixture
@@ -159,8 +159,8 @@ def test_one_callers_timeout_is_not_held_against_the_next(cache, clock):
     assert cache.get("a", lambda: b"value") == b"value"
 
 
-def test_only_values_that_are_worth_it_are_spilled(workers, new_spill):
-    cache = Cache(ROOM_FOR_THREE, workers, new_spill(MIB))
+def test_only_values_that_are_worth_it_are_spilled(new_spill):
+    cache = Cache(ROOM_FOR_THREE, new_spill(MIB))
     fill(cache, [0], Keep.OR_SPILL)
     fill(cache, [1], Keep.OR_SPILL, size=100)
     fill(cache, range(2, 6))
@@ -168,23 +168,23 @@ def test_only_values_that_are_worth_it_are_spilled(workers, new_spill):
     np.testing.assert_array_equal(cache.get(0, never), chunk(0))
 
 
-def test_a_full_spill_area_drops_its_oldest(workers, new_spill):
-    cache = Cache(ROOM_FOR_THREE, workers, spill := new_spill(2 * SIZE))
+def test_a_full_spill_area_drops_its_oldest(new_spill):
+    cache = Cache(ROOM_FOR_THREE, spill := new_spill(2 * SIZE))
     fill(cache, range(8), Keep.OR_SPILL)
     assert held(cache) == [3, 4, 5, 6, 7]
     assert sum(path.stat().st_size for path in spill.folder.iterdir()) == spill.used == 2 * SIZE
 
 
-def test_a_value_whose_spill_file_has_gone_is_made_again(workers, new_spill):
-    cache = Cache(ROOM_FOR_THREE, workers, spill := new_spill(MIB))
+def test_a_value_whose_spill_file_has_gone_is_made_again(new_spill):
+    cache = Cache(ROOM_FOR_THREE, spill := new_spill(MIB))
     fill(cache, range(4), Keep.OR_SPILL)
     (path,) = spill.folder.iterdir()
     path.unlink()
     np.testing.assert_array_equal(cache.get(0, lambda: chunk(9)), chunk(9))
 
 
-def test_the_bookkeeping_of_spilled_values_fits_and_leaves_room_for_others(workers, new_spill):
-    cache, numbers, size = Cache(200_000, workers, new_spill(64 * MIB)), range(600), 4096
+def test_the_bookkeeping_of_spilled_values_fits_and_leaves_room_for_others(new_spill):
+    cache, numbers, size = Cache(200_000, new_spill(64 * MIB)), range(600), 4096
     for number in numbers:
         fill(cache, [number], Keep.OR_SPILL, size)
         assert cache.used <= cache.capacity
@@ -197,8 +197,8 @@ def test_the_bookkeeping_of_spilled_values_fits_and_leaves_room_for_others(worke
 
 
 @pytest.mark.parametrize("dtype", [object, np.dtypes.StringDType()], ids=["object", "string"])
-def test_evicting_strings_fails_no_other_read(workers, new_spill, dtype):
-    cache = Cache(ROOM_FOR_THREE, workers, new_spill(MIB))
+def test_evicting_strings_fails_no_other_read(new_spill, dtype):
+    cache = Cache(ROOM_FOR_THREE, new_spill(MIB))
     strings = np.array([f"name {n}" for n in range(2000)], dtype)
     cache.get(0, strings.copy, keep=Keep.OR_SPILL)
     fill(cache, range(1, 6), Keep.OR_SPILL)

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fsmount.store.runtime.evidence import Evidence, gather, observe, observe_unversioned
+from fsmount.store.kv.values import Stat
+from fsmount.store.runtime.evidence import Evidence, gather, gathering, observe_unversioned
 
 THREADS = 8
 
@@ -17,6 +18,11 @@ class Yielding(float):
         for _ in range(int(self)):  # so that the younger times are stored last
             threading.Event().wait(1e-6)
         return float(self) < float(other)
+
+
+def observe(store, key, version):
+    if evidence := gathering.get():
+        evidence.observe_all(store, {key: version and Stat(1, version, 0)})
 
 
 def part(checked_at, *keys):

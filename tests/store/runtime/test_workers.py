@@ -10,7 +10,7 @@ import pytest
 
 from fsmount.store.errors import StalledError, StoreError
 from fsmount.store.runtime.jobs import Job, current_job
-from fsmount.store.runtime.workers import REQUESTS_IN_FLIGHT, log
+from fsmount.store.runtime.workers import WAITING_THREADS, log
 
 HUNG = 60
 """Seconds after which a wait is given up."""
@@ -135,7 +135,7 @@ def test_run_all_raises_a_helpers_failure(workers):
 
 
 def test_nested_calls_finish_with_every_thread_taken(workers):
-    together, seen = threading.Barrier(REQUESTS_IN_FLIGHT + 2, timeout=HUNG), []
+    together, seen = threading.Barrier(WAITING_THREADS + 2, timeout=HUNG), []
 
     def outer(_):
         together.wait()
@@ -143,7 +143,7 @@ def test_nested_calls_finish_with_every_thread_taken(workers):
 
     # Two callers and their helpers, which are the whole pool.
     other = workers.spawn("other", lambda: workers.run_all(outer, range(2), waits=True))
-    workers.run_all(outer, range(REQUESTS_IN_FLIGHT), waits=True)
+    workers.run_all(outer, range(WAITING_THREADS), waits=True)
     other.result(HUNG)
     assert sorted(seen) == sorted([0, 1, 2] * together.parties)
 

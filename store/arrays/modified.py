@@ -1,0 +1,63 @@
+"""The time to show for an array's files. `make`, `rsync` and `cp -u` go by it."""
+
+import contextlib
+import os
+import time
+
+from fsmount.store.arrays.generation import Generation
+from fsmount.store.errors import StoreError
+from fsmount.store.location import derive_key
+from fsmount.store.runtime.evidence import gather
+from fsmount.store.runtime.jobs import current_job
+
+# A bucket lists a thousand objects in one request, and a disk these in about 20 ms.
+_MOST_LISTED_REMOTELY, _MOST_LISTED_LOCALLY = 1000, 4096
+_SECOND_NS = 10**9
+
+
+def modified_ns(generation: Generation) -> int:
+    """It moves whenever the values may have. It is worked out again after `ttl`, or a commit."""
+    news, started = generation.news, time.monotonic()
+    known = news.modified
+    if known is None or known[1] < max(started - generation.engine.ttl, news.changed_at):
+        current_job().before_waiting()
+        found = None
+        with contextlib.suppress(StoreError):  # a time is no reason to fail what is cached
+            found = gather(None, lambda: _from_the_store(generation, started))
+        known = news.modified = found or time.time_ns(), started
+    return known[0]
+
+
+def _from_the_store(generation: Generation, now: float) -> int | None:
+    """None where it cannot say cheaply, so that the array must count as changed."""
+    store = generation.store
+    if store.is_snapshot:
+        not_before = max(now - generation.engine.ttl, generation.news.changed_at)
+        stat = store.stat(generation.metadata_key, not_before=not_before)
+        return stat.modified_ns if stat else None
+    most = _MOST_LISTED_REMOTELY if store.is_remote else _MOST_LISTED_LOCALLY
+    # Beside the chunks are metadata and, on a disk, folders.
+    times = store.list_below(generation.path, 4 * most) if generation.objects <= most else None
+    if not times:
+        return None
+    if not store.is_remote:
+        return max(times.values())
+    latest = max(times.values())
+    if latest % _SECOND_NS == 0:  # the write may have come at any time in that second
+        latest = min(latest + _SECOND_NS, time.time_ns())
+    return _after_deletions(generation, derive_key(sorted(times.items())), latest)
+
+
+def _after_deletions(generation: Generation, listing: str, latest: int) -> int:
+    """A bucket has no time for a deletion, so `state_dir` keeps a digest of what it last listed."""
+    stamp = generation.engine.state_dir / "listed-v1" / derive_key(generation.location)
+    with contextlib.suppress(OSError):
+        shown = stamp.stat().st_mtime_ns
+        if stamp.read_text() == listing:
+            return shown
+        latest = latest if latest > shown else time.time_ns()
+    with contextlib.suppress(OSError):
+        stamp.parent.mkdir(exist_ok=True, mode=0o700)
+        stamp.write_text(listing)
+        os.utime(stamp, ns=(latest, latest))
+    return latest
