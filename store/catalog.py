@@ -124,6 +124,15 @@ class Catalog:
             self.note_replaced(key)
             raise
 
+    def recheck(self, key: str) -> None:
+        """Have the plain file or the table at `key` be as it is now, at its next use."""
+        folder, _, name = key.rpartition("/")
+        listing = self.list(folder) if key else None
+        if (listed := listing.files.get(name) if listing else None) is None:
+            self.refresh(key)
+        elif not listed.is_of(self.store.stat(key)):
+            self.note_replaced(key)
+
     def note_replaced(self, key: str) -> None:
         """Its folder is looked at again, or every open would fail until `ttl` had passed."""
         # A part belongs to the table above its partitions, whose names are `column=value`.

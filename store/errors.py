@@ -25,6 +25,10 @@ class ConflictError(StoreError):
     """An object was not at the version that a write or a ranged read required."""
 
 
+class ReplacedError(ConflictError):
+    """An array's chunks are no longer those of the metadata that it was opened with."""
+
+
 class MetadataError(EngineError):
     """A dataset's metadata is malformed, unsupported or past a limit."""
 

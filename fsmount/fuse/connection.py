@@ -17,7 +17,7 @@ from fsmount import mount_table
 from fsmount.errors import UsageError
 from fsmount.fuse import protocol, unmounting
 from fsmount.fuse.protocol import OUT_HEADER
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 
 _DEVICE = "/dev/fuse"
 _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MNT_DETACH = 1, 2, 4, 2

@@ -11,6 +11,7 @@ from typing import Any
 from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError, StaleError
 from fsmount.fuse.control import ControlFolder
+from fsmount.fuse.freshness import TIME_SECONDS, Freshness, source_of
 from fsmount.fuse.inodes import InodeTable
 from fsmount.mount_table import CONTROL_FOLDER
 from fsmount.saving.operations import Saving
@@ -60,6 +61,7 @@ class Filesystem:
         self.inodes = InodeTable(Folder())
         self.saving = saving
         self._status = status
+        self._freshness = Freshness(engine)
         self._refused: dict[int, Inode] = {}  # by thread, until the kernel retries its open
         # The engine's caches already last for `ttl`, so anything remembered here adds to it.
         self._brief_seconds = min(options.ttl / 10, 1.0)
@@ -79,9 +81,13 @@ class Filesystem:
     def getattr(self, inode: Inode) -> Attributes:
         if isinstance(inode.node, File) and inode.node.size_nowait() is None:
             inode.node.content()
+        if isinstance(inode.node, File) and inode.node.generations:
+            modified_ns = self._freshness.time_of(inode, inode.node)
+            return self.attributes(inode.number, inode.node, modified_ns)
         return self.attributes(inode.number, inode.node)
 
-    def attributes(self, number: int, node: Node) -> Attributes:
+    def attributes(self, number: int, node: Node, modified_ns: int | None = None) -> Attributes:
+        """An array's time takes a listing. Without it, the kernel is told to ask when it cares."""
         brief, allowed = self._brief_seconds, ~self.options.umask
         if not isinstance(node, File):
             mode = stat.S_IFDIR | (0o777 if self.options.can_write else 0o555) & allowed
@@ -92,8 +98,10 @@ class Filesystem:
             mode, brief, seconds = 0o666, 0.0, min(seconds, 1.0)  # a save replaces the inode
         elif self.options.can_write and node.sources:
             brief = 0.0  # a commit moves its time
-        committed_ns = self.saving.commits.committer.last_commit_ns(node.sources)
-        modified_ns = max(node.modified_ns, committed_ns) or self.root.modified_ns
+        if node.generations:
+            modified_ns = modified_ns or self._freshness.held_time(self.inodes.get(number), node)
+            seconds = min(self._brief_seconds, TIME_SECONDS) if modified_ns else 0.0
+        modified_ns = modified_ns or node.modified_ns or self.root.modified_ns
         mode = stat.S_IFREG | mode & allowed
         return Attributes(number, mode, size or 0, modified_ns, brief, seconds, node.block_size)
 
@@ -104,16 +112,24 @@ class Filesystem:
         if is_writing or file.is_movable:  # the steps of a save cannot be broken off and repeated
             current_job().before_waiting()
         self.saving.wait_for_commits(file)
+        source, freshness = source_of(inode), self._freshness
+        is_as_found = not source or file.is_movable or freshness.look(inode, file, source)
         # The kernel retries an open only once after ESTALE, and a save needs that for its new
         # inode. A file that can be saved over is looked up before every open anyway.
-        if not (self.options.can_write and self.saving.can_write(file)):
+        can_be_saved = self.options.can_write and self.saving.can_write(file)
+        if not (can_be_saved and (is_as_found or flags & os.O_TRUNC)):
             self._check_current(inode, file, thread)
+        valid_since, served = freshness.expire(file, source), None
+        freshness.note_opening(inode)
         if is_writing:
             self._refused.pop(thread, None)
-            return self.saving.open_to_write(inode, flags, thread, self.expire(file))
+            return self.saving.open_to_write(inode, flags, thread, valid_since)
         self.saving.abandon_if_empty(file)
-        handle = Handle(inode, file.content(), pages_valid_since=self.expire(file))
-        handle.bypasses_page_cache = file.bypasses_page_cache or self._options_at(inode).direct_io
+        content, options = file.content(), source.options if source else self.options
+        if file.generations and not options.can_write:
+            served, valid_since = freshness.account(inode, file, valid_since)
+        handle = Handle(inode, content, pages_valid_since=valid_since, served=served)
+        handle.bypasses_page_cache = file.bypasses_page_cache or options.direct_io
         self._refused.pop(thread, None)  # only now, as an attempt that has to wait is made again
         return handle
 
@@ -143,20 +159,6 @@ class Filesystem:
         if size is not None:
             self.saving.truncate(inode.node, size)
         return self.getattr(inode)
-
-    def expire(self, file: File) -> float:
-        """Apply `ttl` to the file's sources. Gives the time since which cached data is valid."""
-        self.engine.expire(file.sources, older_than=self.options.ttl)
-        return self.engine.not_before(file.sources) if file.sources else -math.inf
-
-    def _options_at(self, inode: Inode) -> Options:
-        """Those of the dataset that it is in."""
-        folder = inode.parent
-        while folder:
-            if isinstance(folder.node, Folder) and folder.node.source:
-                return folder.node.source.options
-            folder = folder.parent
-        return self.options
 
     def _check_current(self, inode: Inode, file: File, thread: int) -> None:
         """Raises `StaleError` if the inode's name has come to mean something else."""

@@ -19,7 +19,7 @@ from fsmount.fuse.callers import Fate
 from fsmount.fuse.errnos import errno_for
 from fsmount.fuse.protocol import Opcode
 from fsmount.store.errors import CancelledError, StalledError
-from fsmount.store.kv.base import Bytes
+from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import Job, Owner, WouldBlock
 from fsmount.store.runtime.workers import log_failure, start_thread
 from fsmount.tree.held import Inode

@@ -107,7 +107,9 @@ def _facts(group: Group) -> dict[str, Any]:
 def _netcdf_file(variables: Variables) -> File:
     layout, facts = dataset_layout(variables), {"kind": "netCDF file of an xarray group"}
     identity = derive_key(variables.key, layout.headers)
-    return FixedFile(layout, identity, variables.modified_ns, facts, variables.sources)
+    return FixedFile(
+        layout, identity, variables.modified_ns, facts, variables.sources, variables.generations
+    )
 
 
 def plain_file(blob: Blob) -> File:

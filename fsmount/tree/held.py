@@ -3,6 +3,8 @@
 import logging
 import math
 import time
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,13 +12,12 @@ from fsmount.errors import ForbiddenError
 from fsmount.formats.layout import Content
 from fsmount.store.kv.values import Bytes
 from fsmount.store.location import Location
-from fsmount.store.runtime.evidence import Evidence, gather
+from fsmount.store.reading.served import Receipt, Served
+from fsmount.store.runtime.evidence import gather
 from fsmount.store.runtime.jobs import Owner
 from fsmount.tree.nodes import Node
 
 log = logging.getLogger("fsmount.reads")
-
-_MOST_TRACED = 1000
 
 
 class Changes(Protocol):
@@ -43,6 +44,10 @@ class Inode:
     """When the oldest of the kernel's cached pages was last known to be true."""
     opens_dropping_pages: int = 0
     """Opens told to drop the cached pages, which may not have done so yet."""
+    served: weakref.ref[Served] | None = None
+    """What is behind those pages. Once it is closed the cache holds this, while there is room."""
+    shown_time: tuple[int, float] | None = None
+    """The time that `stat` last gave, and when."""
 
     edit: Changes | None = None
 
@@ -65,12 +70,18 @@ class Handle:
     """Whether `flush`, `fsync` and `release` have work that can wait."""
 
     def __init__(
-        self, inode: Inode, content: Content, *, pages_valid_since: float = -math.inf
+        self,
+        inode: Inode,
+        content: Content,
+        *,
+        pages_valid_since: float = -math.inf,
+        served: Served | None = None,
     ) -> None:
         """The kernel's cached pages are kept if they were true at `pages_valid_since` or later."""
         self.inode = inode
         self.content = content
         self.owner = Owner()
+        self._served = served
         self._asked_at: dict[int, float] = {}
         """By offset, for reads that could not be answered at once and will come again."""
         are_true = inode.pages_true_at >= pages_valid_since
@@ -99,25 +110,33 @@ class Handle:
         stop = min(offset + size, self.content.size)
         if offset >= stop:
             return b""
-        is_traced = log.isEnabledFor(logging.DEBUG)
-        evidence = Evidence(room=_MOST_TRACED * is_traced)  # otherwise only its age matters here
-        started = self._asked_at.pop(offset, evidence.checked_at)
-        data = gather(evidence, lambda: self.content.read(offset, stop, wait=wait))
+        started = self._asked_at.pop(offset, None) or time.monotonic()
+        data, receipt = self._with_receipt(lambda: self.content.read(offset, stop, wait=wait))
         if data is None:
             self._asked_at[offset] = started
             return None
         if len(data) != stop - offset:  # the kernel would take it for the end of the file
             raise RuntimeError(f"made {len(data)} bytes instead of {stop - offset}")
         # Not `min`: another thread can run after any call, and its older time would be lost.
-        if evidence.checked_at < self.inode.pages_true_at:
-            self.inode.pages_true_at = evidence.checked_at
-        if is_traced:
-            keys = sorted(key for _, key, _ in evidence.observations)
-            cache = "miss" if evidence.fetched_at >= started else "hit"
+        if receipt.checked_at < self.inode.pages_true_at:
+            self.inode.pages_true_at = receipt.checked_at
+        if log.isEnabledFor(logging.DEBUG):
+            parts = [receipt, *receipt.parts]
+            keys = sorted({key for part in parts for _, key, _ in part.observations})
+            cache = "miss" if any(part.fetched_at >= started for part in parts) else "hit"
             chunks, milliseconds = f"{len(keys)} {keys[:8]}", 1000 * (time.monotonic() - started)
             facts = self.inode.path, offset, stop, chunks.removesuffix(" []"), cache, milliseconds
             log.debug("read %r range=%d-%d chunks=%s cache=%s time=%.2fms", *facts)
         return data
+
+    def _with_receipt(self, read: Callable[[], Bytes | None]) -> tuple[Bytes | None, Receipt]:
+        if self._served is None:
+            return gather(receipt := Receipt(), read), receipt
+        data, receipt = self._served.read(read)
+        later = self.inode.served() if self.inode.served else None
+        if later and later is not self._served and data is not None:
+            later.note(receipt)
+        return data, receipt
 
     def write(self, offset: int, data: bytes, *, wait: bool) -> int | None:
         raise ForbiddenError("the file is not open for writing")
@@ -140,6 +159,9 @@ class Handle:
     def release(self) -> None:
         """The last descriptor and mapping have gone. Nobody sees an error from here."""
         self._note_opened()
+        if (served := self._served) and self.inode.served and self.inode.served() is served:
+            served.engine.metadata.discard(key := ("served", self.inode.number))
+            served.engine.metadata.put(key, served)
 
     def _note_opened(self) -> None:
         if self._is_dropping_pages:

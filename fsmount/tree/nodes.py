@@ -15,6 +15,7 @@ import numpy as np
 from fsmount.errors import NoSuchPathError
 from fsmount.formats.layout import Content, Literal
 from fsmount.paths.base import Source
+from fsmount.store.arrays.generation import Generation
 from fsmount.store.location import Location, derive_key
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class File(Node, abc.ABC):
     modified_ns: int
     sources: frozenset[Location] = frozenset()
     """The datasets that the bytes come from: their expiry drops the kernel's cached pages."""
+    generations: frozenset[Generation] = frozenset()
+    """The arrays among them. Their chunks can change while `identity` and `modified_ns` do not."""
     block_size = 4096
     """How much buffered I/O moves at once. With more, reading a header would fetch chunks."""
     bypasses_page_cache = False
@@ -111,6 +114,7 @@ class FixedFile(File):
     modified_ns: int
     facts: Mapping[str, Any]
     sources: frozenset[Location] = frozenset()
+    generations: frozenset[Generation] = frozenset()
 
     def content(self) -> Content:
         return self.layout

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from fsmount.store.errors import ConflictError, MetadataError, StoreError
+from fsmount.store.errors import MetadataError, ReplacedError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.values import NOW, Answer, Document, Stat
 from fsmount.store.runtime.engine import Engine
@@ -152,7 +152,7 @@ class Generation:
             self.note_change()
             if not any(stats):
                 raise self._vanished()
-            raise ConflictError(f"{self.location} has been resized or replaced since it was opened")
+            raise ReplacedError(f"{self.location} has been resized or replaced since it was opened")
         versions = now.generation._versions
         if versions != self._versions and now.key == ours.key:
             self.news.note_rewritten()
@@ -162,6 +162,6 @@ class Generation:
             self.news.note_redescribed(Redescription(self._confirmed_at, made_ns))
         self._versions = versions
 
-    def _vanished(self) -> StoreError:
+    def _vanished(self) -> ReplacedError:
         where = self.store.describe(self.metadata_key)
-        return StoreError(f"{where} has vanished, so missing chunks may not be blank")
+        return ReplacedError(f"{where} has vanished, so missing chunks may not be blank")

@@ -1,6 +1,7 @@
 """The time to show for an array's files. `make`, `rsync` and `cp -u` go by it."""
 
 import contextlib
+import math
 import os
 import time
 
@@ -34,18 +35,21 @@ def _from_the_store(generation: Generation, now: float) -> int | None:
     if store.is_snapshot:
         not_before = max(now - generation.engine.ttl, generation.news.changed_at)
         stat = store.stat(generation.metadata_key, not_before=not_before)
+        generation.news.note_kept(stat.modified_ns if stat else 0)
         return stat.modified_ns if stat else None
     most = _MOST_LISTED_REMOTELY if store.is_remote else _MOST_LISTED_LOCALLY
     # Beside the chunks are metadata and, on a disk, folders.
     times = store.list_below(generation.path, 4 * most) if generation.objects <= most else None
     if not times:
         return None
-    if not store.is_remote:
-        return max(times.values())
-    latest = max(times.values())
-    if latest % _SECOND_NS == 0:  # the write may have come at any time in that second
-        latest = min(latest + _SECOND_NS, time.time_ns())
-    return _after_deletions(generation, derive_key(sorted(times.items())), latest)
+    shown = latest = max(times.values())
+    if store.is_remote:
+        if latest % _SECOND_NS == 0:  # the write may have come at any time in that second
+            shown = min(latest + _SECOND_NS, time.time_ns())
+        shown = _after_deletions(generation, derive_key(sorted(times.items())), shown)
+    # A copy that got this time with older values would never be made again.
+    generation.news.note_kept(latest if generation.engine.ttl == math.inf else shown)
+    return shown
 
 
 def _after_deletions(generation: Generation, listing: str, latest: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fsmount.store.arrays.array import Array
 from fsmount.store.arrays.description import Axis
+from fsmount.store.arrays.generation import Generation
 from fsmount.store.arrays.selection import Indices
 from fsmount.store.arrays.views import index, reduce, values
 from fsmount.store.location import Location, derive_key
@@ -39,6 +40,10 @@ class Variables:
     @property
     def sources(self) -> frozenset[Location]:
         return frozenset().union(*(array.origin.sources for array in self.arrays.values()))
+
+    @property
+    def generations(self) -> frozenset[Generation]:
+        return frozenset().union(*(array.origin.generations for array in self.arrays.values()))
 
     def along(self, name: str, view: Callable[[Array, int], Array]) -> "Variables":
         """With `view`, given the axis's position, applied to every variable that has that axis."""

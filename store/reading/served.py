@@ -58,6 +58,7 @@ class Served:
     ) -> None:
         """With `looks_first`, looking at the store is cheap, so a sample needs no doubt."""
         self._generations = generations
+        self.engine = next(iter(generations)).engine
         self._news = [generation.news for generation in generations]
         self._is_remote = any(generation.store.waits for generation in generations)
         self._looks_first, self._has_header = looks_first, has_header
@@ -102,9 +103,9 @@ class Served:
         if self._failure:
             raise ConflictError(self._failure)
 
-    def check(self) -> None:
-        """For a reader that shares the kernel's pages with one who has just fetched something."""
-        self._accept(Receipt())
+    def note(self, receipt: Receipt) -> None:
+        """Of a read by an earlier reader, into the kernel's pages that ours share."""
+        self._accept(receipt)
 
     def _accept(self, receipt: Receipt) -> bool:
         """False if the read should be made again, as the reader has had nothing old yet."""
@@ -226,7 +227,9 @@ def expire_outdated(generations: Collection[Generation]) -> None:
 
 def read_whole(array: Array, selection: Selection) -> np.ndarray:
     """As `array.read`, for a reader who makes only this read."""
-    expire_outdated(generations := array.origin.generations)
+    if not (generations := array.origin.generations):
+        return array.read(selection)
+    expire_outdated(generations)
     values, _ = Served(generations, has_header=False).read(lambda: array.read(selection))
     assert values is not None
     return values

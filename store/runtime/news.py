@@ -45,7 +45,8 @@ class News:
         """When a chunk was last found absent. It may have been deleted, which leaves no time."""
         self.absence_checked_at = -math.inf
         self.changed_at = -math.inf
-        """When we last committed to it, or found it changed."""
+        """When we last found it changed, or committed to it."""
+        self.committed_at = -math.inf
         self.redescribed: Redescription | None = None
         self.modified: tuple[int, float] | None = None
         """The time to show for its files, and when that was worked out."""
@@ -58,7 +59,7 @@ class News:
             self.surely_written_at = surely
 
     def note_kept(self, modified_ns: int) -> None:
-        """Of an object from the disk cache, which must not send for a server without good cause."""
+        """Of an object that we only remember, so that nobody sends for a server without cause."""
         if (moment := as_monotonic(modified_ns)) <= time.monotonic():
             self._note_written(moment)
 

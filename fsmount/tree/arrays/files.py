@@ -24,6 +24,7 @@ class ArrayFile(File):
         self.identity = derive_key(keys, suffix, axes, layout.size, layout.headers)
         self.modified_ns = array.origin.modified_ns
         self.sources = frozenset().union(*(each.origin.sources for each in arrays))
+        self.generations = frozenset().union(*(each.origin.generations for each in arrays))
 
     def content(self) -> Layout:
         return self.layout

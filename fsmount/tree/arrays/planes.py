@@ -92,6 +92,7 @@ class PlaneFile(ArrayFile):
         self.identity = f"{planes.key}-{number}"
         self.modified_ns = planes.stack.array.origin.modified_ns
         self.sources = planes.stack.array.origin.sources
+        self.generations = planes.stack.array.origin.generations
 
     @functools.cached_property
     def array(self) -> Array:  # type: ignore[override]

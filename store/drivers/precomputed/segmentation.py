@@ -30,12 +30,6 @@ def decode(data: Bytes, shape: Sequence[int], dtype: np.dtype, block: Sequence[i
     return values
 
 
-def decode_side_by_side(chunks: Sequence[Bytes], values: np.ndarray, block: Sequence[int]) -> None:
-    """Fill `values` from equal neighbours along x."""
-    for data, place in zip(chunks, np.split(values, len(chunks), axis=-1), strict=True):
-        place[...] = decode(data, place.shape, place.dtype, block)
-
-
 def encode(values: np.ndarray, block: Sequence[int]) -> bytes:
     channels = [_encode_channel(channel, block) for channel in values]
     starts = np.cumsum([len(channels), *(len(channel) // 4 for channel in channels[:-1])])

@@ -237,6 +237,8 @@ class Committer:
 
     def _announce(self, event: CommitEvent) -> None:
         self.engine.note_change(event.changed)
+        for location in event.changed:
+            self.engine.news_of(location).committed_at = time.monotonic()
         now = time.time_ns()
         for stamp in map(self._stamp, event.changed):
             with contextlib.suppress(OSError):  # a time stamp is no reason to fail a commit
