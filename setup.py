@@ -1,4 +1,4 @@
-"""Builds the native kernel. pyproject.toml describes the rest of the package."""
+"""Builds the native code. pyproject.toml describes the rest of the package."""
 
 from glob import glob
 
@@ -21,4 +21,8 @@ native = Extension(
     ],
 )
 
-setup(ext_modules=[native])
+parquet_pages = Extension(
+    "fsmount.store.drivers.parquet.pages._scan", ["store/drivers/parquet/pages/_scan.c"]
+)
+
+setup(ext_modules=[native, parquet_pages])

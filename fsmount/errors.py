@@ -15,10 +15,6 @@ class StaleError(EngineError):
     """The name now means another file, so the kernel must look it up again."""
 
 
-class NotReadyError(EngineError):
-    """The answer is being worked out in the background."""
-
-
 class ReadOnlyError(EngineError):
     """The mount is not writable."""
 

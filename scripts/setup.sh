@@ -61,7 +61,8 @@ install_python_packages() {
 
 # An editable install sees changes to Python files, but not to these.
 build_inputs() {
-    cat "$ROOT"/{pyproject.toml,setup.py} "$ROOT"/store/codecs/kernel/*.[ch]
+    cat "$ROOT"/{pyproject.toml,setup.py} "$ROOT"/store/codecs/kernel/*.[ch] \
+        "$ROOT"/store/drivers/parquet/pages/*.c
 }
 
 # is_installed STAMP PYTHON: whether the build is of today's inputs, and its kernel is still there.

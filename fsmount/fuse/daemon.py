@@ -155,6 +155,8 @@ class Daemon:
             signal.signal(number, lambda *_: self._events.put(_Event.SIGNAL))
         listening = self._stop_after("listening", self._listen)
         self._engine.workers.repeat("shedding inodes", kernel.SHEDDING_SECONDS, self._shed_inodes)
+        trim = tuning.HeapTrimmer(self._engine.memory)
+        self._engine.workers.repeat("trimming the heap", tuning.TRIMMING_SECONDS, trim)
         requests, is_signalled = self._operations.requests, False
         while (event := self._next_event(requests.watch())) is not _Event.STOP:
             if event is _Event.READY:

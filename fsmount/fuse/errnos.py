@@ -12,7 +12,6 @@ _EXPECTED: dict[type[BaseException], int] = {
     errors.NoSuchPathError: errno.ENOENT,
     engine_errors.ViewError: errno.ENOENT,
     errors.StaleError: errno.ESTALE,
-    errors.NotReadyError: errno.EAGAIN,
     errors.ReadOnlyError: errno.EROFS,
     errors.ForbiddenError: errno.EACCES,
     errors.ProtectedError: errno.EPERM,

@@ -11,6 +11,9 @@ from pathlib import Path
 
 from fsmount.mount_table import MountEntry
 
+TRIMMING_SECONDS = 0.1
+_UNBUDGETED_BYTES = 160 << 20  # Python, the libraries, and some room
+_GROWTH_BETWEEN_TRIMS = 16 << 20
 _READ_AHEAD_KIB = 1024
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -21,10 +24,37 @@ def recycle_buffers() -> None:
     # fragment glibc's. jemalloc does neither, but only Arrow's wheels for x86 have it.
     pool = "jemalloc" if platform.machine() == "x86_64" else "system"
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", pool)
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "narenas:1")  # each would keep what it has freed
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)  # with one heap, what one thread frees serves all
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+class HeapTrimmer:
+    """glibc and Arrow each keep what they have freed, and neither can use the other's.
+
+    That is quick, and harmless until the process has outgrown its budget.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget + _UNBUDGETED_BYTES
+        self._after_trimming = 0
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+    def __call__(self) -> None:
+        resident = _resident_bytes()
+        self._after_trimming = min(self._after_trimming, resident)
+        if resident > max(self._budget, self._after_trimming + _GROWTH_BETWEEN_TRIMS):
+            if self._trim:
+                self._trim(0)
+            if pool := getattr(sys.modules.get("pyarrow"), "default_memory_pool", None):
+                pool().release_unused()
+            self._after_trimming = _resident_bytes()
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 class _NoPandas(MetaPathFinder):

@@ -45,7 +45,7 @@ class File(Node, abc.ABC):
 
     @abc.abstractmethod
     def content(self) -> Content:
-        """May wait, at most `timeout`, for the size to be measured; then `NotReadyError`."""
+        """May have to measure the size first, which goes on for as long as the job is wanted."""
 
     def size_nowait(self) -> int | None:
         """None while it is being measured. A lookup must not wait: it blocks its whole folder."""

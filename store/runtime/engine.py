@@ -45,6 +45,10 @@ class Engine:
         self.largest_slab = min(memory // 8, 256 * MIB)
         self.reserve_slab = Allowance(self.largest_slab).reserve
         """Apart from `reserve`, which making a slab may call for its chunks."""
+        self.reserve_rendering = Allowance(self.working_memory).reserve
+        """For turning a table's rows into a file's bytes, which may have to decode them first."""
+        self.reserve_decoding = Allowance(self.working_memory).reserve
+        """For decoding Parquet. Its holder waits for no other reservation."""
         self.buffers = Buffers(self.largest_slab)
         self.metadata = Cache(memory // 16)
         self.cache = Cache(memory * 11 // 16, self.spill)

@@ -82,6 +82,10 @@ class Table(abc.ABC):
     def estimate_bytes(self, names: Sequence[str]) -> int:
         """Roughly how much must be decoded to read these columns. Reads nothing."""
 
+    def estimate_decoded_bytes(self, names: Sequence[str]) -> int:
+        """The same, with what must be passed on the way, as a row group is decoded in order."""
+        return self.estimate_bytes(names)
+
     @property
     def stored(self) -> "Table":
         """The table that all the values come from."""

@@ -1,7 +1,6 @@
 import contextlib
 import os
 import stat
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +14,6 @@ from fsmount.errors import UsageError
 from fsmount.names import spell_size
 
 _READ_BYTES = 4 << 20
-_MEASURING_PAUSE_SECONDS = 0.2
 _ROW_BY_ROW = ("planes", "cells")
 
 
@@ -32,7 +30,7 @@ def warm(path: str) -> None:
     with progress_bar() as bar:
         task = bar.add_task("measuring", total=None)
         _list_the_way(point, target)
-        sizes = {file: _status(file).st_size for file in _files_for(target, failures)}
+        sizes = {file: file.stat().st_size for file in _files_for(target, failures)}
         bar.update(task, description="reading", total=sum(sizes.values()))
         for file in sizes:
             try:
@@ -103,16 +101,7 @@ def _is_plain_file(path: Path) -> bool:
 
 
 def _is_folder(path: Path) -> bool:
-    return stat.S_ISDIR(_status(path).st_mode)
-
-
-def _status(path: Path) -> os.stat_result:
-    """Waits for as long as a table's rendered file takes to be measured."""
-    while True:
-        try:
-            return path.stat()
-        except BlockingIOError:
-            time.sleep(_MEASURING_PAUSE_SECONDS)
+    return stat.S_ISDIR(path.stat().st_mode)
 
 
 def _read(file: Path, advance: Callable[[int], None]) -> None:

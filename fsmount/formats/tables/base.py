@@ -9,6 +9,10 @@ import pyarrow as pa
 
 from fsmount.store.tables.table import BLOCK_BYTES, Table
 
+_PIECE_BYTES = BLOCK_BYTES // 4
+# With less of a column than this, starting on it takes longer than rendering it.
+_COLUMN_BYTES = 32 << 10
+
 
 @dataclass(frozen=True, slots=True)
 class Piece:
@@ -28,6 +32,8 @@ class Renderer(abc.ABC):
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        self.piece_bytes = min(max(_PIECE_BYTES, _COLUMN_BYTES * len(table.names)), 2 * BLOCK_BYTES)
+        """Small, as rendering takes several times as much, and each reader holds a piece."""
 
     def header(self) -> bytes:
         return b""
@@ -39,10 +45,10 @@ class Renderer(abc.ABC):
     def footer(self, pieces: Sequence[Piece]) -> bytes:
         return b""
 
-    def size_of(self, rows: pa.Table) -> int | None:
-        """What `render` would give, where that is much cheaper to know than to do."""
+    def row_sizes(self, rows: pa.Table) -> np.ndarray | None:
+        """What `render` would give for each, where that is much cheaper to know than to do."""
         return None
 
     def rows_per_piece(self, rows: pa.Table) -> int:
-        """Dictionary encoding can hide a great deal, so a block may still need cutting."""
-        return max(1, len(rows) * 2 * BLOCK_BYTES // max(rows.nbytes, 1))
+        pieces = -(-max(rows.nbytes, 1) // self.piece_bytes)
+        return -(-len(rows) // pieces)

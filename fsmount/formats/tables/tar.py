@@ -11,7 +11,7 @@ from fsmount import names
 from fsmount.formats.tables.base import Piece, Renderer
 from fsmount.names import pad
 from fsmount.store.tables import cells
-from fsmount.store.tables.table import BLOCK_BYTES, Table, whole
+from fsmount.store.tables.table import Table, whole
 from fsmount.store.tables.text import concatenated, packed
 
 _RECORD = tarfile.BLOCKSIZE
@@ -29,14 +29,21 @@ class WebDataset(Renderer):
 
     def rows_per_piece(self, rows: pa.Table) -> int:
         row_bytes = rows.nbytes // len(rows) + 2 * _RECORD * rows.num_columns
-        return max(1, BLOCK_BYTES // 2 // row_bytes)
+        return max(1, self.piece_bytes // row_bytes)
 
-    def size_of(self, rows: pa.Table) -> int:
-        total = 0
+    def row_sizes(self, rows: pa.Table) -> np.ndarray:
+        totals, in_every_row = np.zeros(len(rows), np.int64), 0
         for template, column in zip(self._templates, rows.columns, strict=True):
-            sizes = pc.binary_length(cells.as_files(whole(column))).drop_null().to_numpy()
-            total += len(sizes) * len(template) + int((sizes + -sizes % _RECORD).sum())
-        return total
+            if not pa.types.is_primitive(column.type):
+                sizes = np.diff(packed(files := cells.as_files(whole(column)))[0])
+                members = len(template) + sizes + -sizes % _RECORD
+                totals += members * files.is_valid().to_numpy(False)
+            # A number or a time is never empty, and never fills more than one record.
+            elif column.null_count:
+                totals += (len(template) + _RECORD) * whole(column).is_valid().to_numpy(False)
+            else:
+                in_every_row += len(template) + _RECORD
+        return totals + in_every_row
 
     def render(self, rows: pa.Table, first_row: int) -> np.ndarray:
         numbers = _digits(first_row + np.arange(len(rows)), self._digits, 10)

@@ -5,18 +5,17 @@ from dataclasses import asdict
 from typing import Any
 
 from fsmount.errors import NoSuchPathError
+from fsmount.formats.layout import Content
 from fsmount.formats.registry import formats_with, is_listed
 from fsmount.names import spell_size
 from fsmount.paths.base import DatasetPath, Source
 from fsmount.paths.tables import ColumnPath, TablePath
 from fsmount.store.drivers.parquet.table import StoredTable
-from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables.table import Table
 from fsmount.tree.nodes import AppendFolder, Contents, File, Folder, Node, json_file
 from fsmount.tree.tables.columns import ColumnContents
+from fsmount.tree.tables.listing import listed_suffixes
 from fsmount.tree.tables.rendered import MeasuredFile, rendered_file
-
-MOST_BYTES_WITH_LISTED_FILES = 256 * MIB
 
 
 def contents_in_table(path: DatasetPath) -> Contents:
@@ -35,9 +34,8 @@ class _TableContents(Contents):
 
     def entries(self) -> Iterator[tuple[str, Node]]:
         yield "info.json", self._info()
-        for suffix in () if self._is_large() else self.suffixes:
-            if is_listed(suffix, self.source.options.formats):
-                yield f"data.{suffix}", rendered_file(self.table, suffix)
+        for suffix in listed_suffixes(self.table, self._wanted_suffixes()):
+            yield f"data.{suffix}", rendered_file(self.table, suffix)
         if self.source.options.can_write and self.table.is_folder:
             yield "append", Folder()
 
@@ -66,20 +64,23 @@ class _TableContents(Contents):
             raise NoSuchPathError("mount it with the writable option to append rows")
         return AppendFolder(source=self.source, table=self.table)
 
-    def _is_large(self) -> bool:
-        return self.table.estimate_bytes(self.table.names) > MOST_BYTES_WITH_LISTED_FILES
+    def _wanted_suffixes(self) -> list[str]:
+        return [s for s in self.suffixes if is_listed(s, self.source.options.formats)]
 
     def _info(self) -> File:
-        return MeasuredFile(
-            self.table, "text", lambda _: json_file(self._facts(), self.modified_ns).content()
-        )
+        def make(_: object) -> Content:
+            return json_file(self._facts(), self.modified_ns).content()
+
+        return MeasuredFile(self.table, "text", make, *self._wanted_suffixes())
 
     def _facts(self) -> dict[str, Any]:
         table, stored = self.table, self.table.stored
         assert isinstance(stored, StoredTable)
         notes = list(stored.notes)
-        if self._is_large():
-            notes.append("the data.* files are unlisted, as their sizes take long to measure")
+        wanted = self._wanted_suffixes()
+        listed = listed_suffixes(table, wanted)
+        if slow := ", ".join(f"data.{suffix}" for suffix in wanted if suffix not in listed):
+            notes.append(f"these take long to measure, so are unlisted, but open by name: {slow}")
         fields = table.schema
         schema = [{"name": f.name, "type": str(f.type), "nullable": f.nullable} for f in fields]
         for column in schema:

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.parquet.discovery import MAGIC, BrokenTableError
 from fsmount.store.drivers.parquet.schema import plain_schema
+from fsmount.store.drivers.parquet.sizes import decoded_sizes
 from fsmount.store.errors import CorruptDataError, EngineError
 from fsmount.store.kv.values import Bytes, Stat
 from fsmount.store.location import derive_key
@@ -24,9 +24,6 @@ from fsmount.store.tables.values import bare_type, is_bytes, is_number, is_text
 MOST_FOOTER_BYTES = 256 * MIB
 _PARSED_FOOTER_GROWTH = 10
 _SCHEMA_BYTES_PER_COLUMN = 300
-# The least that a value takes once decoded, however well it was encoded.
-_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
-_OTHER_VALUE_BYTES = 16
 _TICK_NANOSECONDS = {"milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
 
 
@@ -54,9 +51,9 @@ class Part:
             ]
             groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
             self.group_rows: list[int] = [group.num_rows for group in groups]
+            sizes = decoded_sizes(footer, lambda: footer_bytes(footer))
             self.decoded_bytes = {
-                name: np.array([_decoded_bytes(group, leaves) for group in groups], np.int64)
-                for name, leaves in self.leaves.items()
+                name: sizes[leaves].sum(0) for name, leaves in self.leaves.items()
             }
             """An estimate for each column, by row group."""
         if len(self.leaves) < len(self.schema):
@@ -67,23 +64,31 @@ class Part:
         self.nbytes = len(self.leaves) * (_SCHEMA_BYTES_PER_COLUMN + 8 * len(groups))
 
     def footer(self) -> pq.FileMetaData:
-        get, key = self.engine.cache.get, (self.key, "footer")
-        return get(key, self._read_footer, size=lambda f: _PARSED_FOOTER_GROWTH * f.serialized_size)
+        return self.engine.cache.get((self.key, "footer"), self._read_footer, size=parsed_size)
 
     def written_schema(self) -> pa.Schema:
         """With the dictionaries and views that `schema` has undone."""
         return self.open_reader(pa.BufferReader(b""), "us").schema_arrow
 
     def fetch(self, start: int, stop: int) -> Bytes:
-        if not 0 <= start <= stop <= self.stat.size:
-            raise CorruptDataError(f"{self.location} is corrupt: it refers to bytes past its end")
-        return self.catalog.read_listed(self.object_key, [range(start, stop)], self.stat)[0]
+        return self.fetch_many([range(start, stop)])[0]
 
-    def open_reader(self, source: Any, int96_unit: str, buffer_size: int = 0) -> pq.ParquetReader:
+    def fetch_many(self, spans: Sequence[range]) -> Sequence[Bytes]:
+        if not all(0 <= span.start <= span.stop <= self.stat.size for span in spans):
+            raise CorruptDataError(f"{self.location} is corrupt: it refers to bytes past its end")
+        return self.catalog.read_listed(self.object_key, spans, self.stat)
+
+    def open_reader(
+        self,
+        source: Any,
+        int96_unit: str,
+        buffer_size: int = 0,
+        footer: pq.FileMetaData | None = None,
+    ) -> pq.ParquetReader:
         reader = pq.ParquetReader()
         reader.open(
             source,
-            metadata=self.footer(),
+            metadata=self.footer() if footer is None else footer,
             buffer_size=buffer_size,
             pre_buffer=False,
             coerce_int96_timestamp_unit=int96_unit,
@@ -92,14 +97,9 @@ class Part:
         )
         return reader
 
-    def byte_ranges(self, group: int, names: Sequence[str]) -> list[tuple[int, int]]:
-        row_group, ranges = self.footer().row_group(group), []
-        for chunk in (row_group.column(leaf) for name in names for leaf in self.leaves[name]):
-            start = chunk.data_page_offset
-            if 0 < (chunk.dictionary_page_offset or 0) < start:
-                start = chunk.dictionary_page_offset
-            ranges.append((start, start + chunk.total_compressed_size))
-        return sorted(ranges)
+    def chunks(self, group: int, names: Sequence[str]) -> list[pq.ColumnChunkMetaData]:
+        row_group = self.footer().row_group(group)
+        return [row_group.column(leaf) for name in names for leaf in self.leaves[name]]
 
     def bounds(self, group: int, name: str) -> Bounds:
         kind = bare_type(self.schema.field(name).type)
@@ -141,9 +141,7 @@ class Part:
             raise BrokenTableError(f"{self.location} has a footer over the limit of {limit} MiB")
         if length > guess:
             tail = bytes(self.fetch(size - length, size - guess)) + tail
-        reader = pq.ParquetReader()
-        reader.open(pa.BufferReader(MAGIC + tail[-length:]))
-        return reader.metadata
+        return parse_footer(tail[-length:-8])
 
 
 def open_part(catalog: Catalog, key: str, stat: Stat) -> Part:
@@ -151,12 +149,26 @@ def open_part(catalog: Catalog, key: str, stat: Stat) -> Part:
     return catalog.engine.metadata.get(identity, lambda: Part(catalog, key, stat))
 
 
-def _decoded_bytes(group: pq.RowGroupMetaData, leaves: list[int]) -> int:
-    def estimate(chunk: pq.ColumnChunkMetaData) -> int:
-        least = chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, _OTHER_VALUE_BYTES)
-        return min(max(least, chunk.total_uncompressed_size), 1 << 48)
+def parse_footer(data: bytes) -> pq.FileMetaData:
+    reader = pq.ParquetReader()
+    reader.open(pa.BufferReader(b"".join((MAGIC, data, len(data).to_bytes(4, "little"), MAGIC))))
+    return reader.metadata
 
-    return sum(estimate(group.column(leaf)) for leaf in leaves)
+
+def footer_bytes(footer: pq.FileMetaData) -> bytes:
+    footer.write_metadata_file(sink := pa.BufferOutputStream())
+    return sink.getvalue().to_pybytes()[len(MAGIC) : -8]
+
+
+def parsed_size(footer: pq.FileMetaData) -> int:
+    return _PARSED_FOOTER_GROWTH * footer.serialized_size
+
+
+def span_of(chunk: pq.ColumnChunkMetaData) -> range:
+    start = chunk.data_page_offset
+    if 0 < (chunk.dictionary_page_offset or 0) < start:
+        start = chunk.dictionary_page_offset
+    return range(start, start + chunk.total_compressed_size)
 
 
 def _extremes(statistics: pq.Statistics, kind: pa.DataType) -> tuple[Any, Any]:

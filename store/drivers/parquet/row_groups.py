@@ -1,10 +1,7 @@
 """Decoding columns of a row group: whole where they fit in memory, else a block at a time."""
 
-import bisect
-import os
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,80 +9,36 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fsmount.store.drivers.parquet.part import Part
+from fsmount.store.drivers.parquet.fetching import SMALLEST_WINDOW, PartFile
+from fsmount.store.drivers.parquet.pages.file import read_batches
+from fsmount.store.drivers.parquet.part import Part, span_of
 from fsmount.store.drivers.parquet.schema import plain_values
 from fsmount.store.errors import CorruptDataError
-from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.cache import Keep
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.jobs import JobLock, current_job
+from fsmount.store.tables.caching import find_cached
 from fsmount.store.tables.table import BLOCK_BYTES, MOST_BLOCK_ROWS, whole
 
-_MERGED_GAP_BYTES = 512
-_MOST_MERGED_BYTES = 8 * MIB
-_MOST_CURSORS = 8
 _SHARE_OF_MEMORY_DECODED_WHOLE = 16
-
-
-class _PartFile:
-    """What pyarrow reads from. It calls back on our own thread, so deadlines apply."""
-
-    closed = False
-
-    def __init__(self, part: Part) -> None:
-        self._part = part
-        self._position = 0
-        self._fetched: dict[int, Bytes] = {}
-        self._starts: list[int] = []
-
-    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> None:
-        """Neighbours share a request, and the requests run together."""
-        merged: list[tuple[int, int]] = []
-        for start, stop in ranges:
-            first, last = merged[-1] if merged else (-_MOST_MERGED_BYTES, 0)
-            if start - last <= _MERGED_GAP_BYTES and stop - first <= _MOST_MERGED_BYTES:
-                merged[-1] = (first, max(last, stop))
-            else:
-                merged.append((start, stop))
-
-        def fetch(span: tuple[int, int]) -> None:
-            self._fetched[span[0]] = self._part.fetch(*span)
-
-        self._part.engine.workers.run_all(fetch, merged, waits=True)
-        self._starts = sorted(self._fetched)
-
-    def read(self, size: int) -> Bytes:
-        start, stop = self._position, min(self._position + size, self._part.stat.size)
-        self._position = stop
-        if after := bisect.bisect_right(self._starts, start):
-            offset = self._starts[after - 1]
-            if stop - offset <= len(data := self._fetched[offset]):
-                return memoryview(data)[start - offset : stop - offset]
-        return self._part.fetch(start, stop)
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
-        self._position = offset + (self._part.stat.size if whence == os.SEEK_END else 0)
-
-    def tell(self) -> int:
-        return self._position
-
-    def close(self) -> None:
-        pass
-
+# As stored, decompressed and decoded; or decoded, with room to grow, and packed.
+_COPIES_WHILE_DECODING = 3
+_FEWEST_PAGE_BYTES, _MOST_PAGE_BYTES = 2 * MIB, 16 * MIB
+_MOST_WINDOW_BYTES = 32 * MIB
 
 _turns: weakref.WeakValueDictionary[tuple[str, int], JobLock] = weakref.WeakValueDictionary()
 _registry_lock = threading.Lock()
 
+Band = tuple[str, ...]
+"""Columns that are streamed together, and whose blocks are cached together."""
+
 
 @dataclass
 class _Cursor:
-    reader: Any
+    """Between reads it lies in the cache, so that the pages that it holds count too."""
+
     batches: Iterator[pa.RecordBatch]
     next_block: int = 0
-
-
-class _NotCachedError(Exception):
-    pass
 
 
 class RowGroup:
@@ -94,8 +47,11 @@ class RowGroup:
         self.number = number
         self.rows = part.group_rows[number]
         self._int96_unit = int96_unit
-        self._released: dict[str, int] = {}
-        by_size = -(-self.estimate_bytes(part.schema.names) // BLOCK_BYTES)
+        self._released: dict[tuple[int | None, str], int] = {}
+        self._parked: set[Band] = set()
+        self._widest_bands: dict[str, Band] = {}
+        """By column. Their blocks also serve those who want fewer columns."""
+        by_size = -(-self.estimate_bytes(list(part.leaves)) // BLOCK_BYTES)
         pieces = max(by_size, -(-self.rows // MOST_BLOCK_ROWS))
         self.block_rows = -(-self.rows // pieces)
         self.block_count = -(-self.rows // self.block_rows)
@@ -108,72 +64,153 @@ class RowGroup:
 
     def read(self, block: int, names: Sequence[str]) -> dict[str, pa.Array]:
         """Columns that the part holds, in the part's own types."""
-        found = self._cached(block, names)
+        found = self._from_whole(block, names)
         if len(found) == len(names):
             return found
-        with _registry_lock:
-            turns = _turns.setdefault((self.part.key, self.number), JobLock())
-        with turns, self.part.decoding():
-            found |= self._cached(block, [name for name in names if name not in found])
+        room = self.part.engine.memory // _SHARE_OF_MEMORY_DECODED_WHOLE
+        if self.block_count > 1 and self.estimate_bytes(names) > room:
+            found = {}
+            for band in self._bands(names):
+                found |= self._streamed(block, band)
+            return found
+        with self._turn(), self.part.decoding():
+            found |= self._from_whole(block, [name for name in names if name not in found])
             if not (missing := [name for name in names if name not in found]):
                 return found
-            room = self.part.engine.memory // _SHARE_OF_MEMORY_DECODED_WHOLE
-            if self.block_count > 1 and self.estimate_bytes(names) > room:
-                return self._stream_to(block, names)
             decoded = self._decode_whole(missing)
         return found | {name: self._cut(values, block) for name, values in decoded.items()}
 
-    def release(self, rows: int, name: str) -> None:
+    def release(self, block: int, rows: int, name: str) -> None:
         """Drop a column once all of it has been copied, so that its memory serves the next."""
+        cache = self.part.engine.cache
+        for unit, key, total in (
+            (None, self._key(None, name), self.rows),
+            (block, self._key(block, (name,)), self.rows_in(block)),
+        ):
+            with _registry_lock:
+                released = self._released.pop((unit, name), 0) + rows
+                if released < total:
+                    self._released[unit, name] = released
+                    continue
+            cache.discard(key)
+
+    def _turn(self) -> JobLock:
         with _registry_lock:
-            released = self._released.pop(name, 0) + rows
-            if released < self.rows:
-                self._released[name] = released
-                return
-        self.part.engine.cache.discard(self._key(None, name))
+            return _turns.setdefault((self.part.key, self.number), JobLock())
 
     def _decode_whole(self, names: Sequence[str]) -> dict[str, pa.Array]:
-        file = _PartFile(self.part)
-        if (
-            self.part.store.is_remote
-            and len(ranges := self.part.byte_ranges(self.number, names)) > 1
-        ):
-            file.prefetch(ranges)
-        reader = self.part.open_reader(pa.PythonFile(file, mode="r"), self._int96_unit)
-        rows = reader.read_row_group(self.number, self._leaves(names), use_threads=False)
-        return self._keep(None, rows, self.rows, spills=self.part.store.is_remote)
-
-    def _stream_to(self, block: int, names: Sequence[str]) -> dict[str, pa.Array]:
-        """Pages can only be decoded in order, so the blocks on the way are kept as well."""
-        cursors: OrderedDict[object, _Cursor]
-        cursors = self.part.engine.metadata.get("row group cursors", OrderedDict)
-        key = (self._key(None, ""), tuple(names))
-        with _registry_lock:
-            cursor = cursors.pop(key, None)
-        if cursor is None or cursor.next_block > block:
-            is_remote = self.part.store.is_remote
-            buffer_size = max(64 << 10, 8 * MIB // len(names)) if is_remote else 4096
-            file = pa.PythonFile(_PartFile(self.part), mode="r")
-            reader = self.part.open_reader(file, self._int96_unit, buffer_size)
-            leaves = self._leaves(names)
-            batches = reader.iter_batches(self.block_rows, [self.number], leaves, use_threads=False)
-            cursor = _Cursor(reader, batches)
-        for passed in range(cursor.next_block, block + 1):
-            batch = next(cursor.batches, None)
-            rows = pa.Table.from_batches([batch]) if batch is not None else pa.table({})
-            columns = self._keep(passed, rows, self.rows_in(passed), spills=True)
-            current_job().note_progress()
-        cursor.next_block = block + 1
-        if cursor.next_block < self.block_count:
-            with _registry_lock:
-                cursors[key] = cursor
-                if len(cursors) > _MOST_CURSORS:
-                    cursors.popitem(last=False)
+        part, cache = self.part, self.part.engine.cache
+        with part.engine.reserve_decoding(_COPIES_WHILE_DECODING * self.estimate_bytes(names)):
+            chunks = part.chunks(self.number, names) if part.store.is_remote else []
+            file = PartFile(part, list(map(span_of, chunks)))
+            reader = part.open_reader(pa.PythonFile(file, mode="r"), self._int96_unit)
+            rows = reader.read_row_group(self.number, self._leaves(names), use_threads=False)
+            columns = self._plain_columns(rows, self.rows)
+            for name, values in columns.items():
+                if part.store.is_remote:
+                    self._keep(self._key(None, name), [values])
+                else:
+                    cache.get(self._key(None, name), _constant(values), size=_buffer_bytes)
         return columns
 
-    def _keep(
-        self, block: int | None, rows: pa.Table, expected: int, *, spills: bool
-    ) -> dict[str, pa.Array]:
+    def _from_whole(self, block: int, names: Sequence[str]) -> dict[str, pa.Array]:
+        found = {}
+        for name in names:
+            if columns := self._load(self._key(None, name), (name,)):
+                found[name] = self._cut(columns[name], block)
+        return found
+
+    def _bands(self, names: Sequence[str]) -> list[Band]:
+        """Each column that is being streamed holds a few pages, so only so many can be at once."""
+        bands: list[list[str]] = []
+        room = 0
+        for name in names:
+            if (weight := self._cursor_bytes(name)) > room:
+                bands.append([])
+                room = self.part.engine.working_memory // 2
+            bands[-1].append(name)
+            room -= weight
+        return list(map(tuple, bands))
+
+    @property
+    def _largest_page(self) -> int:
+        return min(max(self.part.engine.memory // 256, _FEWEST_PAGE_BYTES), _MOST_PAGE_BYTES)
+
+    def _cursor_bytes(self, name: str) -> int:
+        most = self._largest_page * len(self.part.leaves[name])
+        return 2 * min(self.estimate_bytes([name]), most)
+
+    def _streamed(self, block: int, band: Band) -> dict[str, pa.Array]:
+        for kept in (band, self._widest_bands.get(band[0], ())):
+            if set(band) <= set(kept) and (found := self._load(self._key(block, kept), kept)):
+                return {name: found[name] for name in band}
+        for name in band:
+            self._widest_bands[name] = max(self._widest_bands.get(name, ()), band, key=len)
+        with self._turn(), self.part.decoding():
+            return self._load(self._key(block, band), band) or self._stream_to(block, band)
+
+    def _stream_to(self, block: int, band: Band) -> dict[str, pa.Array]:
+        """Pages can only be decoded in order, so the blocks on the way are kept as well."""
+        engine, key = self.part.engine, self._key("cursor", band)
+        block_bytes = 1 + self.estimate_bytes(band) // self.block_count
+        window = self._window(band)
+        fetched = min(2 * window * len(self._leaves(band)), self.estimate_bytes(band))
+        weight = sum(map(self._cursor_bytes, band)) + fetched
+        with engine.reserve_decoding(weight + _COPIES_WHILE_DECODING * block_bytes):
+            cursor, last = engine.cache.get_nowait(key, not_before=0), block
+            engine.cache.discard(key)
+            if cursor is None and band in self._parked:
+                # Memory is too short for all the cursors, and starting anew for every block would
+                # take quadratic time. So this one goes as far as there is room for the rows.
+                room = (engine.cache.capacity + engine.spill.capacity) // 2
+                whole_block = 1 + self.estimate_bytes(list(self.part.leaves)) // self.block_count
+                last = min(block + room // whole_block, self.block_count - 1)
+            self._parked.discard(band)
+            if cursor is None or cursor.next_block > block:
+                cursor = _Cursor(self._batches(band, window))
+            while cursor.next_block <= last and current_job().seconds_left() > 0:
+                if cursor.next_block == block:
+                    found = self._advance(cursor, band)
+                else:
+                    self._advance(cursor, band)
+            is_reached = cursor.next_block > block
+            if cursor.next_block < self.block_count:
+                self._parked.add(band)
+                engine.cache.get(key, _constant(cursor), size=lambda _: weight)
+        if not is_reached:
+            current_job().check()
+            return self._stream_to(block, band)
+        return found
+
+    def _window(self, band: Band) -> int:
+        """How much of each column is fetched at once."""
+        if not self.part.store.is_remote:
+            return SMALLEST_WINDOW
+        total = min(self.part.engine.memory // 32, _MOST_WINDOW_BYTES)
+        leaves = len(self._leaves(band))
+        return max(min(total, self.estimate_bytes(band)) // leaves, SMALLEST_WINDOW)
+
+    def _batches(self, band: Band, window: int) -> Iterator[pa.RecordBatch]:
+        return read_batches(
+            self.part,
+            self.number,
+            self._leaves(band),
+            rows=self.block_rows,
+            int96_unit=self._int96_unit,
+            largest_page=self._largest_page,
+            window=window,
+        )
+
+    def _advance(self, cursor: _Cursor, band: Band) -> dict[str, pa.Array]:
+        batch, block = next(cursor.batches, None), cursor.next_block
+        rows = pa.Table.from_batches([batch]) if batch is not None else pa.table({})
+        columns = self._plain_columns(rows, self.rows_in(block))
+        self._keep(self._key(block, band), [columns[name] for name in band])
+        cursor.next_block += 1
+        current_job().note_progress()
+        return columns
+
+    def _plain_columns(self, rows: pa.Table, expected: int) -> dict[str, pa.Array]:
         if rows.num_rows != expected:
             cause = f"row group {self.number} lacks rows"
             raise CorruptDataError(f"{self.part.location} is corrupt: {cause}")
@@ -181,39 +218,26 @@ class RowGroup:
         for name, column in zip(rows.column_names, rows.columns, strict=True):
             kind = self._type_of(name)
             chunks = [plain_values(chunk, kind) for chunk in column.chunks]
-            columns[name] = values = whole(pa.chunked_array(chunks, kind))
-            self._store(self._key(block, name), values, spills)
+            columns[name] = whole(pa.chunked_array(chunks, kind))
         return columns
 
-    def _store(self, key: object, values: pa.Array, spills: bool) -> None:
-        cache = self.part.engine.cache
-        if spills:  # only NumPy arrays can go to disk
-            packed = pa.record_batch([values], [""]).serialize()
-            cache.get(key, lambda: np.frombuffer(packed, np.uint8), keep=Keep.OR_SPILL)
-        else:
-            cache.get(key, lambda: values, size=lambda _: values.get_total_buffer_size())
+    def _keep(self, key: object, columns: list[pa.Array]) -> None:
+        """Packed, as only NumPy arrays can go to disk."""
 
-    def _cached(self, block: int, names: Sequence[str]) -> dict[str, pa.Array]:
-        found = {}
-        for name in names:
-            if (values := self._load(None, name)) is not None:
-                found[name] = self._cut(values, block)
-            elif self.block_count > 1 and (values := self._load(block, name)) is not None:
-                found[name] = values
-        return found
+        def pack() -> np.ndarray:
+            batch = pa.record_batch(columns, [""] * len(columns))
+            return np.frombuffer(batch.serialize(), np.uint8)
 
-    def _load(self, block: int | None, name: str) -> pa.Array | None:
-        def absent() -> Any:
-            raise _NotCachedError
+        self.part.engine.cache.get(key, pack, keep=Keep.OR_SPILL)
 
-        try:
-            value = self.part.engine.cache.get(self._key(block, name), absent)
-        except _NotCachedError:
-            return None
+    def _load(self, key: object, band: Band) -> dict[str, pa.Array]:
+        """Empty if it is not cached."""
+        value = find_cached(self.part.engine.cache, key)
         if not isinstance(value, np.ndarray):
-            return value
-        schema = pa.schema([("", self._type_of(name))])
-        return pa.ipc.read_record_batch(pa.py_buffer(value), schema).column(0)
+            return {} if value is None else {band[0]: value}
+        schema = pa.schema([("", self._type_of(name)) for name in band])
+        batch = pa.ipc.read_record_batch(pa.py_buffer(value), schema)
+        return dict(zip(band, batch.columns, strict=True))
 
     def _type_of(self, name: str) -> pa.DataType:
         if self._int96_unit == "ns" and name in self.part.int96_names:
@@ -226,5 +250,13 @@ class RowGroup:
     def _leaves(self, names: Sequence[str]) -> list[int]:
         return [leaf for name in names for leaf in self.part.leaves[name]]
 
-    def _key(self, block: int | None, name: str) -> tuple[object, ...]:
-        return self.part.key, self.number, self._int96_unit, block, name
+    def _key(self, block: int | str | None, columns: str | Band) -> tuple[object, ...]:
+        return self.part.key, self.number, self._int96_unit, block, columns
+
+
+def _constant(value: Any) -> Any:
+    return lambda: value
+
+
+def _buffer_bytes(values: pa.Array) -> int:
+    return values.get_total_buffer_size()

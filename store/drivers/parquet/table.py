@@ -95,7 +95,8 @@ class StoredTable(Table):
         starts = self.starts()
         for block in range(starts.searchsorted(start, "right") - 1, starts.searchsorted(stop)):
             rows = min(stop, starts[block + 1]) - max(start, starts[block])
-            self.groups[self.group_of(block)].release(int(rows), name)
+            number, within = self._blocks[block]
+            self.groups[number].release(within, int(rows), name)
 
     def bounds(self, block: int, name: str) -> Bounds:
         group = self.groups[self._blocks[block][0]]

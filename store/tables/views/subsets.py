@@ -43,6 +43,9 @@ class View(Table):
     def estimate_bytes(self, names: Sequence[str]) -> int:
         return self.base.estimate_bytes(names)
 
+    def estimate_decoded_bytes(self, names: Sequence[str]) -> int:
+        return self.base.estimate_decoded_bytes(names)
+
     @property
     def stored(self) -> Table:
         return self.base.stored
@@ -124,6 +127,17 @@ class _Run(View):
 
     def bounds(self, block: int, name: str) -> Bounds:
         return self.base.bounds(self._blocks[block], name)
+
+    def estimate_decoded_bytes(self, names: Sequence[str]) -> int:
+        everything, base = self.base.estimate_decoded_bytes(names), self.base
+        if not (base.is_counted or self.is_counted):  # all rows must be counted first
+            return everything
+        if not (blocks := self._blocks):
+            return 0
+        first = blocks.start if base.is_counted else 0
+        while first and base.group_of(first - 1) == base.group_of(blocks.start):
+            first -= 1
+        return everything * (blocks.stop - first) // base.block_count
 
     def _within(self, block: int) -> range:
         number, rows = self._blocks[block], self._rows

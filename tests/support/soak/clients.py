@@ -40,7 +40,7 @@ _VIEWS = {
 _PRIVATE_VIEWS = {"flip_x/data.raw": np.s_[:, :, ::-1]}
 _TABLE_FORMATS = ("arrow", "csv")
 # EFAULT is a system call's word for what would be SIGBUS in a program's own code.
-_HONEST_ERRORS = (errno.EIO, errno.EAGAIN, errno.EFAULT)
+_HONEST_ERRORS = (errno.EIO, errno.EFAULT)
 
 
 class Client:
