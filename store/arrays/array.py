@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,6 +26,8 @@ class Origin:
     modified_ns: int
     is_computed: bool = False
     """Somebody's function makes the values, at a cost that we cannot know."""
+    nesting: int = field(default=0, kw_only=True)
+    """How many views, one above another, hold pieces of their bases during a read."""
     generations: frozenset[Generation] = frozenset()
     """Of the stored arrays, whose chunks other programs can change beneath us."""
 

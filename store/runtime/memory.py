@@ -18,7 +18,7 @@ _RECYCLED_FROM_BYTES = 32 << 20
 
 class Allowance:
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._reserved = 0
         self._holders: list[Job] = []
         self._changed = threading.Condition()
@@ -28,7 +28,7 @@ class Allowance:
         """Wait for room. A request over the capacity gets in alone, so nesting could deadlock."""
 
         def has_room() -> bool:
-            return not self._reserved or self._reserved + nbytes <= self._capacity
+            return not self._reserved or self._reserved + nbytes <= self.capacity
 
         job = current_job()
         with self._changed:

@@ -38,6 +38,7 @@ class Mosaic(Array):
             max(each.modified_ns for each in origins),
             any(each.is_computed for each in origins),
             frozenset().union(*(each.generations for each in origins)),
+            nesting=max(each.nesting for each in origins),
         )
         placed = [(layer.key, list(corner)) for layer, corner in zip(layers, corners, strict=True)]
         key = derive_key("mosaic", placed, None if fill is None else repr(fill.tolist()))

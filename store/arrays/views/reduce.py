@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from fsmount.store.arrays import Array, Cost, Description, Indices, Selection, cf, shape_of
 from fsmount.store.arrays.chunked import ChunkIndex, MadeArray
 from fsmount.store.arrays.selection import as_array, simplify, split_axis
-from fsmount.store.arrays.views import index, reducers
+from fsmount.store.arrays.views import index, pieces, reducers
 from fsmount.store.arrays.views.values import require_numbers
 from fsmount.store.errors import ViewError
 from fsmount.store.location import derive_key
@@ -42,11 +42,11 @@ class ReducedView(Array):
         require_numbers(base, "biufc" if method in ("mean", "sum") else "biuf")
         missing = base.description.missing_value
         key = derive_key(base.key, method, list(factors), description.dtype.str, repr(missing))
-        super().__init__(description, base.origin, key)
+        super().__init__(description, pieces.origin_above(base), key)
         self.base = base
         self._factors = [max(1, factor) for factor in map(min, factors, base.shape)]
         block = math.prod(self._factors)
-        self._reducer = _REDUCERS[method](base.dtype, self.dtype, missing, block)
+        self._reducer = _REDUCERS[method](base.dtype, self.dtype, missing, self._factors)
         limit = reducers.MOST_SUMMED if self._reducer.merges else reducers.MOST_SORTED
         if block > limit:
             raise ViewError(f"{method} takes blocks of at most {limit} values, not {block}")
@@ -60,11 +60,24 @@ class ReducedView(Array):
         result = np.empty(shape_of(selection), self.dtype)
         lengths = self._piece_lengths(selection)
         groups = [self._groups(axis, part, lengths[axis]) for axis, part in enumerate(selection)]
-        for place in itertools.product(*groups):
-            blocks = tuple(part[at] for part, at in zip(selection, place, strict=True))
-            pieces = [self._pieces(axis, part, lengths[axis]) for axis, part in enumerate(blocks)]
-            partials = map(self._start, itertools.product(*pieces))
-            result[place] = self._reducer.finish(functools.reduce(self._reducer.merge, partials))
+        places = list(itertools.product(*groups))
+        weight = self._reducer.memory_for(lengths)
+        width = pieces.side_by_side(self.base, weight)
+
+        def reduce_group(place: pieces.Place) -> None:
+            blocks = pieces.select(selection, place)
+            per_axis = [self._pieces(axis, part, lengths[axis]) for axis, part in enumerate(blocks)]
+            count, parts = math.prod(map(len, per_axis)), itertools.product(*per_axis)
+            # With few groups, as in a projection of planes, the cores share a group's pieces.
+            together = min(count, max(1, width // len(places)))
+            with pieces.reserve(self.base, together * weight):
+                if count == 1:
+                    result[place] = self._reducer.whole(self._source.read(next(parts)))
+                else:
+                    result[place] = self._reducer.finish(self._merged(parts, together))
+            current_job().note_progress()
+
+        pieces.for_each(self.base, reduce_group, places, width)
         return result
 
     def cost(self, selection: Selection) -> Cost:
@@ -75,10 +88,35 @@ class ReducedView(Array):
         ]
         return self.base.cost(tuple(below))
 
-    def _start(self, piece: Selection) -> reducers.Partial:
-        partial = self._reducer.start(self.base.read(piece), self._factors)
-        current_job().note_progress()
-        return partial
+    @functools.cached_property
+    def _source(self) -> Array:
+        """The base, through spill if pieces come back to more chunks than the cache can hold."""
+        cell = tuple(range(min(axis.chunk, axis.size)) for axis in self.description.axes)
+        cost, lengths = self.cost(cell), self._piece_lengths(cell)
+        spans = map(operator.mul, shape_of(cell), self._factors)
+        axes = zip(lengths, spans, self.base.description.axes, strict=True)
+        cuts_chunks = any(length < min(span, axis.chunk, axis.size) for length, span, axis in axes)
+        outgrows = (
+            cost.chunks > 1 and 2 * cost.chunks * cost.chunk_bytes > self.engine.cache.capacity
+        )
+        spills_anyway = self.origin.is_remote or self.origin.is_computed
+        return Memoized(self.base) if cuts_chunks and outgrows and not spills_anyway else self.base
+
+    def _merged(self, parts: Iterator[Selection], together: int) -> reducers.Partial:
+        """In their order, whichever is ready first, since the order changes a sum of floats."""
+        partials: dict[int, reducers.Partial] = {}
+
+        def start(numbered: tuple[int, Selection]) -> None:
+            partials[numbered[0]] = self._reducer.start(self._source.read(numbered[1]))
+            current_job().note_progress()
+
+        total: reducers.Partial = []
+        while wave := list(enumerate(itertools.islice(parts, together))):
+            pieces.for_each(self.base, start, wave, together)
+            for number, _ in wave:
+                partial = partials.pop(number)
+                total = self._reducer.merge(total, partial) if total else partial
+        return total
 
     def _piece_lengths(self, selection: Selection) -> list[int]:
         """How many base positions of each axis to read at once. Whole chunks where possible."""
@@ -134,11 +172,6 @@ class Memoized(MadeArray):
 
     def cost(self, selection: Selection) -> Cost:
         return self.base.cost(selection)
-
-    @property
-    def parallel_loads(self) -> int:
-        """Each load is parallel within, and holds a piece of the base several times over."""
-        return max(1, self.engine.working_memory // (16 * _PIECE_ELEMENTS))
 
 
 def downsample(array: Array, factors: Sequence[int], method: str | None = None) -> Array:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fsmount.store.arrays import cf
+from fsmount.store.codecs import native
 from fsmount.store.errors import InexactValueError
 
 Partial = list[np.ndarray]
@@ -31,21 +32,27 @@ class Reducer(abc.ABC):
     depends_on_order = False
     combine: np.ufunc = np.add
 
-    def __init__(self, dtype: np.dtype, result_dtype: np.dtype, missing: Any, block: int) -> None:
+    def __init__(
+        self, dtype: np.dtype, result_dtype: np.dtype, missing: Any, factors: Sequence[int]
+    ) -> None:
         self.dtype = dtype
         self.result_dtype = result_dtype
-        self.block = block
+        self.factors = tuple(factors)
+        self.block = math.prod(factors)
         self._missing = missing
 
-    def start(self, values: np.ndarray, factors: Sequence[int]) -> Partial:
-        absent = cf.is_missing(values, self._missing)
-        if absent is None:
-            counts = _block_sizes(values.shape, factors)
-        else:
-            counts = _fold(np.add, ~absent, factors, np.dtype(np.int64))
-            values = np.where(absent, self.neutral(), values)
-        with np.errstate(over="ignore", invalid="ignore"):
-            return [counts, *self.reduce(values, factors, counts)]
+    @abc.abstractmethod
+    def start(self, values: np.ndarray) -> Partial: ...
+
+    def whole(self, values: np.ndarray) -> np.ndarray:
+        """The results for blocks that are all there."""
+        return self.finish(self.start(values))
+
+    def memory_for(self, shape: Sequence[int]) -> int:
+        """Roughly, of a piece: its values, a copy, masks, and some numbers for each block."""
+        blocks = math.prod(_shape_of_blocks(shape, self.factors))
+        per_block = 4 * max(self.result_dtype.itemsize, 4)
+        return math.prod(shape) * (2 * self.dtype.itemsize + 2) + blocks * per_block
 
     def merge(self, first: Partial, second: Partial) -> Partial:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -60,25 +67,40 @@ class Reducer(abc.ABC):
             result[np.broadcast_to(counts == 0, result.shape)] = missing
         return result
 
+    def conclude(self, counts: np.ndarray, *state: np.ndarray) -> np.ndarray:
+        return state[0]
+
+
+class _Folding(Reducer):
+    """Combines a block's values along one axis after another."""
+
+    def start(self, values: np.ndarray) -> Partial:
+        absent = cf.is_missing(values, self._missing)
+        if absent is None:
+            counts = _block_sizes(values.shape, self.factors)
+        else:
+            narrow = np.min_scalar_type(self.block)
+            counts = _fold(np.add, ~absent, self.factors, narrow).astype(np.int64)
+            values = np.where(absent, self.neutral(), values)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return [counts, *self.fold(values)]
+
     def neutral(self) -> Any:
         """What stands in for a missing value without changing the result."""
         return self.dtype.type(0)
 
     @abc.abstractmethod
-    def reduce(self, values: np.ndarray, factors: Sequence[int], counts: np.ndarray) -> Partial: ...
-
-    def conclude(self, counts: np.ndarray, *state: np.ndarray) -> np.ndarray:
-        return state[0]
+    def fold(self, values: np.ndarray) -> Partial: ...
 
 
-class Max(Reducer):
+class Max(_Folding):
     combine: np.ufunc = np.maximum
 
     def neutral(self) -> Any:
         return _extremes(self.dtype)[0]
 
-    def reduce(self, values: np.ndarray, factors: Sequence[int], counts: np.ndarray) -> Partial:
-        return [_fold(self.combine, values, factors, self.dtype)]
+    def fold(self, values: np.ndarray) -> Partial:
+        return [_fold(self.combine, values, self.factors, self.dtype)]
 
 
 class Min(Max):
@@ -88,13 +110,16 @@ class Min(Max):
         return _extremes(self.dtype)[1]
 
 
-class Sum(Reducer):
-    def __init__(self, dtype: np.dtype, result_dtype: np.dtype, missing: Any, block: int) -> None:
-        super().__init__(dtype, result_dtype, missing, block)
+class Sum(_Folding):
+    def __init__(
+        self, dtype: np.dtype, result_dtype: np.dtype, missing: Any, factors: Sequence[int]
+    ) -> None:
+        super().__init__(dtype, result_dtype, missing, factors)
         self.depends_on_order = result_dtype.kind in "fc"
 
-    def reduce(self, values: np.ndarray, factors: Sequence[int], counts: np.ndarray) -> Partial:
+    def fold(self, values: np.ndarray) -> Partial:
         """64-bit integers are summed as high and low halves, so that nothing wraps."""
+        factors = self.factors
         if self.result_dtype.kind in "fc":
             wide = np.dtype(np.complex128 if self.dtype.kind == "c" else np.float64)
             return [_fold(np.add, values, factors, wide)]
@@ -116,6 +141,16 @@ class Sum(Reducer):
 
 
 class Mean(Sum):
+    def whole(self, values: np.ndarray) -> np.ndarray:
+        # The kernel adds floats from first to last, as `_fold` does only for small factors.
+        is_same = not self.depends_on_order or max(self.factors) <= MOST_FOLDED_IN_ORDER
+        is_same &= self.dtype == self.result_dtype and self.dtype.char in "BbHhIifd"
+        if is_same and cf.is_missing(values, self._missing) is None:
+            means = np.empty(_shape_of_blocks(values.shape, self.factors), self.dtype)
+            if native.bin_means(np.require(values, self.dtype, ["C", "A"]), self.factors, means):
+                return means
+        return super().whole(values)
+
     def conclude(self, counts: np.ndarray, *state: np.ndarray) -> np.ndarray:
         mean: np.ndarray
         if state[0].dtype.kind in "fc":
@@ -137,32 +172,37 @@ class Mean(Sum):
 class Median(Reducer):
     merges = False
 
-    def neutral(self) -> Any:
-        return _extremes(self.dtype)[1]  # sorts last, past the count
-
-    def reduce(self, values: np.ndarray, factors: Sequence[int], counts: np.ndarray) -> Partial:
-        shape = [-(-size // factor) for size, factor in zip(values.shape, factors, strict=True)]
-        result, counts = np.empty(shape, self.dtype), np.broadcast_to(counts, shape)
-        for parts in itertools.product(*map(_even_stretches, values.shape, factors)):
+    def start(self, values: np.ndarray) -> Partial:
+        shape = _shape_of_blocks(values.shape, self.factors)
+        result, counts = np.empty(shape, self.dtype), np.empty(shape, np.int64)
+        for parts in itertools.product(*map(_even_stretches, values.shape, self.factors)):
             source, place, extents = zip(*parts, strict=True)
-            rows = np.sort(_as_rows(values[source], extents), axis=1)
-            picked = self.pick(rows, counts[place].reshape(-1, 1))
-            result[place] = np.take_along_axis(rows, picked, axis=1).reshape(result[place].shape)
-        return [result]
+            rows = _as_rows(values[source], extents)
+            valid = np.full(len(rows), rows.shape[1], np.int64)
+            if (absent := cf.is_missing(rows, self._missing)) is not None:
+                np.copyto(rows, _extremes(self.dtype)[1], where=absent)  # sorts past the count
+                valid -= absent.sum(axis=1)
+            rows.sort(axis=1)
+            counts[place] = valid.reshape(counts[place].shape)
+            result[place] = self.pick(rows, valid).reshape(result[place].shape)
+        return [counts, result]
 
     def pick(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The lower middle, never an average."""
-        return np.maximum(counts - 1, 0) // 2
+        return rows[np.arange(len(rows)), np.maximum(counts - 1, 0) // 2]
 
 
 class Mode(Median):
     def pick(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """The end of the first longest run, so a tie goes to the smallest value."""
-        positions = np.arange(rows.shape[1], dtype=np.int32)
-        run_starts = np.zeros(rows.shape, np.int32)
-        run_starts[:, 1:] = (rows[:, 1:] != rows[:, :-1]) * positions[1:]
-        lengths = positions - np.maximum.accumulate(run_starts, axis=1)
-        return (lengths * (positions < counts)).argmax(axis=1, keepdims=True)
+        """A tie goes to the smallest value."""
+        working = np.dtype({"?": "B", "e": "f"}.get(rows.dtype.char, rows.dtype.char))
+        modes = np.empty(len(rows), working)
+        native.find_modes(rows.astype(working, copy=False), counts, modes)
+        return modes
+
+
+def _shape_of_blocks(shape: Sequence[int], factors: Sequence[int]) -> list[int]:
+    return [-(-size // factor) for size, factor in zip(shape, factors, strict=True)]
 
 
 def _fold(
@@ -221,7 +261,7 @@ def _even_stretches(size: int, factor: int) -> list[tuple[slice, slice, int]]:
 
 
 def _as_rows(values: np.ndarray, extents: Sequence[int]) -> np.ndarray:
-    """One row for each block."""
+    """A copy, with one row for each block."""
     split = [
         (length, is_within)
         for size, extent in zip(values.shape, extents, strict=True)
@@ -229,7 +269,7 @@ def _as_rows(values: np.ndarray, extents: Sequence[int]) -> np.ndarray:
     ]
     order = sorted(range(len(split)), key=lambda axis: split[axis][1])
     blocks = values.reshape([length for length, _ in split]).transpose(order)
-    return blocks.reshape(-1, math.prod(extents))
+    return blocks.copy().reshape(-1, math.prod(extents))
 
 
 def _extremes(dtype: np.dtype) -> tuple[Any, Any]:

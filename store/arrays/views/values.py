@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Cost, Description, Patch, Selection, cf
+from fsmount.store.arrays import Array, Cost, Description, Patch, Selection, cf, shape_of
 from fsmount.store.arrays.array import Staging, first_element, is_uniform
 from fsmount.store.arrays.casts import NUMBER_KINDS, exact_cast, holds, saturating_cast
+from fsmount.store.arrays.views import pieces
 from fsmount.store.errors import InexactValueError, ViewError
 from fsmount.store.location import derive_key
+from fsmount.store.runtime.engine import MIB
+from fsmount.store.runtime.workers import CORES
 
 Conversion = Callable[[np.ndarray], np.ndarray]
 
@@ -20,7 +23,14 @@ UINT8 = np.dtype(np.uint8)
 FLOAT64 = np.dtype(np.float64)
 
 
+_PIECE_BYTES = 8 * MIB
+_RUN_ELEMENTS = 1 << 17  # so that a conversion's temporaries stay in the CPU's caches
+_TEMPORARY_BYTES = 24  # for each element of a run
+
+
 class ValueView(Array):
+    """Reads its base in pieces and converts them in runs, so only the result can be large."""
+
     def __init__(
         self,
         base: Array,
@@ -29,16 +39,44 @@ class ValueView(Array):
         convert: Conversion,
         invert: Conversion | None = None,
     ) -> None:
-        super().__init__(description, base.origin, derive_key(base.key, name))
+        super().__init__(description, pieces.origin_above(base), derive_key(base.key, name))
         self.base = base
         self._convert = convert
         self._invert = invert
 
     def read(self, selection: Selection) -> np.ndarray:
-        values = self.base.read(selection)
-        if is_uniform(values):
-            return np.broadcast_to(self._convert(first_element(values).reshape(1)), values.shape)
-        return np.asarray(self._convert(values))
+        base, itemsize = self.base, max(self.base.dtype.itemsize, 1)
+        result = self.engine.buffers.empty(shape_of(selection), self.dtype)
+        most = max(1, min(_PIECE_BYTES, self.engine.memory // 32) // itemsize)
+        places = pieces.along_chunks(base, selection, most)
+        blanks: list[tuple[np.ndarray, np.ndarray]] = []
+
+        def weight(elements: int) -> int:
+            return elements * itemsize + min(elements, _RUN_ELEMENTS) * _TEMPORARY_BYTES
+
+        def convert(place: pieces.Place) -> None:
+            target = result[*place, ...]
+            with pieces.reserve(base, weight(target.size)):
+                values = base.read(pieces.select(selection, place))
+                if is_uniform(values):
+                    blanks.append((target, self._convert(first_element(values).reshape(1))))
+                else:
+                    self._convert_into(target, values, is_alone=len(places) == 1)
+                del values  # before its room is given back
+
+        pieces.for_each(base, convert, places, pieces.side_by_side(base, weight(most)))
+        if len(blanks) == len(places) and len({value.tobytes() for _, value in blanks}) == 1:
+            return np.broadcast_to(blanks[0][1], result.shape)
+        for target, value in blanks:
+            target[...] = value
+        return result
+
+    def _convert_into(self, target: np.ndarray, values: np.ndarray, *, is_alone: bool) -> None:
+        def convert(run: pieces.Place) -> None:
+            target[*run, ...] = self._convert(values[*run, ...])
+
+        runs, width = pieces.in_c_order(values.shape, _RUN_ELEMENTS), CORES if is_alone else 1
+        self.engine.workers.run_all(convert, runs, waits=False, width=width, is_progress=False)
 
     def cost(self, selection: Selection) -> Cost:
         return self.base.cost(selection)
@@ -54,6 +92,12 @@ class ValueView(Array):
 
 class _ExactView(ValueView):
     """The base's own numbers, in another type."""
+
+    def _convert_into(self, target: np.ndarray, values: np.ndarray, *, is_alone: bool) -> None:
+        if holds(self.dtype, values.dtype):
+            np.copyto(target, values, "unsafe")  # one pass, with no temporary and no GIL
+        else:
+            super()._convert_into(target, values, is_alone=is_alone)
 
 
 def cast(array: Array, dtype: np.dtype) -> Array:
@@ -110,8 +154,11 @@ def window(array: Array, low: float, high: float) -> Array:
     def convert(values: np.ndarray) -> np.ndarray:
         # Multiplying first keeps exact halves exact.
         with np.errstate(over="ignore", invalid="ignore"):
-            scaled = (values.astype(working) - start) * 255 / width
-        return saturating_cast(np.asarray(scaled), UINT8)
+            scaled = values.astype(working)
+            scaled -= start
+            scaled *= 255
+            scaled /= width
+        return saturating_cast(scaled, UINT8)
 
     description = cf.without(array.description, cf.ABOUT_VALUES, dtype=UINT8, is_label=False)
     return ValueView(array, description, ("window", low, high), convert)
@@ -139,8 +186,12 @@ def unpack(array: Array) -> Array:
 
     def convert(values: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
-            unpacked = values.astype(FLOAT64) * scale + offset
-        return np.where(np.isin(values, missing), np.nan, unpacked) if missing else unpacked
+            unpacked = values.astype(FLOAT64)
+            unpacked *= scale
+            unpacked += offset
+        if missing:
+            np.copyto(unpacked, np.nan, where=np.isin(values, missing))
+        return unpacked
 
     untrue = cf.PACKING + cf.MISSING + cf.RANGES
     description = cf.without(array.description, untrue, dtype=FLOAT64)

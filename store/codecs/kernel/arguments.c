@@ -13,11 +13,11 @@ bool bad_type(const char *message)
     return false;
 }
 
-/* The formats are those of the struct module. NumPy gives a bare letter only for aligned numbers
- * in this machine's byte order. */
+/* The formats are those of the struct module. */
 static bool parse_format(const Py_buffer *view, Number *number)
 {
-    char letter = view->format[0] && !view->format[1] ? view->format[0] : ' ';
+    const char *format = view->format + strspn(view->format, "<=");
+    char letter = format[0] && !format[1] ? format[0] : ' ';
     int doublings = view->itemsize ? __builtin_ctzl(view->itemsize) : 0;
     if (strchr("BHILQ", letter))
         *number = U8 + doublings;
