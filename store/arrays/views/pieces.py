@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fsmount.store.arrays import Array, Indices, Selection, shape_of
 from fsmount.store.arrays.array import Origin
@@ -13,8 +13,8 @@ from fsmount.store.arrays.selection import split_axis
 from fsmount.store.runtime.workers import CORES
 
 T = TypeVar("T")
-Place = tuple[slice, ...]
-"""A part of a selection, and of its result."""
+Place = tuple[Any, ...]
+"""Slices that give a part of a selection, and of its result."""
 
 _MOST_REMOTE_PIECES = 16
 # Even all of the kernel's requests together hold little in pieces this small.
