@@ -133,6 +133,8 @@ def measure(table: str) -> None:
     for name in (name for name in rates if name == best or name not in peers):
         harness.report(f"{table}, rows/s from {name}", rates[name])
     harness.verdict(f"{table}, `rows()` x that peer", rates["`rows()`"] / rates[best], at_least=2)
+    if cells := rates.get("`cells/`, one reader"):
+        harness.verdict(f"{table}, `cells/` x that peer", cells / rates[best], at_least=0.3)
 
 
 def main() -> None:

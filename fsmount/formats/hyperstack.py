@@ -1,5 +1,6 @@
 """An array's axes in the five roles that imaging formats have: T, Z, C, Y and X."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,14 +55,17 @@ class Hyperstack:
 def as_hyperstack(array: Array) -> Hyperstack:
     axes = array.description.axes
     require_elements(array)
-    by_role = {role: [i for i, axis in enumerate(axes) if axis.role is role] for role in Role}
+    by_role: defaultdict[Role, list[int]] = defaultdict(list)
+    for i, axis in enumerate(axes):
+        by_role[axis.role].append(i)
     if not by_role[Role.SPACE]:
         raise NotOfferedError("it has no space axis to draw")
     positions = dict(zip("XYZ", reversed(by_role[Role.SPACE]), strict=False))
     for letters, role in (("T", Role.TIME), ("C", Role.CHANNEL), ("ZT", Role.ROW)):
-        free = [letter for letter in letters if letter not in positions]
-        longest_first = sorted(by_role[role], key=lambda axis: axes[axis].size == 1)
-        positions.update(zip(free, longest_first, strict=False))
+        if role in by_role:
+            free = [letter for letter in letters if letter not in positions]
+            longest_first = sorted(by_role[role], key=lambda axis: axes[axis].size == 1)
+            positions.update(zip(free, longest_first, strict=False))
     extra = [axis for i, axis in enumerate(axes) if i not in positions.values() and axis.size > 1]
     if extra:
         raise NotOfferedError(

@@ -1,5 +1,6 @@
 """Checks that formats share. Each refusal names a view that removes its cause."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,12 +16,12 @@ _LARGEST_FILE = 2**63 - 1
 
 def file_dtype(array: Array, held: Iterable[str], format_name: str) -> np.dtype:
     """The array's own dtype if it is among `held`, else the first that has all of its values."""
-    dtype, choices = array.dtype, [np.dtype(name) for name in held]
+    dtype, choices = array.dtype, _dtypes(*held)
+    if dtype in choices:
+        return dtype
     reason = f"{format_name} cannot hold {dtype} values exactly"
     if dtype.kind not in NUMBER_KINDS:
         raise NotOfferedError(reason)
-    if dtype in choices:
-        return dtype
     for choice in choices:
         if holds(choice, dtype):
             return choice
@@ -30,6 +31,11 @@ def file_dtype(array: Array, held: Iterable[str], format_name: str) -> np.dtype:
     kind = "c" if dtype.kind == "c" and any(choice.kind == "c" for choice in choices) else "f"
     nearest = max((choice for choice in choices if choice.kind == kind), key=lambda c: c.itemsize)
     raise NotOfferedError(reason, f"as_{nearest.name}")
+
+
+@functools.cache
+def _dtypes(*names: str) -> list[np.dtype]:
+    return [np.dtype(name) for name in names]
 
 
 def require_elements(array: Array) -> None:

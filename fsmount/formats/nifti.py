@@ -59,8 +59,7 @@ _FIELDS = {
 
 
 def layout(array: Array) -> Layout:
-    dtype = limits.file_dtype(array, _DATATYPES, "NIfTI")
-    stack = as_hyperstack(array)
+    dtype, stack = stack_that_fits(array)
     sizes = [stack.size(role) for role in "XYZTC"]
     rank = max(len(stack.axes("XYZ")), *(at + 1 if n > 1 else 0 for at, n in enumerate(sizes)))
     if max(sizes) <= _LONGEST_IN_VERSION_1:
@@ -85,6 +84,10 @@ def layout(array: Array) -> Layout:
         data = np.asarray(value, kind).tobytes()
         header[offset : offset + len(data)] = data
     return Layout(Literal(bytes(header)), Pixels(exact(stack.ordered("CTZYXS"), dtype)))
+
+
+def stack_that_fits(array: Array) -> tuple[np.dtype, Hyperstack]:
+    return limits.file_dtype(array, _DATATYPES, "NIfTI"), as_hyperstack(array)
 
 
 def _geometry(stack: Hyperstack) -> dict[str, Any]:

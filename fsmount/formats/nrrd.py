@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from fsmount.formats import attributes, limits
 from fsmount.formats.calibration import spacing
 from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels, round_up
@@ -16,13 +18,17 @@ _MOST_AXES = 16
 _ALIGNMENT = 64
 
 
-def layout(array: Array) -> Layout:
+def dtype_that_fits(array: Array) -> np.dtype:
     dtype = limits.file_dtype(array, _TYPES, "NRRD")
     limits.require_elements(array)
     limits.require_rank(array, _MOST_AXES, "NRRD")
     if not array.shape:
         raise NotOfferedError("NRRD needs at least one axis")
-    axes = array.description.axes[::-1]
+    return dtype
+
+
+def layout(array: Array) -> Layout:
+    dtype, axes = dtype_that_fits(array), array.description.axes[::-1]
     fields = {
         "type": _TYPES[dtype.name],
         "dimension": str(len(axes)),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fsmount.formats import mrc, nifti, npy, nrrd
 from fsmount.formats.layout import Layout
 from fsmount.formats.netcdf import file as netcdf
+from fsmount.formats.netcdf import model as netcdf_model
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
 from fsmount.formats.tiff import imagej, ome_tiff
@@ -28,6 +29,8 @@ class Format:
     """Without it, a saved file must have the very header that `layout` gives."""
     render: "Callable[[Table], Renderer] | None" = None
     is_listed: bool = True
+    check: Callable[[Array], object] | None = None
+    """Refuses the same arrays as `layout`. A listing calls it instead, where that saves work."""
 
 
 def _on_first_use(name: str) -> Callable[[Any], Any]:
@@ -40,14 +43,14 @@ _parse_tiff = _on_first_use("tiff.saved:SavedTiff")
 FORMATS = {
     "npy": Format(npy.npy_layout, npy.SavedNpy),
     "raw": Format(npy.raw_layout),
-    "tif": Format(imagej.layout, _parse_tiff),
-    "ome.tif": Format(ome_tiff.layout, _parse_tiff),
+    "tif": Format(imagej.layout, _parse_tiff, check=imagej.stack_that_fits),
+    "ome.tif": Format(ome_tiff.layout, _parse_tiff, check=ome_tiff.stack_that_fits),
     "tiff": Format(parse=_parse_tiff),
     "ome.tiff": Format(parse=_parse_tiff),
-    "nrrd": Format(nrrd.layout),
-    "nii": Format(nifti.layout),
+    "nrrd": Format(nrrd.layout, check=nrrd.dtype_that_fits),
+    "nii": Format(nifti.layout, check=nifti.stack_that_fits),
     "mrc": Format(mrc.layout),
-    "nc": Format(netcdf.layout),
+    "nc": Format(netcdf.layout, check=netcdf_model.check),
     "csv": Format(render=_on_first_use("tables.lines:Csv")),
     "jsonl": Format(render=_on_first_use("tables.lines:JsonLines")),
     "arrow": Format(render=_on_first_use("tables.arrow:ArrowFile")),

@@ -57,6 +57,7 @@ class Daemon:
         """Raises, with nothing mounted, unless something can be served."""
         tuning.recycle_buffers()
         tuning.allow_many_descriptors()
+        tuning.freeze_loaded_objects()
         self.warnings: list[str] = []
         self._plan = plan
         self._point = point

@@ -19,7 +19,7 @@ from fsmount.store.errors import ViewError
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import current_job
 from fsmount.tree.held import Handle, Inode
-from fsmount.tree.nodes import File, Folder, Node
+from fsmount.tree.nodes import File, Folder, ListedFile, Node
 from fsmount.tree.root import Root
 
 
@@ -42,6 +42,8 @@ class Entry:
     name: str
     node: Node
     attributes: Attributes
+    is_known: bool = True
+    """Otherwise a listing gives only its name and kind, and the kernel looks it up if asked."""
 
 
 class Filesystem:
@@ -76,7 +78,10 @@ class Filesystem:
                 yield self.entry(folder, name, node)
 
     def entry(self, parent: Inode, name: str, node: Node) -> Entry:
-        return Entry(name, node, self.attributes(self.inodes.number_for(parent, name, node), node))
+        number = self.inodes.number_for(parent, name, node)
+        if isinstance(node, ListedFile):
+            return Entry(name, node, Attributes(number, stat.S_IFREG, 0, 0, 0, 0), is_known=False)
+        return Entry(name, node, self.attributes(number, node))
 
     def getattr(self, inode: Inode) -> Attributes:
         if isinstance(inode.node, File) and inode.node.size_nowait() is None:

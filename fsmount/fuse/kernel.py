@@ -3,7 +3,6 @@
 import errno
 import functools
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -160,12 +159,11 @@ class Operations:
         def readdir() -> Reply:
             entries, records, room = listing.following(start), [], size
             for position, entry in enumerate(entries, start + 1):
-                name = os.fsencode(entry.name)
-                record = protocol.listed(name, entry.attributes, self._user, position)
+                record = protocol.listed(entry, self._user, position)
                 if (room := room - len(record)) < 0:
                     break
                 records.append(record)
-            self._remember(request, folder, entries[: len(records)])
+            self._remember(request, folder, [e for e in entries[: len(records)] if e.is_known])
             return [b"".join(records)]
 
         self.requests.answer(request, readdir)

@@ -5,7 +5,7 @@ import mmap
 import os
 from struct import Struct
 
-from fsmount.fuse.filesystem import Attributes
+from fsmount.fuse.filesystem import Attributes, Entry
 
 MAJOR, MINOR = 7, 39
 OLDEST_MINOR = 28  # the first with requests of 1 MiB, in Linux 4.20
@@ -86,6 +86,7 @@ _ATTR = Struct("=3Q3q7I4xI4x")
 _ENTRY_OUT = Struct("=Q8x2Q2I")
 _ATTR_OUT = Struct("=QI4x")
 _DIRENT = Struct("=2Q2I")
+_NO_ENTRY = bytes(_ENTRY_OUT.size + _ATTR.size)
 
 
 def agree(init: memoryview, wanted: Feature) -> bytes:
@@ -116,10 +117,12 @@ def entry_out(attributes: Attributes, user: tuple[int, int]) -> bytes:
     return lifetimes + _attr(attributes, user)
 
 
-def listed(name: bytes, attributes: Attributes, user: tuple[int, int], position: int) -> bytes:
+def listed(entry: Entry, user: tuple[int, int], position: int) -> bytes:
     """One entry of a reply to READDIRPLUS. The kernel asks for `position` to get the next."""
+    name, attributes = os.fsencode(entry.name), entry.attributes
+    known = entry_out(attributes, user) if entry.is_known else _NO_ENTRY
     dirent = _DIRENT.pack(attributes.number, position, len(name), attributes.mode >> 12)
-    return entry_out(attributes, user) + dirent + name + bytes(-len(name) % 8)
+    return known + dirent + name + bytes(-len(name) % 8)
 
 
 def _attr(attributes: Attributes, user: tuple[int, int]) -> bytes:

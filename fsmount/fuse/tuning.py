@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -66,6 +67,11 @@ class _NoPandas(MetaPathFinder):
 def keep_pandas_out() -> None:
     """pyarrow imports it wherever it is installed, which delays a table's first read."""
     sys.meta_path.insert(0, _NoPandas())
+
+
+def freeze_loaded_objects() -> None:
+    """Modules last for good, and every full collection would walk them again with the GIL held."""
+    gc.freeze()
 
 
 def allow_many_descriptors() -> None:

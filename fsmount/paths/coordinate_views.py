@@ -15,6 +15,7 @@ from fsmount.store.arrays.selection import simplify
 from fsmount.store.arrays.views import values
 from fsmount.store.conventions import cf_times as times
 from fsmount.store.errors import ViewError
+from fsmount.store.runtime.jobs import current_job
 
 MOST_COORDINATES = 1 << 24
 _MOST_DIGITS = 40
@@ -231,6 +232,7 @@ def _read(variable: Array, name: str) -> np.ndarray:
     if variable.shape[0] > MOST_COORDINATES:
         raise ViewError(f"{name} has more than {MOST_COORDINATES:,} coordinates; crop it first")
     variable.engine.expire(variable.origin.sources, older_than=variable.engine.ttl)
+    current_job().before_waiting()  # even from the cache, a long coordinate takes a while
     return variable.read(everything(variable.shape))
 
 

@@ -21,6 +21,10 @@ from fsmount.store.kv.opening import open_store
 from fsmount.store.kv.values import Stat
 from fsmount.store.location import is_plain_name, join
 from fsmount.store.runtime.engine import Engine
+from fsmount.store.runtime.jobs import current_job
+
+# Listing more takes long enough to hold up other requests, even from the cache.
+_MOST_MEMBERS_AT_ONCE = 500
 
 
 def open_source(source: str, options: Options, engine: Engine) -> Source:
@@ -71,6 +75,8 @@ class GroupPath(DatasetPath):
 
     def members(self) -> dict[str, Blob | None]:
         folders, files = self._contents()
+        if len(folders) + len(files) > _MOST_MEMBERS_AT_ONCE:
+            current_job().before_waiting()
         plain = {name for name in files.keys() - folders if not has_parquet_suffix(name)}
         listed = sorted(folders | files.keys())
         return {name: self._blob(name, files[name]) if name in plain else None for name in listed}

@@ -94,6 +94,9 @@ class Saving:
         self, parent: Inode, stored: Iterable[tuple[str, Node]]
     ) -> Iterator[tuple[str, Node]]:
         ours = {o.name: o for o in self._names.all() if o.folder.number == parent.number}
+        if not ours:
+            yield from stored
+            return
         for name, node in stored:
             override = ours.pop(name, None)
             if override and override.file:

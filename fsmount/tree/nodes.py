@@ -52,6 +52,10 @@ class File(Node, abc.ABC):
         return self.content().size
 
 
+class ListedFile(Node):
+    """A stand-in for a file whose size takes work. Only a listing gives it, never a lookup."""
+
+
 class Folder(Node):
     """By itself, a stand-in for a listed folder that has not been opened yet."""
 

@@ -125,11 +125,22 @@ def test_any_range_of_bytes_agrees_with_the_whole(samples, engine):
             assert bytes(content.read(start, stop, wait=True)) == whole[start:stop], (name, start)
 
 
+@pytest.mark.parametrize("name", [*DTYPES, *SHAPES, *AWKWARD, "empty", "scalar"])
+def test_a_listing_has_just_the_files_that_can_be_looked_up(samples, name):
+    folder = samples.mount / name
+    names = {"info.json", "preview.png", *(f"data.{suffix}" for suffix in formats_with("layout"))}
+    listed = {entry.name for entry in os.scandir(folder) if entry.is_file()}
+    assert listed == {each for each in names if (folder / each).exists()}
+    if "planes" in os.listdir(folder):
+        with os.scandir(folder / "planes") as planes:
+            assert (first := next(planes)).is_dir() or first.stat().st_size
+
+
 def test_a_failing_format_spares_the_others(samples, engine, monkeypatch, caplog):
     monkeypatch.setitem(FORMATS, "nii", Format(lambda array: 1 / 0))
-    entries = dict(folder_of(samples.root / "uint8", engine).entries())
+    entries = dict((folder := folder_of(samples.root / "uint8", engine)).entries())
     assert {"data.nii", "data.npy", "data.nc", "planes"} - set(entries) == {"data.nii"}
-    assert b"division by zero" in entries["info.json"].content().data
+    assert b"division by zero" in folder.child("info.json").content().data
     assert "cannot make data.nii" in caplog.text
 
 

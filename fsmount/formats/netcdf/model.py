@@ -76,6 +76,12 @@ def of_array(array: Array) -> Model:
     return builder.finish({})
 
 
+def check(array: Array) -> None:
+    """Raises as `of_array` would: a coordinate that does not fit is only left out."""
+    limits.require_elements(array)
+    _in_file_type(array, is_data=True)
+
+
 def of_dataset(dataset: Variables) -> Model:
     builder = _Builder([*dataset.axes, *dataset.arrays])
     helpers = set(dataset.coordinates)

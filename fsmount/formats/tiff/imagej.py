@@ -34,7 +34,7 @@ _CLASSIC_LIMIT = 1 << 32
 
 
 def layout(array: Array) -> Layout:
-    stack = _stack_that_fits(array)
+    stack = stack_that_fits(array)
     pixels = Pixels(exact(stack.ordered(ROLE_ORDER), np.dtype(_FILE_DTYPES[array.dtype.name])))
     plane_bytes = pixels.size // stack.planes
     tags = _plane_tags(stack, pixels.dtype, plane_bytes)
@@ -57,7 +57,7 @@ def layout(array: Array) -> Layout:
     return Layout(*metadata.segments, padding(pixel_start - metadata.size), pixels)
 
 
-def _stack_that_fits(array: Array) -> Hyperstack:
+def stack_that_fits(array: Array) -> Hyperstack:
     if array.dtype.kind not in "biufc":
         raise NotOfferedError(f"TIFF cannot hold {array.dtype} values")
     reasons, views, cast = [], [], None
@@ -72,7 +72,7 @@ def _stack_that_fits(array: Array) -> Hyperstack:
         if refusal.view and cast:
             refusal.view += f"/{cast}"
         raise
-    if stack.size("Y") * stack.size("X") * stack.size("S") * itemsize >= _PLANE_LIMIT:
+    if _plane_elements(stack) * itemsize >= _PLANE_LIMIT:
         reasons.append("ImageJ cannot hold a plane of 2 GiB or more")
         views.append(crops(stack.axes("YX"), _SUGGESTED_EDGE))
     if stack.planes >= _PLANE_LIMIT:
@@ -82,6 +82,15 @@ def _stack_that_fits(array: Array) -> Hyperstack:
         view = "/".join(filter(None, [*views, cast]))
         raise NotOfferedError("; ".join(reasons), view, listed=cast)
     return stack
+
+
+def holds_planes_of(stack: Hyperstack) -> bool:
+    dtype = _FILE_DTYPES.get(stack.array.dtype.name)
+    return dtype is not None and _plane_elements(stack) * np.dtype(dtype).itemsize < _PLANE_LIMIT
+
+
+def _plane_elements(stack: Hyperstack) -> int:
+    return stack.size("Y") * stack.size("X") * stack.size("S")
 
 
 def _pixel_start(metadata_end: int, pixels: Pixels) -> int:

@@ -18,7 +18,7 @@ _UINT32_MAX = 2**32 - 1
 def description(stack: Hyperstack) -> bytes:
     """Every line ends in a newline: without one after `images=`, ImageJ walks the whole chain."""
     counts = {"channels": stack.size("C"), "slices": stack.size("Z"), "frames": stack.size("T")}
-    fields: dict[str, object] = {"ImageJ": "1.53t", "images": int(np.prod([*counts.values()]))}
+    fields: dict[str, object] = {"ImageJ": "1.53t", "images": stack.planes}
     fields |= {name: count for name, count in counts.items() if count > 1}
     if sum(count > 1 for count in counts.values()) > 1:
         fields["hyperstack"] = "true"

@@ -28,9 +28,7 @@ _MICRONS_PER_CENTIMETRE = 10_000
 
 
 def layout(array: Array) -> Layout:
-    dtype = limits.file_dtype(array, ome_xml.PIXEL_TYPES, "OME-TIFF")
-    stack = as_hyperstack(array)
-    _check_size(stack, dtype)
+    dtype, stack = stack_that_fits(array)
     levels = [Tiles(level, dtype) for level in pyramid.levels(stack)]
     directories = _Directories(levels, dtype, ome_xml.document(stack, dtype))
 
@@ -54,6 +52,14 @@ def layout(array: Array) -> Layout:
     # the page cache, which makes walking thousands of directories ten times as fast.
     file.bypasses_page_cache = levels[0].per_plane * levels[0].tile_bytes >= _HUGE_PLANE_BYTES
     return file
+
+
+def stack_that_fits(array: Array) -> tuple[np.dtype, Hyperstack]:
+    dtype = limits.file_dtype(array, ome_xml.PIXEL_TYPES, "OME-TIFF")
+    stack = as_hyperstack(array)
+    _check_size(stack, dtype)
+    array.coarser_levels()  # they are part of the file, and may be unreadable
+    return dtype, stack
 
 
 def _check_size(stack: Hyperstack, dtype: np.dtype) -> None:

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fsmount.errors import NoSuchPathError
 from fsmount.formats import limits, preview
 from fsmount.formats.layout import NotOfferedError
-from fsmount.formats.registry import formats_with, is_listed
+from fsmount.formats.registry import FORMATS, formats_with, is_listed
 from fsmount.paths.base import Source
 from fsmount.store.arrays import Array
 from fsmount.store.errors import CancelledError, EngineError
@@ -17,7 +17,7 @@ from fsmount.tree.arrays.advice import view_that_fits
 from fsmount.tree.arrays.facts import fetch_cost, info, summary
 from fsmount.tree.arrays.files import ArrayFile, PreviewFile
 from fsmount.tree.arrays.planes import Planes
-from fsmount.tree.nodes import Contents, File, Folder, Node, json_file
+from fsmount.tree.nodes import Contents, File, Folder, ListedFile, Node, json_file
 from fsmount.tree.numbered import NumberedFolder
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 PREVIEW, PLANES = "preview.png", "planes"
 # Past this, `find` and `ls -lR` would spend minutes in one array.
 MOST_LISTED_PLANES = 1_000_000
+# No format's padding makes a smaller array's file larger than Linux allows.
+_BYTES_THAT_MAY_OVERFLOW = 1 << 50
 
 
 class ArrayContents(Contents):
@@ -37,12 +39,12 @@ class ArrayContents(Contents):
         self.suffixes = self._layouts = formats_with("layout")
 
     def entries(self) -> Iterator[tuple[str, Node]]:
-        offers = self._offers()
-        yield "info.json", self._info(offers)
+        """Names only, as a walk over thousands of arrays wants no more."""
+        yield "info.json", ListedFile()
         listed_views = {}
-        for name, offer in offers.items():
-            if not self._is_listed(name):
-                continue
+        for name, offer in self._offers(
+            filter(self._is_listed, self._names()), self._check
+        ).items():
             if isinstance(offer, NotOfferedError):
                 if offer.listed and name != PLANES:
                     listed_views[offer.listed] = Folder()
@@ -52,7 +54,7 @@ class ArrayContents(Contents):
 
     def find(self, name: str) -> Node | None:
         if name == "info.json":
-            return self._info(self._offers())
+            return self._info(self._offers(self._names(), self._make))
         stem, _, suffix = name.partition(".")
         if name in (PREVIEW, PLANES) or (stem == "data" and suffix in self.suffixes):
             with self._saying_why_not(name):
@@ -73,12 +75,28 @@ class ArrayContents(Contents):
         limits.require_file_size(layout, array)
         return ArrayFile(self.source, array, suffix, layout)
 
-    def _offers(self) -> dict[str, Node | NotOfferedError]:
+    def _check(self, name: str, array: Array) -> Node:
+        """Refuses what `_make` would, with less work."""
+        if name == PLANES or array.description.nbytes >= _BYTES_THAT_MAY_OVERFLOW:
+            return self._make(name, array)
+        if name == PREVIEW:
+            preview.layout(array)
+        else:
+            suffix = name.removeprefix("data.")
+            (FORMATS[suffix].check or self._layouts[suffix])(array)
+        return ListedFile()
+
+    def _names(self) -> list[str]:
+        return [*(f"data.{suffix}" for suffix in self.suffixes), PREVIEW, PLANES]
+
+    def _offers(
+        self, names: Iterable[str], make: Callable[[str, Array], Node]
+    ) -> dict[str, Node | NotOfferedError]:
         """Whatever goes wrong with one format, the others are still listed."""
         offers: dict[str, Node | NotOfferedError] = {}
-        for name in (*(f"data.{suffix}" for suffix in self.suffixes), PREVIEW, PLANES):
+        for name in names:
             try:
-                offers[name] = self._make(name, self.array)
+                offers[name] = make(name, self.array)
             except NotOfferedError as refusal:
                 offers[name] = refusal
             except CancelledError:

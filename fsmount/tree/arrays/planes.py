@@ -15,6 +15,7 @@ from fsmount.store.arrays import Array
 from fsmount.store.arrays.views import index
 from fsmount.store.location import derive_key
 from fsmount.tree.arrays.files import ArrayFile
+from fsmount.tree.nodes import ListedFile
 
 
 class Planes:
@@ -27,16 +28,21 @@ class Planes:
         self._roles = [role for role in "TZC" if self.stack.axis(role)]
         if not self._roles or not self.stack.axis("Y"):
             raise NotOfferedError("the array is no stack of images")
-        self.key = derive_key(array.key, array.description.axes)
         self._has_channel_details = any(axis.channels for axis in self.stack.axes("C"))
-        self._sizes = {0: self.layout(0).size}
+        self._sizes: dict[int, int] = {}
+        if not imagej.holds_planes_of(self.stack):
+            self.layout(0)  # raises, naming a view that would fit
 
-    def listed(self, numbers: range) -> Iterator[tuple[str, "PlaneFile"]]:
+    @functools.cached_property
+    def key(self) -> str:
+        return derive_key(self.stack.array.key, self.stack.array.description.axes)
+
+    def listed(self, numbers: range) -> Iterator[tuple[str, ListedFile]]:
         sizes = {role: self.stack.size(role) for role in self._roles}
         for number in numbers:
             position = self.stack.plane_position(number).items()
             name = "_".join(role.lower() + pad(at, sizes[role]) for role, at in position)
-            yield f"{name}.tif", PlaneFile(self, number)
+            yield f"{name}.tif", ListedFile()
 
     def find(self, name: str) -> tuple[int, "PlaneFile"]:
         pattern = "_".join(f"{role.lower()}([0-9]+)" for role in self._roles)
@@ -81,7 +87,7 @@ class Planes:
 
 
 class PlaneFile(ArrayFile):
-    """Its view and layout wait until they are needed, as a listing makes thousands of these."""
+    """Its view and layout wait until they are needed, as `ls -l` makes thousands of these."""
 
     suffix = "tif"
 
