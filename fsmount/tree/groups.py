@@ -11,6 +11,7 @@ from fsmount.formats.netcdf.file import dataset_layout
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
 from fsmount.store.arrays.variables import Variables
+from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import EngineError
 from fsmount.store.group import Group
@@ -21,7 +22,10 @@ from fsmount.tree.nodes import Contents, File, FixedFile, Node, json_file
 log = logging.getLogger(__name__)
 
 NETCDF = "dataset.nc"
-_SHARE_OF_TIMEOUT = 0.2
+_SHARE_OF_TIMEOUT, _MOST_QUIET_SECONDS = 0.2, 2.0
+
+_overdue: dict[tuple[Catalog, str], Job] = {}
+"""By group, searches for variables that one listing has given up on, so that no other waits."""
 
 
 class GroupContents(Contents):
@@ -56,16 +60,24 @@ class GroupContents(Contents):
 
         if not current_job().may_wait:
             return look()
-        engine = self._path.source.catalog.engine
+        catalog = self._path.source.catalog
+        engine, place = catalog.engine, (catalog, self._path.key)
+        patience = min(engine.timeout * _SHARE_OF_TIMEOUT, _MOST_QUIET_SECONDS)
+        if (earlier := _overdue.get(place)) and earlier.quiet_seconds() >= patience:
+            return None
         found = engine.workers.spawn("finding variables", look, looking := Job(engine.timeout))
 
         def is_over(seconds: float) -> bool:
             current_job().note_progress()
-            is_quiet = looking.quiet_seconds() >= engine.timeout * _SHARE_OF_TIMEOUT
+            is_quiet = looking.quiet_seconds() >= patience
             return is_quiet or bool(concurrent.futures.wait([found], seconds).done)
 
         current_job().wait_on(is_over, lambda: [looking])
-        return found.result() if found.done() else None
+        if found.done():
+            return found.result()
+        _overdue[place] = looking
+        found.add_done_callback(lambda _: _overdue.pop(place, None))
+        return None
 
 
 class VariablesContents(Contents):

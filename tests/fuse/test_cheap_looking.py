@@ -1,4 +1,4 @@
-"""What is known is answered by the thread that listens, and what is not is never waited for there."""
+"""The listening thread answers what is known, and never waits for what is not."""
 
 import os
 import subprocess
