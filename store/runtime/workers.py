@@ -5,6 +5,7 @@ import contextvars
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -125,10 +126,11 @@ class Workers:
             pool, width = self._compute, min(width, CORES)
         else:
             pool = self._background_requests if job.background else self._requests
-        helpers = []
+        # A cancelled helper stays in a busy pool's queue, where it must keep no buffer alive.
+        helpers, drain_if_alive = [], weakref.proxy(drain)
         with contextlib.suppress(RuntimeError):  # Python is exiting, and a last write needs us
             for _ in range(min(width, len(items), WAITING_THREADS) - 1):
-                helpers.append(pool.submit(contextvars.copy_context().run, drain))
+                helpers.append(pool.submit(contextvars.copy_context().run, drain_if_alive))
         drain()
         for helper in helpers:
             if not helper.cancel():

@@ -1,8 +1,10 @@
 """No failure goes missing, and no thread outlasts its workers."""
 
+import gc
 import logging
 import queue
 import threading
+import weakref
 from logging.handlers import QueueHandler
 from unittest.mock import Mock
 
@@ -10,7 +12,7 @@ import pytest
 
 from fsmount.store.errors import StalledError, StoreError
 from fsmount.store.runtime.jobs import Job, current_job
-from fsmount.store.runtime.workers import WAITING_THREADS, log
+from fsmount.store.runtime.workers import CORES, WAITING_THREADS, log
 
 HUNG = 60
 """Seconds after which a wait is given up."""
@@ -163,3 +165,17 @@ def test_finished_items_renew_the_jobs_patience_only_if_they_are_progress(worker
     with pytest.raises(StalledError):
         run(is_progress=False)
     assert clock.now == 9 + 3
+
+
+def test_a_helper_that_never_ran_keeps_nothing_alive(workers):
+    release = threading.Event()
+    for _ in range(CORES):
+        workers.start("busy", lambda: release.wait(HUNG), waits=False)
+    function = Mock()
+    workers.run_all(function, range(5), waits=False)
+    watched = weakref.ref(function)
+    del function
+    gc.collect()
+    is_freed = watched() is None
+    release.set()
+    assert is_freed
