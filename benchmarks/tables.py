@@ -48,7 +48,7 @@ def first_csv() -> float:
 
 
 def main() -> None:
-    harness.verdict("a column as .npy, x pyarrow's read", one_column(), at_least=0.5)
+    harness.verdict("a column as .npy, x pyarrow's read", one_column(), at_least=0.6)
     harness.verdict("a first data.csv, x pyarrow's read and write_csv", first_csv(), at_least=0.4)
 
 

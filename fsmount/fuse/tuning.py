@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import gc
 import os
-import platform
 import resource
 import sys
 from importlib.abc import MetaPathFinder
@@ -13,7 +12,7 @@ from pathlib import Path
 from fsmount.mount_table import MountEntry
 
 TRIMMING_SECONDS = 0.1
-_UNBUDGETED_BYTES = 160 << 20  # Python, the libraries, and some room
+_UNBUDGETED_BYTES = 128 << 20  # Python and the libraries
 _GROWTH_BETWEEN_TRIMS = 16 << 20
 _READ_AHEAD_KIB = 1024
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -21,11 +20,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 def recycle_buffers() -> None:
     """Have glibc reuse freed chunks and tiles: faulting in fresh pages costs more than decoding."""
-    # Arrow's default pool keeps a heap for each of our hundred threads, and its aligned buffers
-    # fragment glibc's. jemalloc does neither, but only Arrow's wheels for x86 have it.
-    pool = "jemalloc" if platform.machine() == "x86_64" else "system"
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", pool)
-    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "narenas:1")  # each would keep what it has freed
+    # Arrow's default pool keeps a heap for each of our hundred threads, and its jemalloc hands
+    # large buffers straight back to the kernel.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)  # with one heap, what one thread frees serves all
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -33,7 +30,7 @@ def recycle_buffers() -> None:
 
 
 class HeapTrimmer:
-    """glibc and Arrow each keep what they have freed, and neither can use the other's.
+    """Buffers of many sizes leave holes in the heap, which glibc keeps.
 
     That is quick, and harmless until the process has outgrown its budget.
     """
@@ -46,11 +43,10 @@ class HeapTrimmer:
     def __call__(self) -> None:
         resident = _resident_bytes()
         self._after_trimming = min(self._after_trimming, resident)
-        if resident > max(self._budget, self._after_trimming + _GROWTH_BETWEEN_TRIMS):
-            if self._trim:
-                self._trim(0)
-            if pool := getattr(sys.modules.get("pyarrow"), "default_memory_pool", None):
-                pool().release_unused()
+        if self._trim and resident > max(
+            self._budget, self._after_trimming + _GROWTH_BETWEEN_TRIMS
+        ):
+            self._trim(0)
             self._after_trimming = _resident_bytes()
 
 

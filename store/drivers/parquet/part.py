@@ -129,7 +129,8 @@ class Part:
 
     def _read_footer(self) -> pq.FileMetaData:
         size = self.stat.size
-        guess = min(size, 64 << 10, max(size // 512, 1024))
+        # On a disk, spare bytes cost less than a second read.
+        guess = min(size, 64 << 10, max(size // 512, 1024 if self.store.is_remote else 16 << 10))
         tail = bytes(self.fetch(size - guess, size))
         if tail.endswith(b"PARE"):
             raise BrokenTableError(f"{self.location} is encrypted")

@@ -47,7 +47,7 @@ class RowGroup:
         self.number = number
         self.rows = part.group_rows[number]
         self._int96_unit = int96_unit
-        self._released: dict[tuple[int | None, str], int] = {}
+        self._released: dict[object, int] = {}
         self._parked: set[Band] = set()
         self._widest_bands: dict[str, Band] = {}
         """By column. Their blocks also serve those who want fewer columns."""
@@ -62,37 +62,49 @@ class RowGroup:
     def rows_in(self, block: int) -> int:
         return min(self.block_rows, self.rows - block * self.block_rows)
 
+    def is_streamed(self, names: Sequence[str]) -> bool:
+        room = self.part.engine.memory // _SHARE_OF_MEMORY_DECODED_WHOLE
+        return self.block_count > 1 and self.estimate_bytes(names) > room
+
     def read(self, block: int, names: Sequence[str]) -> dict[str, pa.Array]:
         """Columns that the part holds, in the part's own types."""
-        found = self._from_whole(block, names)
-        if len(found) == len(names):
-            return found
-        room = self.part.engine.memory // _SHARE_OF_MEMORY_DECODED_WHOLE
-        if self.block_count > 1 and self.estimate_bytes(names) > room:
-            found = {}
-            for band in self._bands(names):
-                found |= self._streamed(block, band)
-            return found
-        with self._turn(), self.part.decoding():
-            found |= self._from_whole(block, [name for name in names if name not in found])
-            if not (missing := [name for name in names if name not in found]):
-                return found
-            decoded = self._decode_whole(missing)
-        return found | {name: self._cut(values, block) for name, values in decoded.items()}
+        if not self.is_streamed(names):
+            start = block * self.block_rows
+            return self.slice(start, start + self.rows_in(block), names)
+        found: dict[str, pa.Array] = {}
+        for band in self._bands(names):
+            found |= self._streamed(block, band)
+        return found
 
-    def release(self, block: int, rows: int, name: str) -> None:
+    def slice(self, start: int, stop: int, names: Sequence[str]) -> dict[str, pa.Array]:
+        """The same for any rows, of columns that are not streamed."""
+        found = self._cached_whole(names)
+        if len(found) < len(names):
+            with self._turn(), self.part.decoding():
+                found |= self._cached_whole([name for name in names if name not in found])
+                if missing := [name for name in names if name not in found]:
+                    found |= self._decode_whole(missing)
+        if stop - start == self.rows:
+            return found
+        return {name: values.slice(start, stop - start) for name, values in found.items()}
+
+    def release(self, start: int, stop: int, name: str) -> None:
         """Drop a column once all of it has been copied, so that its memory serves the next."""
-        cache = self.part.engine.cache
-        for unit, key, total in (
-            (None, self._key(None, name), self.rows),
-            (block, self._key(block, (name,)), self.rows_in(block)),
-        ):
-            with _registry_lock:
-                released = self._released.pop((unit, name), 0) + rows
-                if released < total:
-                    self._released[unit, name] = released
-                    continue
-            cache.discard(key)
+        if not self.is_streamed([name]):
+            self._release(self._key(None, name), stop - start, self.rows)
+            return
+        for block in range(start // self.block_rows, -(-stop // self.block_rows)):
+            first = block * self.block_rows
+            rows = min(stop, first + self.block_rows) - max(start, first)
+            self._release(self._key(block, (name,)), rows, self.rows_in(block))
+
+    def _release(self, key: object, rows: int, total: int) -> None:
+        with _registry_lock:
+            released = self._released.pop(key, 0) + rows
+            if released < total:
+                self._released[key] = released
+                return
+        self.part.engine.cache.discard(key)
 
     def _turn(self) -> JobLock:
         with _registry_lock:
@@ -113,11 +125,10 @@ class RowGroup:
                     cache.get(self._key(None, name), _constant(values), size=_buffer_bytes)
         return columns
 
-    def _from_whole(self, block: int, names: Sequence[str]) -> dict[str, pa.Array]:
-        found = {}
+    def _cached_whole(self, names: Sequence[str]) -> dict[str, pa.Array]:
+        found: dict[str, pa.Array] = {}
         for name in names:
-            if columns := self._load(self._key(None, name), (name,)):
-                found[name] = self._cut(columns[name], block)
+            found |= self._load(self._key(None, name), (name,))
         return found
 
     def _bands(self, names: Sequence[str]) -> list[Band]:
@@ -243,9 +254,6 @@ class RowGroup:
         if self._int96_unit == "ns" and name in self.part.int96_names:
             return pa.timestamp("ns", self.part.schema.field(name).type.tz)
         return self.part.schema.field(name).type
-
-    def _cut(self, values: pa.Array, block: int) -> pa.Array:
-        return values.slice(block * self.block_rows, self.block_rows)
 
     def _leaves(self, names: Sequence[str]) -> list[int]:
         return [leaf for name in names for leaf in self.part.leaves[name]]

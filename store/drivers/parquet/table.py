@@ -1,6 +1,8 @@
 """A Parquet file, or a folder of them, as one table."""
 
+import bisect
 import contextlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -56,6 +58,7 @@ class StoredTable(Table):
         self._blocks = [
             (n, block) for n, group in enumerate(self.groups) for block in range(group.block_count)
         ]
+        self._group_starts = [0, *itertools.accumulate(group.rows for group in self.groups)]
         self._column_bytes = dict.fromkeys(self.names, 0)
         for part in parts:
             for name, sizes in part.decoded_bytes.items():
@@ -76,9 +79,28 @@ class StoredTable(Table):
     def read(self, block: int, names: Sequence[str]) -> pa.Table:
         number, within = self._blocks[block]
         group = self.groups[number]
-        part, rows = group.part, group.rows_in(within)
+        held = group.read(within, self._held_by(group.part, names))
+        return self._completed(group.part, held, group.rows_in(within), names)
+
+    def slice(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
+        """Rows of one row group that is decoded whole need not be cut into blocks and joined."""
+        number = bisect.bisect_right(self._group_starts, start) - 1
+        group, first = self.groups[number], self._group_starts[number]
+        held = self._held_by(group.part, names)
+        if stop - first > group.rows or group.is_streamed(held):
+            return super().slice(start, stop, names)
+        columns = group.slice(start - first, stop - first, held)
+        return self._completed(group.part, columns, stop - start, names)
+
+    def _held_by(self, part: Part, names: Sequence[str]) -> list[str]:
         constants = self._constants[part.key]
-        held = group.read(within, [n for n in names if n in part.leaves and n not in constants])
+        return [name for name in names if name in part.leaves and name not in constants]
+
+    def _completed(
+        self, part: Part, held: dict[str, pa.Array], rows: int, names: Sequence[str]
+    ) -> pa.Table:
+        """In the table's types, with the columns that the part lacks."""
+        constants = self._constants[part.key]
         fields, columns = [self.schema.field(name) for name in names], []
         for field in fields:
             if field.name in constants:
@@ -92,11 +114,13 @@ class StoredTable(Table):
     def release(self, start: int, stop: int, name: str) -> None:
         if self.origin.is_remote:
             return
-        starts = self.starts()
-        for block in range(starts.searchsorted(start, "right") - 1, starts.searchsorted(stop)):
-            rows = min(stop, starts[block + 1]) - max(start, starts[block])
-            number, within = self._blocks[block]
-            self.groups[number].release(within, int(rows), name)
+        starts = self._group_starts
+        for number in range(
+            bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
+        ):
+            group, first = self.groups[number], starts[number]
+            if name in group.part.leaves:
+                group.release(max(start - first, 0), min(stop - first, group.rows), name)
 
     def bounds(self, block: int, name: str) -> Bounds:
         group = self.groups[self._blocks[block][0]]
