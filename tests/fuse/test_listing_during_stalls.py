@@ -1,5 +1,6 @@
 """`ls` of a known folder answers while the store does not."""
 
+import os
 import subprocess
 import threading
 
@@ -54,13 +55,17 @@ def test_known_folders_are_listed_while_the_store_answers_nothing(bucket, s3_pro
     served, is_back = mount(bucket.url, options), threading.Event()
     names = {folder: output("ls", served / folder) for folder in ("", "first", "second")}
     files = ["/first/data.raw", "/second/data.raw"]
+    # A writable mount asks the store at every open.
+    opened = [os.open(f"{served.path}{file}", os.O_RDONLY) for file in files]
     s3_proxy.fault = lambda method, key: is_back.wait() and None
     try:
-        commands = (["cat", f"{served.path}{file}"] for file in files)
-        readers = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+        command = ["dd", "bs=1M", "status=none"]
+        readers = [subprocess.Popen(command, stdin=each, stdout=subprocess.PIPE) for each in opened]
         eventually(lambda: waiting(served) == files)
         assert {folder: output("ls", served / folder) for folder in names} == names
         assert waiting(served) == files
     finally:
         is_back.set()
+        for descriptor in opened:
+            os.close(descriptor)
     assert [reader.communicate(timeout=120)[0] for reader in readers] == [values.tobytes()] * 2
