@@ -14,6 +14,7 @@ from fsmount.store.runtime.jobs import Job, current_job
 
 # glibc hands anything this large back to the kernel as soon as it is freed.
 _RECYCLED_FROM_BYTES = 32 << 20
+_CACHE_LINE_BYTES = 64
 
 
 class Allowance:
@@ -68,7 +69,9 @@ class Buffers:
         except IndexError:
             buffer = np.empty(0, np.uint8)
         if buffer.nbytes != nbytes:
-            buffer = np.empty(nbytes, np.uint8)
+            # The kernel scatters chunks fastest into whole lines of the CPU's cache.
+            buffer = np.empty(nbytes + _CACHE_LINE_BYTES, np.uint8)
+            buffer = buffer[-buffer.ctypes.data % _CACHE_LINE_BYTES :][:nbytes]
         # Through a memoryview, so that every view of the result refers to `loan` and not past it.
         loan = np.frombuffer(buffer.data, dtype)
         weakref.finalize(loan, self._spare.append, buffer).atexit = False

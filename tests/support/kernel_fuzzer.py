@@ -1,7 +1,7 @@
 """Feeds damaged chunks to a build of the kernel: `kernel_fuzzer.py FOLDER SEED ROUNDS`.
 
-FOLDER has the build and `samples.pickle`. This runs with AddressSanitizer preloaded. That cannot see
-inside the system's libraries, so inputs and outputs also lie against pages that fault when touched.
+FOLDER has the build and `samples.pickle`. This runs with AddressSanitizer preloaded. That cannot
+see inside the system's libraries, so inputs and outputs also lie against pages that fault.
 """
 
 import ctypes

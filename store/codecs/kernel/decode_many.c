@@ -5,6 +5,7 @@
  * the scratch buffer, which should stay in the CPU's cache. */
 #define MOST_NEIGHBOURS 32
 #define NEIGHBOURS_BYTES (1 << 20)
+#define UNCACHED_TARGET_BYTES (32 << 20)
 #define MOST_BLOCK_VOXELS (1LL << 32)
 
 typedef struct {
@@ -66,6 +67,9 @@ static size_t plan_copy(const Batch *batch, const Piece *piece, Copy *copy)
         stride *= piece->shape[axis];
     }
     simplify_copy(copy);
+    copy->bypasses_cache = false;
+    if (batch->target.len >= UNCACHED_TARGET_BYTES)
+        try_bypassing_cache(copy, piece->to);
     return offset;
 }
 

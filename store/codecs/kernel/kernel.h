@@ -103,10 +103,13 @@ typedef struct {
     int depth;
     size_t run;
     Loop loops[MOST_AXES];
+    bool bypasses_cache;
 } Copy;
 
 /* Orders the loops as the target lies in memory, and joins those that can be one. */
 void simplify_copy(Copy *copy);
+/* For a target that outgrows the CPU's caches. It does so if every run is whole lines of them. */
+void try_bypassing_cache(Copy *copy, const byte *to);
 bool is_same_copy(const Copy *one, const Copy *other);
 /* Copies from several sources at once. The runs of each land just after those of the one before. */
 void scatter(const Copy *copy, const byte *const *sources, int count, byte *to);

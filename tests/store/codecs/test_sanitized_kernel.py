@@ -27,7 +27,8 @@ IN_MEMORY = {"kvstore": "memory://", "create": True}
 
 
 def sample(data, values, compressor, swap=0, block=None):
-    return dict(data=bytes(data), values=values, compressor=compressor, swap=swap, block=block)
+    how = {"compressor": compressor, "swap": swap, "block": block}
+    return {"data": bytes(data), "values": values, **how}
 
 
 def patterned(rng, shape, dtype):
