@@ -37,7 +37,7 @@ def main() -> None:
     with harness.scratch() as path:
         harness.create_zarr(path, volume.shape, "blosc-lz4 64^3").write(volume).result()
         for view in VIEWS:
-            harness.verdict(f"`{view}`, x TensorStore", measure(path, view), at_least=0.8)
+            harness.verdict(f"`{view}`, x TensorStore", measure(path, view), at_least=1)
 
 
 if __name__ == "__main__":

@@ -30,13 +30,15 @@ def time_mount(path: Path, expected: np.ndarray | None) -> float:
         return harness.time_read(mount / "data.npy", expected)
 
 
-def measure(name: str, path: Path, reopen: Callable[[Path], Any], volume: np.ndarray) -> None:
+def measure(
+    name: str, path: Path, reopen: Callable[[Path], Any], volume: np.ndarray, at_least: float
+) -> None:
     def in_process() -> float:
         array = reopen(path)
         return harness.timed(lambda: array.read().result())
 
     ratio = harness.compare(name, lambda: time_mount(path, volume), in_process, ROUNDS)
-    harness.verdict(f"{name}, x TensorStore", ratio, at_least=0.6)
+    harness.verdict(f"{name}, x TensorStore", ratio, at_least=at_least)
 
 
 def main() -> None:
@@ -44,7 +46,7 @@ def main() -> None:
         volume = harness.noisy_volume((128, 1024, 1024))
         gzip = {"type": "gzip", "level": 1}
         volumes.n5(path, volume.shape, "uint16", (64, 64, 64), gzip).write(volume).result()
-        measure("gzip N5", path, volumes.n5, volume)
+        measure("gzip N5", path, volumes.n5, volume, at_least=0.6)
     with harness.scratch() as path:
         volume = segments()[None]
         scale = volumes.precomputed(
@@ -61,7 +63,7 @@ def main() -> None:
         floor = statistics.median(time_mount(path, None) for _ in range(ROUNDS))
         print(f"the same volume while blank: fsmount {floor:.2f} s")
         scale.write(volume).result()
-        measure("sharded compressed_segmentation", path, volumes.precomputed, volume)
+        measure("sharded compressed_segmentation", path, volumes.precomputed, volume, at_least=1)
 
 
 if __name__ == "__main__":
