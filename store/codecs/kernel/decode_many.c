@@ -1,11 +1,10 @@
 /* decode_many: checks a batch's arguments, and then decodes it without the GIL. */
-#include "kernel.h"
+#include "stream.h"
 
 /* Neighbours are scattered together, so that the target is written in longer runs. They wait in
  * the scratch buffer, which should stay in the CPU's cache. */
 #define MOST_NEIGHBOURS 32
 #define NEIGHBOURS_BYTES (1 << 20)
-#define UNCACHED_TARGET_BYTES (32 << 20)
 #define MOST_BLOCK_VOXELS (1LL << 32)
 
 typedef struct {
@@ -141,8 +140,16 @@ static void decode_labels(Batch *batch, Piece *piece)
         refuse(&piece->damage, "it expands to more than the %zd bytes expected", batch->limit);
         return;
     }
-    Labels labels = {piece->shape,          batch->block,           piece->within, piece->to,
-                     batch->target.strides, batch->target.itemsize, batch->swap};
+    Labels labels = {
+        .shape = piece->shape,
+        .block = batch->block,
+        .within = piece->within,
+        .to = piece->to,
+        .to_strides = batch->target.strides,
+        .item_size = batch->target.itemsize,
+        .swap = batch->swap,
+        .may_bypass_cache = batch->target.len >= UNCACHED_TARGET_BYTES,
+    };
     decode_segmentation(data, &labels, &piece->damage);
 }
 
@@ -156,6 +163,7 @@ static void decode_batch(Batch *batch)
             decode_values(batch, piece, &waiting);
     }
     flush(&waiting);
+    finish_streaming();
 }
 
 static size_t scratch_needed(const Batch *batch)

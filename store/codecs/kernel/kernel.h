@@ -108,7 +108,7 @@ typedef struct {
 
 /* Orders the loops as the target lies in memory, and joins those that can be one. */
 void simplify_copy(Copy *copy);
-/* For a target that outgrows the CPU's caches. It does so if every run is whole lines of them. */
+/* Has the copy use `stream`, if every run is whole lines of the cache. */
 void try_bypassing_cache(Copy *copy, const byte *to);
 bool is_same_copy(const Copy *one, const Copy *other);
 /* Copies from several sources at once. The runs of each land just after those of the one before. */
@@ -124,6 +124,7 @@ typedef struct {
     byte *to;
     const Py_ssize_t *to_strides;
     size_t item_size, swap;
+    bool may_bypass_cache;
 } Labels;
 
 bool decode_segmentation(Bytes data, const Labels *labels, Reason *why);

@@ -1,11 +1,5 @@
 /* Copies between strided boxes. */
-#include "kernel.h"
-
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
-#define CACHE_LINE 64
+#include "stream.h"
 
 static void sort_by_target_stride(Loop *loops, int depth)
 {
@@ -85,23 +79,13 @@ static void innermost_loop(Loop loop, const byte *const *sources, int count, Py_
 #undef KNOWN
 }
 
-/* An ordinary store first fetches the line that it will overwrite, which triples the time. */
 static void stream_runs(Loop loop, const byte *const *sources, int count, Py_ssize_t from, byte *to,
                         size_t run)
 {
-#ifdef __SSE2__
-    for (Py_ssize_t at = 0; at < loop.count; at++) {
-        __m128i *out = (__m128i *)(to + at * loop.to_stride);
-        for (int source = 0; source < count; source++) {
-            const __m128i_u *in = (const __m128i_u *)(sources[source] + from + at * loop.from_stride);
-            for (size_t line = 0; line < run / CACHE_LINE; line++)
-                for (size_t part = 0; part < CACHE_LINE / sizeof *out; part++)
-                    _mm_stream_si128(out++, _mm_loadu_si128(in++));
-        }
-    }
-#else
-    innermost_loop(loop, sources, count, from, to, run);
-#endif
+    for (Py_ssize_t at = 0; at < loop.count; at++)
+        for (int source = 0; source < count; source++)
+            stream(to + at * loop.to_stride + source * run,
+                   sources[source] + from + at * loop.from_stride, run);
 }
 
 static void loop_from(int level, const Copy *copy, const byte *const *sources, int count,
@@ -121,10 +105,6 @@ static void loop_from(int level, const Copy *copy, const byte *const *sources, i
 void scatter(const Copy *copy, const byte *const *sources, int count, byte *to)
 {
     loop_from(0, copy, sources, count, 0, to);
-#ifdef __SSE2__
-    if (copy->bypasses_cache)
-        _mm_sfence(); /* or another thread could miss those stores */
-#endif
 }
 
 #define SWAP_EACH(bits)                                                                            \

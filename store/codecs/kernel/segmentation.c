@@ -1,5 +1,5 @@
 /* Neuroglancer's compressed_segmentation. drivers/precomputed/segmentation.py gives the layout. */
-#include "kernel.h"
+#include "stream.h"
 
 #define WORD 4
 #define HEADER (2 * WORD)
@@ -124,6 +124,11 @@ static bool decode_channel(Bytes channel, const Labels *labels, byte *to, Reason
     Range zs = labels->within[1], ys = labels->within[2];
     const Py_ssize_t *edges = labels->block, *strides = labels->to_strides;
     size_t along_y = blocks_along(labels, 1), along_x = blocks_along(labels, 2);
+    byte staged[2048];
+    size_t row_size = labels->within[3].count * labels->item_size;
+    size_t all_offsets = (uintptr_t)to | strides[1] | strides[2] | row_size;
+    bool is_streamed = labels->may_bypass_cache && !labels->swap && row_size <= sizeof staged &&
+                       strides[3] == (Py_ssize_t)labels->item_size && all_offsets % CACHE_LINE == 0;
     for (Py_ssize_t plane = 0; plane < zs.count; plane++)
         for (Py_ssize_t row = 0; row < ys.count; row++) {
             size_t z = zs.start + plane * zs.step, y = ys.start + row * ys.step;
@@ -131,8 +136,10 @@ static bool decode_channel(Bytes channel, const Labels *labels, byte *to, Reason
             size_t first_voxel = (z % edges[0] * edges[1] + y % edges[1]) * edges[2];
             const byte *headers = channel.start + first_block * HEADER;
             byte *place = to + plane * strides[1] + row * strides[2];
-            if (!decode_any_row(channel, headers, first_voxel, labels, place))
+            if (!decode_any_row(channel, headers, first_voxel, labels, is_streamed ? staged : place))
                 return refuse(why, "a block's table lies outside it");
+            if (is_streamed)
+                stream(place, staged, row_size);
             for (Py_ssize_t x = 0; labels->swap && x < labels->within[3].count; x++)
                 swap_bytes(place + x * strides[3], labels->item_size, labels->swap);
         }

@@ -63,19 +63,21 @@ def test_boxes_land_where_numpy_puts_them(compressor):
         assert target.tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("misalignment", [0, 16, 2])
-@pytest.mark.parametrize("width", [32, 96, 40])
-def test_a_target_too_large_for_the_cpus_caches(misalignment, width):
+@pytest.mark.parametrize("block", [None, (8, 8, 8)])
+@pytest.mark.parametrize("misalignment", [0, 16])
+@pytest.mark.parametrize("width", [16, 48, 20, 528])
+def test_a_target_too_large_for_the_cpus_caches(block, misalignment, width):
     memory = np.zeros(33 << 20, np.uint8)
     start = -memory.ctypes.data % 64 + misalignment
-    target = memory[start : start + (32 << 20)].view("u2").reshape(16, 1024, 1024)
-    chunks = noise(np.random.default_rng(0), (3, 4, 5, width + 1), "u2")
-    within, places = (
-        np.s_[:, :, 1:],
-        [np.s_[2:6, 7:12, n * width : (n + 1) * width] for n in range(3)],
-    )
-    pieces = [(c.tobytes(), c.shape, within, p) for c, p in zip(chunks, places, strict=True)]
-    assert native.decode_many("raw", 0, None, pieces, target, 0) == {}
+    target = memory[start : start + (32 << 20)].view("u4").reshape(1, 16, 256, 2048)
+    chunks = noise(np.random.default_rng(0), (3, 1, 4, 5, width + 1), "u4")
+    places = [np.s_[:, 2:6, 7:12, number * width : (number + 1) * width] for number in range(3)]
+    stored = [segmentation.encode(chunk, block) if block else chunk.tobytes() for chunk in chunks]
+    pieces = [
+        (data, chunks[0].shape, np.s_[:, :, :, 1:], place)
+        for data, place in zip(stored, places, strict=True)
+    ]
+    assert native.decode_many("raw", 0, block, pieces, target, 1 << 20) == {}
     np.testing.assert_array_equal([target[place] for place in places], chunks[..., 1:])
     assert np.count_nonzero(target) == np.count_nonzero(chunks[..., 1:])
 
