@@ -32,7 +32,7 @@ def test_a_long_double_keeps_its_last_bits():
     assert saturating_cast(values, np.dtype("u8")).tolist() == [2**63 + 1, 2**63 - 1]
 
 
-@pytest.mark.parametrize("dtype", map(np.dtype, "BbHhIifd"), ids=str)
+@pytest.mark.parametrize("dtype", [*map(np.dtype, "BbHhIifd")], ids=str)
 def test_means_have_the_bits_that_numpy_gives(dtype):
     rng = np.random.default_rng(0)
     for _ in range(150):
