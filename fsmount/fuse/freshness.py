@@ -95,7 +95,9 @@ class Freshness:
 
 
 def _is_near(generation: Generation) -> bool:
-    return not (generation.store.waits or generation.store.is_snapshot)
+    """`ttl=never` says that nobody is to go looking for changes."""
+    store = generation.store
+    return not (store.waits or store.is_snapshot or generation.engine.ttl == math.inf)
 
 
 def _table_beside(inode: Inode) -> frozenset[Location]:

@@ -144,7 +144,7 @@ class FetchedArray(ChunkedArray):
             parts: list[Part] = list(overlaps_of(batch))
             are_whole = list(map(all, itertools.product(*self.coverage(batch))))
             nbytes = (len(parts) + 1) * self.chunk_bytes
-            with engine.reserve_to_fetch(nbytes * (nbytes >= _UNRESERVED_BYTES)):
+            with engine.reserve_to_fetch(nbytes * (nbytes >= _UNRESERVED_BYTES), waits=waits):
                 is_cut = [keeps_parts and not is_whole for is_whole in are_whole]
                 blank = self._fill_in(result, parts, is_cut, not_before, is_sliced)
             if len(blank) == len(parts):

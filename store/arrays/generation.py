@@ -1,9 +1,10 @@
 """Keeping an array's chunks and its metadata together, while other programs may replace both."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from fsmount.store.errors import MetadataError, ReplacedError
 from fsmount.store.kv.base import KeyValueStore
@@ -142,10 +143,9 @@ class Generation:
     def _compare(self, stats: Sequence[Stat | None]) -> None:
         """The chunks are still ours if the array has only grown, or been given other labels."""
         ours = self._array()
-        try:
-            now: Described | None = self._catalog.probe_afresh(self.path)  # type: ignore[assignment]
-        except MetadataError:
-            now = None
+        now: Any = None
+        with contextlib.suppress(MetadataError):
+            now = self._catalog.probe_afresh(self.path) if any(stats) else None
         is_alike = getattr(now, "chunk_meaning", None) == ours.chunk_meaning
         if not (now and is_alike and all(map(int.__ge__, now.shape, ours.shape))):
             self._catalog.refresh()

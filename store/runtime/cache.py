@@ -348,6 +348,9 @@ class Cache:
             if spilled is None:
                 del self._entries[key]
                 return
+            # Many values that cannot be confirmed after `ttl` are worth more than a few that can.
+            if self._on_disk_overhead > self.capacity // 8:
+                entry.evidence = entry.evidence.without_observations()
             entry.value, entry.size = spilled, _overhead(entry.evidence)
             self._on_disk[key] = entry
             self._on_disk_overhead += entry.size

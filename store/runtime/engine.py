@@ -55,14 +55,14 @@ class Engine:
         self.cache = Cache(memory * 11 // 16, self.spill)
         self.restructured_at = -math.inf
         """Datasets that were opened before this moment may since have been replaced."""
-        self._reserve_to_fetch_ahead = Allowance(self.working_memory // 2).reserve
+        self._for_requests = [Allowance(self.working_memory // 2) for _ in ("awaited", "ahead")]
         self._expiries = Expiries()
         self._news: weakref.WeakValueDictionary[str, News] = weakref.WeakValueDictionary()
         self._news_lock = threading.Lock()
 
-    def reserve_to_fetch(self, nbytes: int) -> AbstractContextManager[None]:
-        """Read-ahead has a share of its own, so that a stalled store holds up no other reader."""
-        reserve = self._reserve_to_fetch_ahead if current_job().background else self.reserve
+    def reserve_to_fetch(self, nbytes: int, *, waits: bool) -> AbstractContextManager[None]:
+        """What can stall has shares of its own, so that it holds up no other reader."""
+        reserve = self._for_requests[current_job().background].reserve if waits else self.reserve
         return reserve(nbytes) if nbytes else nullcontext()
 
     def news_of(self, source: Location) -> News:

@@ -58,6 +58,13 @@ class Evidence:
             self.observations |= other.observations
         if not (has_room and other.confirmable):
             self.confirmable = False
+        if not other.has_room:  # some of its objects are not known, so neither are ours
+            self.room = 0
+
+    def without_observations(self) -> "Evidence":
+        slim = Evidence(room=0)
+        slim.checked_at, slim.fetched_at, slim.confirmable = self.checked_at, self.fetched_at, False
+        return slim
 
 
 gathering: contextvars.ContextVar[Evidence | None] = contextvars.ContextVar(

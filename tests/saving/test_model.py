@@ -1,5 +1,6 @@
 """Random sequences of file operations, against a NumPy model."""
 
+import contextlib
 import itertools
 import os
 
@@ -17,6 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+import fsmount
 from tests.support.needs import IS_LONG
 from tests.support.saving import commits, create, noise
 
@@ -71,7 +73,11 @@ def test_the_mount_agrees_with_a_numpy_model(mount, tmp_path):
     zarr.create_group(store)
 
     def new_mount():
-        return mount(store, "writable", "ttl=0", state_dir=tmp_path / "state")
+        return mount(store, "writable", "ttl=3600", state_dir=tmp_path / "state")
+
+    for number in range(3 * EXAMPLES):  # within `ttl`, a mount sees no new names
+        zarr.create_group(store, path=f"a{number}")
+    read_only = mount(store, "ttl=3600")
 
     class Machine(RuleBasedStateMachine):
         mounted, file, name = new_mount(), None, None
@@ -79,7 +85,10 @@ def test_the_mount_agrees_with_a_numpy_model(mount, tmp_path):
         @initialize(shards=st.sampled_from([None, (4, 32, 32)]))
         def create_array(self, shards):
             self.name, self.model = next(names), noise(SHAPE)
-            self.array = create(store, self.name, self.model, chunks=(2, 16, 16), shards=shards)
+            self.array = create(
+                store, self.name, self.model, chunks=(2, 16, 16), shards=shards, overwrite=True
+            )
+            self.states = []
             # A mapped store of the value that the page already has is invisible, so none repeats.
             self.fresh_values = itertools.count(30000)
             self.may_remount = True
@@ -131,6 +140,38 @@ def test_the_mount_agrees_with_a_numpy_model(mount, tmp_path):
             self.model[z, y : y + 9] = noise(SHAPE[2], seed)
             self.array[z, y : y + 9] = self.model[z, y : y + 9]
 
+        @precondition(lambda self: self.file is None)
+        @rule(how=st.sampled_from(["rechunk", "retype", "shrink", "rewrite"]), seed=seeds)
+        def replace_from_outside(self, how, seed):
+            """A Python array that was opened before is wholly old, wholly new or an error."""
+            opened, old = fsmount.open(store, self.name), self.model
+            self.model = noise(SHAPE, seed)
+            if how == "rewrite":
+                self.array[...] = self.model
+            elif how == "shrink":
+                self.array.resize((3, *SHAPE[1:]))
+            else:
+                values = self.model.astype("i2" if how == "retype" else "u2")
+                chunks = (1 + seed % 3, 16, 8)
+                self.array = create(store, self.name, values, chunks=chunks, overwrite=True)
+            now = self.array[...]
+            with contextlib.suppress(fsmount.ConflictError):
+                found = opened.read()
+                assert any(np.array_equal(found, each) for each in (old, now))
+            for mounted in (Machine.mounted, read_only):
+                found = np.load(mounted / self.name / "data.npy")
+                np.testing.assert_array_equal(found, now, strict=True)
+            if how in ("retype", "shrink"):  # the other rules need the first shape and type
+                self.array = create(
+                    store, self.name, self.model, chunks=(2, 16, 16), overwrite=True
+                )
+
+        @rule(view=views)
+        def read_on_a_read_only_mount(self, view):
+            """Within `ttl` it may be any state that the array has had, but no blend."""
+            read = np.load(read_only / self.name / view / "data.npy")
+            assert any(np.array_equal(read, VIEWS[view](state)) for state in self.states)
+
         @rule(view=views)
         def read_through_another_view(self, view):
             read = tifffile.imread(self.path(view, "data.tif"))
@@ -153,6 +194,7 @@ def test_the_mount_agrees_with_a_numpy_model(mount, tmp_path):
         @invariant()
         def the_store_is_the_model(self):
             np.testing.assert_array_equal(self.array[...], self.model)
+            self.states.append(self.model.copy())
 
         def teardown(self):
             if self.file:

@@ -307,9 +307,10 @@ def test_a_full_state_disk_refuses_the_save(small_disk, mount, tmp_path, planes)
 def test_a_save_is_refused_once_the_array_has_been_replaced(mount, tmp_path):
     create(tmp_path, "a", OLD)
     mounted = mount(tmp_path, "writable", "ttl=never")
-    assert (mounted / "a/data.npy").exists()
+    file = (mounted / "a/data.npy").open("wb")
+    np.save(file, NEW)
     replacement = create(tmp_path, "a", OLD.astype("i2"), overwrite=True)
     with pytest.raises(OSError, match="Input/output"):
-        np.save(mounted / "a/data.npy", NEW)
+        file.close()
     assert "resized or replaced" in commits(mounted)["refused"][0]["reason"]
     np.testing.assert_array_equal(replacement[...], OLD)

@@ -429,6 +429,10 @@ def _cause(error: Exception) -> str:
         return "no credentials were found or accepted; for a public bucket add -o anon"
     if "Content-Length Header missing" in summary:
         return "the server does not say how long its answers are (no Content-Length)"
+    if "RangeNotSupported" in details or "NotPartial" in details:
+        return "the server ignores ranges, and this is too large to fetch whole for each"
+    if "UnexpectedRange" in details:
+        return "the server sent other bytes than the range that was asked for"
     if status := re.search(r"status code: (\d{3}[\w ]*)", summary):
         code = re.search(r"<Code>(\w+)</Code>", summary)
         return f"the server answered {status[1].strip()}" + (f" ({code[1]})" if code else "")

@@ -6,6 +6,8 @@ A local file's version includes its inode number, and no system call can choose 
 import json
 import os
 
+from fsmount.store.codecs import native
+
 _RECORDED = json.loads(os.environ["RECORDED_INODES"])
 
 
@@ -51,5 +53,11 @@ class _Scan:
         self.close()
 
 
+def _read_no_files(requests, limit):
+    """The kernel makes its own system calls, so every file is left to Python's."""
+    return [True] * len(requests)
+
+
+native.read_files = _read_no_files
 os.stat, os.lstat, os.fstat = map(_as_recorded, (os.stat, os.lstat, os.fstat))
 os.scandir = _Scan

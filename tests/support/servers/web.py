@@ -58,6 +58,7 @@ class WebServer(LoopbackServer):
         """Gives a status, "stall" or "short" for a key that should fail."""
         self.delay = 0
         self.supports_ranges = True
+        self.longest_range = 1 << 62
         self.requests = []
         """(method, key, Range header, bytes sent)"""
         super().__init__(_FileHandler)
@@ -100,6 +101,7 @@ class _FileHandler(QuietHandler):
             first, last = wanted.removeprefix("bytes=").split("-")
             start = int(first) if first else max(0, stat.st_size - int(last))
             stop = min(stat.st_size, int(last) + 1 if first and last else stat.st_size)
+            stop = min(stop, start + self.server.longest_range)
             if start >= stop:
                 return 416, b"", {}
             file.seek(start)
