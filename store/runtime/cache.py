@@ -1,6 +1,7 @@
 """Values that are costly to make, kept within a budget."""
 
 import enum
+import itertools
 import math
 import threading
 import time
@@ -22,6 +23,7 @@ FAILURE_MEMORY_SECONDS = 1.0
 _ENTRY_OVERHEAD_BYTES = 800
 _OBSERVATION_BYTES = 250
 _SMALLEST_SPILL_BYTES = 4096
+_CANDIDATES_ON_DISK = 64
 
 
 class Keep(enum.Enum):
@@ -315,7 +317,9 @@ class Cache:
                     continue
                 # An entry on disk still takes memory, and must not crowd out the values.
                 if self._on_disk_overhead > (self.capacity // 4 if self._wanted else 0):
-                    self._remove(next(iter(self._on_disk)))
+                    # Each takes about as much, so a small chunk goes before a large tile.
+                    oldest = itertools.islice(self._on_disk.items(), _CANDIDATES_ON_DISK)
+                    self._remove(min(oldest, key=lambda item: item[1].value.nbytes)[0])
                     continue
                 # The newest value stays even if it alone is over capacity: it is being read.
                 if len(self._wanted) <= 1:

@@ -24,6 +24,7 @@ class SpilledArray:
         self._path = path
         self._shape = like.shape
         self._dtype = like.dtype
+        self.nbytes = like.nbytes
 
     def load(self) -> np.ndarray:
         """Mapped, not read: callers usually want a single plane of it."""
