@@ -31,7 +31,17 @@ rows: list[Row] = []
 
 _LZ4 = {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "shuffle"}}
 _ZSTD = {"name": "zstd", "configuration": {"level": 3}}
-LAYOUTS = {"blosc-lz4 64^3": (_LZ4, 64), "zstd 64^3": (_ZSTD, 64), "blosc-lz4 32^3": (_LZ4, 32)}
+LAYOUTS = {
+    "blosc-lz4 64^3": (_LZ4, 64, None),
+    "zstd 64^3": (_ZSTD, 64, None),
+    "blosc-lz4 32^3": (_LZ4, 32, None),
+    "64^3 in shards": (_LZ4, 64, 256),
+    "32^3 in shards": (_LZ4, 32, 256),
+}
+"""The codec, and the edges of a chunk and of a shard."""
+LOCAL_LAYOUTS = ("blosc-lz4 64^3", "zstd 64^3", "blosc-lz4 32^3")
+SHARDED_LAYOUTS = ("64^3 in shards", "32^3 in shards")
+REMOTE_LAYOUTS = ("blosc-lz4 64^3", "blosc-lz4 32^3", *SHARDED_LAYOUTS)
 
 _READER = """
 import json, mmap, os, sys, time
@@ -59,13 +69,13 @@ def noisy_volume(shape: tuple[int, ...] = (256, 1024, 1024), seed: int = 0) -> n
 
 
 def create_zarr(path: Path, shape: tuple[int, ...], layout: str) -> Any:
-    codec, edge = LAYOUTS[layout]
-    metadata = {
-        "shape": shape,
-        "data_type": "uint16",
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [edge] * len(shape)}},
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, codec],
-    }
+    codec, edge, shard = LAYOUTS[layout]
+    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, codec]
+    if shard:
+        inner = {"chunk_shape": [edge] * len(shape), "codecs": codecs}
+        codecs = [{"name": "sharding_indexed", "configuration": inner}]
+    grid = {"name": "regular", "configuration": {"chunk_shape": [shard or edge] * len(shape)}}
+    metadata = {"shape": shape, "data_type": "uint16", "chunk_grid": grid, "codecs": codecs}
     spec = {"driver": "zarr3", "kvstore": path.as_uri(), "metadata": metadata}
     return tensorstore.open(spec, create=True, delete_existing=True).result()
 

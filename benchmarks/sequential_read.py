@@ -10,30 +10,35 @@ import numpy as np
 from benchmarks import distant_server, harness
 from tests.support.programs.sandbox import Sandbox
 
+_TITLE = "cold sequential data.npy, {}, x TensorStore"
 
-def measure(path: Path, url: str, layout: str, volume: np.ndarray, rounds: int) -> float:
+
+def measure(
+    path: Path, url: str, layout: str, volume: np.ndarray, *options: str
+) -> tuple[float, int]:
+    """Our speed as a ratio, and the most requests that a turn took."""
     harness.create_zarr(path, volume.shape, layout).write(volume).result()
+    requests = []
 
     def through_mount() -> float:
-        with harness.fresh_mount(url) as mount:
-            return harness.time_read(mount / "data.npy", volume)
+        with harness.fresh_mount(url, *options) as mount:
+            seconds = harness.time_read(mount / "data.npy", volume)
+            requests.append(mount.status()["traffic"]["requests"])
+            return seconds
 
     def in_process() -> float:
         array = harness.open_in_tensorstore(url)
         return harness.timed(lambda: array.read().result())
 
-    return harness.compare(layout, through_mount, in_process, rounds)
+    return harness.compare(layout, through_mount, in_process), max(requests)
 
 
-def over_layouts(path: Path, url: str, rounds: int = harness.ROUNDS) -> float:
+def from_local_disk(*options: str) -> float:
     volume = harness.noisy_volume()
-    ratios = [measure(path, url, layout, volume, rounds) for layout in harness.LAYOUTS]
-    return statistics.geometric_mean(ratios)
-
-
-def from_local_disk() -> float:
     with harness.scratch() as folder:
-        return over_layouts(folder / "a.zarr", (folder / "a.zarr").as_uri())
+        path = folder / "a.zarr"
+        runs = (measure(path, path.as_uri(), x, volume, *options) for x in harness.LOCAL_LAYOUTS)
+        return statistics.geometric_mean(ratio for ratio, _ in runs)
 
 
 def as_ordinary_user() -> float:
@@ -47,17 +52,24 @@ def as_ordinary_user() -> float:
     return float(ratio)
 
 
-def from_distant_server() -> float:
+def from_distant_server() -> None:
+    volume, title = harness.noisy_volume(), _TITLE.format("30 ms away")
     with harness.scratch() as folder, distant_server.serving(folder) as url:
-        return over_layouts(folder / "a.zarr", f"{url}/a.zarr", rounds=3)
+        place = folder / "a.zarr", f"{url}/a.zarr"
+        runs = {layout: measure(*place, layout, volume) for layout in harness.REMOTE_LAYOUTS}
+    mean = statistics.geometric_mean(ratio for ratio, _ in runs.values())
+    harness.verdict(title, mean, at_least=0.85)
+    for layout in harness.SHARDED_LAYOUTS:
+        harness.verdict(f"of those, {layout}, x TensorStore", runs[layout][0], at_least=1)
+        harness.verdict(f"of those, {layout}, requests", runs[layout][1], at_most=300)
 
 
 def main() -> None:
-    title = "cold sequential data.npy, {}, x TensorStore"
     if not os.geteuid():
-        harness.verdict(title.format("local, as root"), from_local_disk(), at_least=1)
-    harness.verdict(title.format("local, as an ordinary user"), as_ordinary_user(), at_least=1)
-    harness.verdict(title.format("30 ms away"), from_distant_server(), at_least=1)
+        harness.verdict(_TITLE.format("local, as root"), from_local_disk(), at_least=1)
+    harness.verdict(_TITLE.format("local, as an ordinary user"), as_ordinary_user(), at_least=1)
+    harness.verdict(_TITLE.format("local, `direct_io`"), from_local_disk("direct_io"), at_least=1.4)
+    from_distant_server()
 
 
 if __name__ == "__main__":

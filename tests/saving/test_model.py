@@ -1,6 +1,7 @@
 """Random sequences of file operations, against a NumPy model."""
 
 import contextlib
+import io
 import itertools
 import os
 
@@ -73,22 +74,16 @@ def test_the_mount_agrees_with_a_numpy_model(mount, tmp_path):
     zarr.create_group(store)
 
     def new_mount():
-        return mount(store, "writable", "ttl=3600", state_dir=tmp_path / "state")
-
-    for number in range(3 * EXAMPLES):  # within `ttl`, a mount sees no new names
-        zarr.create_group(store, path=f"a{number}")
-    read_only = mount(store, "ttl=3600")
+        return mount(store, "writable", "ttl=0", state_dir=tmp_path / "state")
 
     class Machine(RuleBasedStateMachine):
-        mounted, file, name = new_mount(), None, None
+        mounted, file, name, read_only = new_mount(), None, None, None
 
         @initialize(shards=st.sampled_from([None, (4, 32, 32)]))
         def create_array(self, shards):
             self.name, self.model = next(names), noise(SHAPE)
-            self.array = create(
-                store, self.name, self.model, chunks=(2, 16, 16), shards=shards, overwrite=True
-            )
-            self.states = []
+            self.array = create(store, self.name, self.model, chunks=(2, 16, 16), shards=shards)
+            self.states, self.read_only = [], mount(store / self.name, "ttl=3600")
             # A mapped store of the value that the page already has is invisible, so none repeats.
             self.fresh_values = itertools.count(30000)
             self.may_remount = True
@@ -158,9 +153,8 @@ def test_the_mount_agrees_with_a_numpy_model(mount, tmp_path):
             with contextlib.suppress(fsmount.ConflictError):
                 found = opened.read()
                 assert any(np.array_equal(found, each) for each in (old, now))
-            for mounted in (Machine.mounted, read_only):
-                found = np.load(mounted / self.name / "data.npy")
-                np.testing.assert_array_equal(found, now, strict=True)
+            for path in (self.path(".", "data.npy"), self.read_only / "data.npy"):
+                np.testing.assert_array_equal(np.load(path), now, strict=True)
             if how in ("retype", "shrink"):  # the other rules need the first shape and type
                 self.array = create(
                     store, self.name, self.model, chunks=(2, 16, 16), overwrite=True
@@ -169,8 +163,13 @@ def test_the_mount_agrees_with_a_numpy_model(mount, tmp_path):
         @rule(view=views)
         def read_on_a_read_only_mount(self, view):
             """Within `ttl` it may be any state that the array has had, but no blend."""
-            read = np.load(read_only / self.name / view / "data.npy")
-            assert any(np.array_equal(read, VIEWS[view](state)) for state in self.states)
+            path, states = self.read_only / view / "data.npy", self.states
+            try:
+                content = path.read_bytes()
+            except OSError:  # neither could be had, and so the next open is new
+                content, states = path.read_bytes(), [self.model]
+            read = np.load(io.BytesIO(content))
+            assert any(np.array_equal(read, VIEWS[view](state)) for state in states)
 
         @rule(view=views)
         def read_through_another_view(self, view):
@@ -199,6 +198,8 @@ def test_the_mount_agrees_with_a_numpy_model(mount, tmp_path):
         def teardown(self):
             if self.file:
                 self.file.close()
+            if self.read_only:
+                self.read_only.remove()
 
     run_state_machine_as_test(
         Machine, settings=settings(max_examples=EXAMPLES, stateful_step_count=30)
