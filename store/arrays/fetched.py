@@ -13,7 +13,15 @@ import numpy as np
 from fsmount.store.arrays.array import Origin
 from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
 from fsmount.store.arrays.description import Description
-from fsmount.store.arrays.selection import Overlap, Selection, as_index, overlaps_of, shape_of
+from fsmount.store.arrays.selection import (
+    Batch,
+    Overlap,
+    Selection,
+    as_index,
+    in_batches,
+    overlaps_of,
+    shape_of,
+)
 from fsmount.store.codecs import native
 from fsmount.store.errors import ConflictError, CorruptDataError, EngineError
 from fsmount.store.kv.base import KeyValueStore
@@ -138,9 +146,9 @@ class FetchedArray(ChunkedArray):
         keeps_parts = count == 1 or count * self.chunk_bytes <= room
         is_sliced = all(isinstance(indices, range) for indices in selection)
         unwritten: list[tuple[slice, ...]] = []
-        written = []
+        written: list[bool] = []
 
-        def read_batch(batch: tuple[list[Overlap], ...]) -> None:
+        def read_batch(batch: Batch) -> None:
             parts: list[Part] = list(overlaps_of(batch))
             are_whole = list(map(all, itertools.product(*self.coverage(batch))))
             nbytes = (len(parts) + 1) * self.chunk_bytes
@@ -183,31 +191,14 @@ class FetchedArray(ChunkedArray):
         for part, data in left:
             _copy(self._decode(part[0], data), part, target)
 
-    def _batches(
-        self, per_axis: list[list[Overlap]], count: int
-    ) -> list[tuple[list[Overlap], ...]]:
-        """Boxes of chunks: of one shard first, where they are neighbours, then along the rows."""
-        if count == 1:
-            return [tuple(per_axis)]
+    def _batches(self, per_axis: list[list[Overlap]], count: int) -> list[Batch]:
         most = _REMOTE_BATCH_BYTES
         if not self.store.waits:
-            most = max(
-                _LEAST_BATCH_BYTES, min(_LOCAL_BATCH_BYTES, count * self.chunk_bytes // CORES)
-            )
-        most = min(most, self.engine.working_memory // 8)
-        room = max(1, min(most // max(self.chunk_bytes, 1), _MOST_CHUNKS_PER_BATCH))
-        steps, taken = [1] * len(per_axis), [1] * len(per_axis)
-        for ceilings in ([axis.chunks_per_shard for axis in self.description.axes], None):
-            for axis in reversed(range(len(per_axis))):
-                others = math.prod(taken) // taken[axis]
-                fitting = room // others // steps[axis] * steps[axis] or steps[axis]
-                steps[axis] = min(fitting, ceilings[axis]) if ceilings else fitting
-                taken[axis] = min(steps[axis], len(per_axis[axis]))
-        groups = [
-            [list(run) for _, run in itertools.groupby(overlaps, lambda o, s=step: o[0] // s)]  # type: ignore[misc]
-            for overlaps, step in zip(per_axis, steps, strict=True)
-        ]
-        return list(itertools.product(*groups))
+            share = count * self.chunk_bytes // CORES
+            most = max(_LEAST_BATCH_BYTES, min(_LOCAL_BATCH_BYTES, share))
+        chunks = min(most, self.engine.working_memory // 8) // max(self.chunk_bytes, 1)
+        per_shard = [axis.chunks_per_shard for axis in self.description.axes]
+        return in_batches(per_axis, per_shard, max(1, min(chunks, _MOST_CHUNKS_PER_BATCH)))
 
     def _fill_in(
         self,

@@ -82,6 +82,29 @@ def split_axis(indices: Indices, cell: int, offset: int = 0) -> list[Overlap]:
     return overlaps
 
 
+Batch = tuple[list[Overlap], ...]
+"""A box of cells, as some overlaps of each axis."""
+
+
+def in_batches(
+    per_axis: Sequence[list[Overlap]], per_shard: Sequence[int], most: int
+) -> list[Batch]:
+    """Of at most `most` cells: first those of one shard, which are neighbours, then along rows."""
+    if math.prod(map(len, per_axis)) <= most:
+        return [tuple(per_axis)]
+    steps, taken = [1] * len(per_axis), [1] * len(per_axis)
+    for ceilings in (per_shard, [most] * len(per_axis)):
+        for axis in reversed(range(len(per_axis))):
+            room = most // (math.prod(taken) // taken[axis])
+            steps[axis] = max(steps[axis], min(room, ceilings[axis]) // steps[axis] * steps[axis])
+            taken[axis] = min(steps[axis], len(per_axis[axis]))
+    return list(itertools.product(*map(_in_runs, per_axis, steps)))
+
+
+def _in_runs(overlaps: list[Overlap], step: int) -> list[list[Overlap]]:
+    return [list(run) for _, run in itertools.groupby(overlaps, lambda each: each[0] // step)]
+
+
 def cell_range(number: int, cell: int, offset: int, size: int) -> range:
     return range(max(0, number * cell - offset), min(size, (number + 1) * cell - offset))
 

@@ -21,7 +21,7 @@ _BY_SCHEME = {
     **dict.fromkeys(("s3", "s3a"), "cloud.s3:S3Store"),
     **dict.fromkeys(("gs", "gcs"), "cloud.gcs:GcsStore"),
     **dict.fromkeys(_AZURE_SCHEMES, "cloud.azure:AzureStore"),
-    **dict.fromkeys(("http", "https"), "cloud.objects:HttpStore"),
+    **dict.fromkeys(("http", "https"), "cloud.http:HttpStore"),
     "memory": "memory:MemoryStore",
 }
 # Neuroglancer names the format before or after the URL. We detect it.

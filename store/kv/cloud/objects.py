@@ -1,6 +1,5 @@
-"""Object stores and plain HTTP, through obstore."""
+"""What all stores that are reached through obstore share."""
 
-import base64
 import contextlib
 import functools
 import re
@@ -10,20 +9,24 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import obstore
 from obstore import exceptions
-from obstore.store import HTTPStore
 
 from fsmount.store import errors
 from fsmount.store.codecs.compression import inflate
 from fsmount.store.errors import StoreError
 from fsmount.store.kv import base
 from fsmount.store.kv.base import Answers, Expected, StoreOptions
+from fsmount.store.kv.cloud.failures import (
+    BareRedirectError,
+    RangesUnsupportedError,
+    UnimplementedError,
+    failure_of,
+)
 from fsmount.store.kv.cloud.in_flight import Batch, InFlight
 from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
-from fsmount.store.location import derive_key, join, public_url, redact, split_user
+from fsmount.store.location import join, public_url
 from fsmount.store.runtime.jobs import current_job
 
 Connect = Callable[..., Any]
@@ -37,7 +40,6 @@ _SHARE_OF_DESCRIPTORS = 8
 # A little under `timeout`, so that the error which names the key comes first.
 _SILENCE_IN_TIMEOUTS = 0.8
 _STREAM_PIECE_BYTES = 1 << 16
-_LARGEST_OBJECT_WITHOUT_RANGES = 64 << 20
 _LARGEST_INFLATED_OBJECT = 1 << 31
 # Otherwise Google inflates a gzipped object itself, and sends it with no length.
 AS_STORED = {"Accept-Encoding": "gzip"}
@@ -75,7 +77,7 @@ class ObjectStore(base.KeyValueStore):
             if first is None or first.version is None:
                 return False
             # Judged by its effect, since a resent write may have collided with itself.
-            with contextlib.suppress(errors.ConflictError, _UnimplementedError):
+            with contextlib.suppress(errors.ConflictError, UnimplementedError):
                 self._write(key, b"22", first.version)
             if (second := self._stat(key)) is None or second.size != 2:
                 return False
@@ -87,7 +89,7 @@ class ObjectStore(base.KeyValueStore):
     def _refuses(self, key: str, expect: Expected) -> bool:
         try:
             self._write(key, b"333", expect)
-        except (errors.ConflictError, _UnimplementedError) as error:
+        except (errors.ConflictError, UnimplementedError) as error:
             return isinstance(error, errors.ConflictError)
         return False
 
@@ -168,7 +170,7 @@ class ObjectStore(base.KeyValueStore):
             else:
                 answers.append(Answer(b"", None, asked_at))
             outcome.__traceback__ = None  # it would keep the others' buffers alive
-        curable = BareRedirectError, _RangesUnsupportedError
+        curable = BareRedirectError, RangesUnsupportedError
         numbers = [n for n, answer in enumerate(answers) if isinstance(answer.error, curable)]
         if answered := [answer for answer in answers if not answer.error]:
             self._count_request(len(answered), bytes_read=sum(len(a.data) for a in answered))
@@ -312,80 +314,7 @@ class ObjectStore(base.KeyValueStore):
         try:
             yield
         except (exceptions.BaseError, OSError, ValueError, NotImplementedError) as error:
-            if re.search(r"kind: Timeout|TimedOut", str(error)):
-                where = self.describe(key)
-                raise errors.StalledError(f"{where}: the server stopped answering") from None
-            kind = _ERROR_KINDS.get(type(error), StoreError)
-            if re.search(r"status code: (400|501)", str(error)):
-                kind = _UnimplementedError
-            elif "redirect without LOCATION" in str(error):
-                kind = BareRedirectError
-            raise kind(f"{self.describe(key)}: {_cause(error)}") from None
-
-
-class BareRedirectError(StoreError):
-    """S3's answer for a bucket that is in another region."""
-
-
-class _RangesUnsupportedError(StoreError):
-    pass
-
-
-class _UnimplementedError(StoreError):
-    """The server did not understand the request."""
-
-
-_ERROR_KINDS: dict[type[Exception], type[StoreError]] = {
-    exceptions.PermissionDeniedError: errors.AccessDeniedError,
-    exceptions.UnauthenticatedError: errors.AccessDeniedError,
-    exceptions.PreconditionError: errors.ConflictError,
-    exceptions.AlreadyExistsError: errors.ConflictError,
-    exceptions.NotSupportedError: _RangesUnsupportedError,
-}
-
-
-class HttpStore(ObjectStore):
-    """A web server: no listing and no writes."""
-
-    def __init__(self, url: str, options: StoreOptions) -> None:
-        user, address = split_user(url)
-        try:
-            parts = urlsplit(address)
-        except ValueError as error:
-            raise StoreError(f"{public_url(url)}: {error}") from None
-        host = parts._replace(path="", fragment="").geturl()
-        connect = functools.partial(HTTPStore.from_url, host)
-        if parts.hostname == "storage.googleapis.com":
-            self._headers = AS_STORED
-        if user:  # obstore would drop it
-            token = base64.b64encode(unquote_to_bytes(user if ":" in user else f"{user}:"))
-            self._headers = {**self._headers, "Authorization": f"Basic {token.decode()}"}
-        super().__init__(url, unquote(parts.path), connect, options)
-        self.login = derive_key(user, parts.query) if user or parts.query else ""
-
-    def allow_writes(self, *, single_writer: bool) -> None:
-        raise errors.NotWritableError(f"{self.url} is a web server, which cannot be written to")
-
-    def _read(
-        self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
-    ) -> Value | None:
-        try:
-            return super()._read(key, part, limit)
-        except _RangesUnsupportedError:  # as with `python -m http.server`
-            self._ignores_ranges, stat = True, self._stat(key)
-            if part is None or (stat and stat.size > _LARGEST_OBJECT_WITHOUT_RANGES):
-                raise
-        value = super()._read(key, None, _LARGEST_OBJECT_WITHOUT_RANGES)
-        return value and Value(value.data[part], value.stat)
-
-    def list_below(self, folder: str, most: int) -> None:
-        return None
-
-    def _delete(self, key: str) -> None:
-        self.allow_writes(single_writer=True)
-
-    def _list(self, folder: str, not_before: float = NOW) -> None:
-        return None
+            raise failure_of(error, self.describe(key)) from None
 
 
 def split_bucket(url: str) -> tuple[str, str]:
@@ -420,22 +349,3 @@ def _receive(response: Any) -> bytes:
         pieces.append(piece)
         job.note_progress()
     return b"".join(pieces)
-
-
-def _cause(error: Exception) -> str:
-    """The useful part of obstore's many-line message, without secrets."""
-    summary, _, details = str(error).partition("\n\nDebug source:")
-    if "Error performing token request" in summary:
-        return "no credentials were found or accepted; for a public bucket add -o anon"
-    if "Content-Length Header missing" in summary:
-        return "the server does not say how long its answers are (no Content-Length)"
-    if "RangeNotSupported" in details or "NotPartial" in details:
-        return "the server ignores ranges, and this is too large to fetch whole for each"
-    if "UnexpectedRange" in details:
-        return "the server sent other bytes than the range that was asked for"
-    if status := re.search(r"status code: (\d{3}[\w ]*)", summary):
-        code = re.search(r"<Code>(\w+)</Code>", summary)
-        return f"the server answered {status[1].strip()}" + (f" ({code[1]})" if code else "")
-    if reason := re.search(r'message: "([^"]+)"|error: "([^"]+)"', details):
-        return redact(reason[1] or reason[2])
-    return redact(" ".join(summary.split()))

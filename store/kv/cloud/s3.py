@@ -20,7 +20,8 @@ import obstore.store
 from fsmount.store.errors import AccessDeniedError, StoreError
 from fsmount.store.kv.base import StoreOptions
 from fsmount.store.kv.cloud import objects
-from fsmount.store.kv.cloud.objects import BareRedirectError, ObjectStore
+from fsmount.store.kv.cloud.failures import BareRedirectError
+from fsmount.store.kv.cloud.objects import ObjectStore
 from fsmount.store.location import redact
 
 T = TypeVar("T")
