@@ -68,7 +68,7 @@ ONE_GROUP_KINDS = {
     "text": lambda size: {"x": _texts(size)},
     "lists": lambda size: {"x": _lists(size)},
     "images": lambda size: {"x": _images(size)},
-    "repeated images": lambda size: {"x": _images(size, distinct=5)},
+    "repeated images": lambda size: {"x": _images(size, distinct=3)},
 }
 
 
