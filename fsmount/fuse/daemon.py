@@ -156,6 +156,7 @@ class Daemon:
             signal.signal(number, lambda *_: self._events.put(_Event.SIGNAL))
         listening = self._stop_after("listening", self._listen)
         self._engine.workers.repeat("shedding inodes", kernel.SHEDDING_SECONDS, self._shed_inodes)
+        tuning.prefer_huge_pages(self._engine.memory)
         trim = tuning.HeapTrimmer(self._engine.memory)
         self._engine.workers.repeat("trimming the heap", tuning.TRIMMING_SECONDS, trim)
         requests, is_signalled = self._operations.requests, False

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import os
 import resource
 import sys
@@ -14,6 +15,8 @@ from fsmount.mount_table import MountEntry
 TRIMMING_SECONDS = 0.1
 _UNBUDGETED_BYTES = 128 << 20  # Python and the libraries
 _GROWTH_BETWEEN_TRIMS = 16 << 20
+_MOST_BYTES_IN_HUGE_PAGES = 256 << 20
+_HEAP_STEP_BYTES = 16 << 20  # below the size that glibc maps by itself
 _READ_AHEAD_KIB = 1024
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -27,6 +30,25 @@ def recycle_buffers() -> None:
         mallopt(_M_ARENA_MAX, 1)  # with one heap, what one thread frees serves all
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def prefer_huge_pages(budget: int) -> None:
+    """Have the next stretch of the heap fault in 2 MiB at a time. It takes no memory until used.
+
+    NumPy asks this for its own buffers, but fetched bytes and Arrow's buffers get small pages.
+    glibc's tunable for it can only be set before a process starts.
+    """
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):  # not glibc
+        return
+    libc.malloc.restype = ctypes.c_void_p
+    count = min(budget, _MOST_BYTES_IN_HUGE_PAGES) // _HEAP_STEP_BYTES
+    # The last is never touched or freed, so that the heap cannot shrink and lose the advice.
+    blocks = [libc.malloc(_HEAP_STEP_BYTES) for _ in range(count + 1)]
+    for block in filter(None, blocks[:-1]):
+        first_page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
+        libc.madvise(first_page, _HEAP_STEP_BYTES + mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))
 
 
 class HeapTrimmer:
@@ -51,7 +73,7 @@ class HeapTrimmer:
 
 
 def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 class _NoPandas(MetaPathFinder):
