@@ -49,7 +49,7 @@ class Engine:
         """For turning a table's rows into a file's bytes, which may have to decode them first."""
         self.reserve_decoding = Allowance(self.working_memory).reserve
         """For decoding Parquet. Its holder waits for no other reservation."""
-        self._for_pieces: dict[tuple[int, bool, bool], Allowance] = {}
+        self._for_views: dict[tuple[str, int, bool, bool], Allowance] = {}
         self.buffers = Buffers(self.largest_slab)
         self.metadata = Cache(memory // 16)
         self.cache = Cache(memory * 11 // 16, self.spill)
@@ -92,16 +92,16 @@ class Engine:
     def expire_before(self, sources: Iterable[Location], moment: float) -> None:
         self._expiries.expire([source.url for source in sources], moment)
 
-    def for_pieces(self, nesting: int, is_remote: bool) -> Allowance:
-        """For what views hold of their bases. Each level of nesting has half of the one beneath.
+    def for_views(self, use: str, nesting: int, is_remote: bool) -> Allowance:
+        """For what views hold during a read. Each level of nesting has half of the one beneath.
 
         A holder waits only for levels beneath its own, so nested views cannot deadlock. Remote
         stores, and read-ahead from them, have shares of their own, since they can stall.
         """
-        key = nesting, is_remote, is_remote and current_job().background
-        if key not in self._for_pieces:
-            self._for_pieces.setdefault(key, Allowance(self.working_memory >> nesting + is_remote))
-        return self._for_pieces[key]
+        key = use, nesting, is_remote, is_remote and current_job().background
+        if key not in self._for_views:
+            self._for_views.setdefault(key, Allowance(self.working_memory >> nesting + is_remote))
+        return self._for_views[key]
 
     def close(self) -> None:
         self.workers.close()

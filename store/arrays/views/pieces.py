@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from fsmount.store.arrays import Array, Indices, Selection, shape_of
 from fsmount.store.arrays.array import Origin
@@ -19,24 +21,39 @@ Place = tuple[Any, ...]
 _MOST_REMOTE_PIECES = 16
 # Even all of the kernel's requests together hold little in pieces this small.
 _UNCOUNTED_BYTES = 128 << 10
+# A result larger than a tile is a slab or a Python array, which its caller has to account for.
+_MOST_COUNTED_OF_RESULT = 8 << 20
 
 
 def origin_above(base: Array) -> Origin:
-    """Of a view that calls `reserve` for `base`."""
+    """Of a view that reserves room to read `base`."""
     return replace(base.origin, nesting=base.origin.nesting + 1)
 
 
 def reserve(base: Array, nbytes: int) -> contextlib.AbstractContextManager[None]:
-    """Room for values of `base`, and for what is computed from them."""
+    """Room for a piece of `base`, and for what is computed from it."""
+    return _reserve(base.origin, "pieces", nbytes)
+
+
+@contextlib.contextmanager
+def new_result(view: Array, base: Array, selection: Selection) -> Iterator[np.ndarray]:
+    """Allocated only once there is room, or every reader that waits for a piece would hold one."""
+    shape = shape_of(selection)
+    nbytes = min(math.prod(shape) * view.dtype.itemsize, _MOST_COUNTED_OF_RESULT)
+    with _reserve(base.origin, "results", nbytes):
+        yield view.engine.buffers.empty(shape, view.dtype)
+
+
+def _reserve(origin: Origin, use: str, nbytes: int) -> contextlib.AbstractContextManager[None]:
     # Somebody's function may read any other view, and so wait for the room that we hold.
-    if nbytes <= _UNCOUNTED_BYTES or base.origin.is_computed:
+    if nbytes <= _UNCOUNTED_BYTES or origin.is_computed:
         return contextlib.nullcontext()
-    return base.engine.for_pieces(base.origin.nesting, base.origin.is_remote).reserve(nbytes)
+    return origin.engine.for_views(use, origin.nesting, origin.is_remote).reserve(nbytes)
 
 
 def side_by_side(base: Array, nbytes: int) -> int:
     """How many pieces to work on at once, if each reserves `nbytes`."""
-    room = base.engine.for_pieces(base.origin.nesting, base.origin.is_remote).capacity
+    room = base.engine.for_views("pieces", base.origin.nesting, base.origin.is_remote).capacity
     most = _MOST_REMOTE_PIECES if base.origin.is_remote else CORES
     return max(1, min(room // max(nbytes, 1), most))
 

@@ -57,7 +57,6 @@ class ReducedView(Array):
         self._splits_blocks = self._reducer.merges and not must_keep_order
 
     def read(self, selection: Selection) -> np.ndarray:
-        result = np.empty(shape_of(selection), self.dtype)
         lengths = self._piece_lengths(selection)
         groups = [self._groups(axis, part, lengths[axis]) for axis, part in enumerate(selection)]
         places = list(itertools.product(*groups))
@@ -77,7 +76,8 @@ class ReducedView(Array):
                     result[place] = self._reducer.finish(self._merged(parts, together))
             current_job().note_progress()
 
-        pieces.for_each(self.base, reduce_group, places, width)
+        with pieces.new_result(self, self.base, selection) as result:
+            pieces.for_each(self.base, reduce_group, places, width)
         return result
 
     def cost(self, selection: Selection) -> Cost:

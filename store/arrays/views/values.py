@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Cost, Description, Patch, Selection, cf, shape_of
+from fsmount.store.arrays import Array, Cost, Description, Patch, Selection, cf
 from fsmount.store.arrays.array import Staging, first_element, is_uniform
 from fsmount.store.arrays.casts import NUMBER_KINDS, exact_cast, holds, saturating_cast
 from fsmount.store.arrays.views import pieces
@@ -46,7 +46,6 @@ class ValueView(Array):
 
     def read(self, selection: Selection) -> np.ndarray:
         base, itemsize = self.base, max(self.base.dtype.itemsize, 1)
-        result = self.engine.buffers.empty(shape_of(selection), self.dtype)
         most = max(1, min(_PIECE_BYTES, self.engine.memory // 32) // itemsize)
         places = pieces.along_chunks(base, selection, most)
         blanks: list[tuple[np.ndarray, np.ndarray]] = []
@@ -64,7 +63,8 @@ class ValueView(Array):
                     self._convert_into(target, values, is_alone=len(places) == 1)
                 del values  # before its room is given back
 
-        pieces.for_each(base, convert, places, pieces.side_by_side(base, weight(most)))
+        with pieces.new_result(self, base, selection) as result:
+            pieces.for_each(base, convert, places, pieces.side_by_side(base, weight(most)))
         if len(blanks) == len(places) and len({value.tobytes() for _, value in blanks}) == 1:
             return np.broadcast_to(blanks[0][1], result.shape)
         for target, value in blanks:

@@ -1,5 +1,6 @@
 """Views that compute hold little at a time, however large the read and however many readers."""
 
+import contextlib
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,15 @@ def read(array):
     return array.read(everything(array.shape))
 
 
+@contextlib.contextmanager
+def traced():
+    tracemalloc.start()
+    try:
+        yield lambda: tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.fixture
 def fetches():
     counts, read_files = Counter(), native.read_files
@@ -77,13 +87,9 @@ def fetches():
 )
 def test_only_the_result_grows_with_the_read(engine, stored, layout, chain):
     array = viewed(volumes.open_array(engine, stored[0] / layout), chain)
-    tracemalloc.start()
-    try:
+    with traced() as peak:
         result = read(array)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak - result.nbytes < 3 * MEMORY
+        assert peak() - result.nbytes < 3 * MEMORY
 
 
 def test_many_readers_of_nested_views_share_the_budget_and_all_finish(engine, stored):
@@ -98,15 +104,22 @@ def test_many_readers_of_nested_views_share_the_budget_and_all_finish(engine, st
         stretch = range(number % 16 * share, (number % 16 + 1) * share)
         return array.read((*everything(array.shape[:-1]), stretch))
 
-    tracemalloc.start()
-    try:
-        with ThreadPoolExecutor(96) as pool:
-            results = list(pool.map(client, range(96)))
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 4 * MEMORY
+    with traced() as peak, ThreadPoolExecutor(96) as pool:
+        results = list(pool.map(client, range(96)))
+        assert peak() < 4 * MEMORY
     np.testing.assert_array_equal(results[0], values[:, :, :32].max(axis=0))
+
+
+@pytest.mark.parametrize("chain", ["unpack", "as_float64/bin_x2"])
+def test_readers_that_wait_for_room_hold_no_result(engine, stored, chain):
+    array = viewed(volumes.open_array(engine, stored[0] / "planes"), chain)
+
+    def client(z):
+        return array.read((range(z, z + 1), *everything(array.shape[1:]))).nbytes
+
+    with traced() as peak, ThreadPoolExecutor(64) as pool:
+        assert sum(pool.map(client, range(64))) >= 8 * MEMORY
+        assert peak() < 4 * MEMORY
 
 
 def test_a_median_across_planes_fetches_each_once(engine, stored, fetches):
