@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numcodecs
 import numpy as np
+import pytest
 import tensorstore
 from PIL import Image
 
@@ -107,6 +108,7 @@ def build(folder):
     subprocess.run(["gcc", *flags, *SOURCES, *libraries, "-o", folder / "native.so"], check=True)
 
 
+@pytest.mark.timeout(3600 if IS_LONG else 300)
 def test_no_damage_leads_the_kernel_astray(tmp_path):
     require(shutil.which("gcc"), "gcc")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
