@@ -142,7 +142,7 @@ def warm_memory() -> None:
     """A virtual machine can hand free pages to its host, and then takes five times as long to
     use them. Without this, whoever runs second would get the pages that the first just freed.
     """
-    np.ones(1 << 30, np.uint8)
+    np.ones(2 << 30, np.uint8)
 
 
 class Stopwatch:

@@ -15,8 +15,9 @@ from fsmount.mount_table import MountEntry
 TRIMMING_SECONDS = 0.1
 _UNBUDGETED_BYTES = 128 << 20  # Python and the libraries
 _GROWTH_BETWEEN_TRIMS = 16 << 20
-_MOST_BYTES_IN_HUGE_PAGES = 256 << 20
+_MOST_BYTES_IN_HUGE_PAGES = 1 << 30
 _HEAP_STEP_BYTES = 16 << 20  # below the size that glibc maps by itself
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _READ_AHEAD_KIB = 1024
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -90,6 +91,7 @@ def keep_pandas_out() -> None:
 def freeze_loaded_objects() -> None:
     """Modules last for good, and every full collection would walk them again with the GIL held."""
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # a read makes many, and next to no cycles
 
 
 def allow_many_descriptors() -> None:

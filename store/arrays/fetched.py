@@ -31,9 +31,7 @@ from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.evidence import Evidence, gather, report
 from fsmount.store.runtime.workers import CORES
 
-# Enough that a batch's calls cost little, and few enough that it stays in the CPU's cache.
-_LOCAL_BATCH_BYTES, _LEAST_BATCH_BYTES = 2 * MIB, MIB // 2
-_REMOTE_BATCH_BYTES = 8 * MIB
+_BATCH_BYTES, _LEAST_BATCH_BYTES = 8 * MIB, MIB // 2
 _MOST_CHUNKS_PER_BATCH = 256
 _UNRESERVED_BYTES = MIB
 RACES_WITH_A_WRITER = 8
@@ -192,10 +190,10 @@ class FetchedArray(ChunkedArray):
             _copy(self._decode(part[0], data), part, target)
 
     def _batches(self, per_axis: list[list[Overlap]], count: int) -> list[Batch]:
-        most = _REMOTE_BATCH_BYTES
-        if not self.store.waits:
+        most = _BATCH_BYTES
+        if not self.store.waits:  # every core should have some, and of a long read several
             share = count * self.chunk_bytes // CORES
-            most = max(_LEAST_BATCH_BYTES, min(_LOCAL_BATCH_BYTES, share))
+            most = max(_LEAST_BATCH_BYTES, min(share, _BATCH_BYTES // 4), min(share // 4, most))
         chunks = min(most, self.engine.working_memory // 8) // max(self.chunk_bytes, 1)
         per_shard = [axis.chunks_per_shard for axis in self.description.axes]
         return in_batches(per_axis, per_shard, max(1, min(chunks, _MOST_CHUNKS_PER_BATCH)))
@@ -237,6 +235,8 @@ class FetchedArray(ChunkedArray):
                     raise error
                 yield number, data
 
+        by_object: dict[tuple[str, int, float], Evidence] = {}  # a shard's chunks share theirs
+
         def make(number: int, found: _Fetched) -> Made | EngineError:
             value: Any = found.data
             try:
@@ -245,7 +245,9 @@ class FetchedArray(ChunkedArray):
             except EngineError as error:
                 return error
             worth = keep if is_cut[number] else Keep.IF_ROOM
-            return found.error or Made(value, self._evidence_of([found]), worth)
+            if (name := (found.seen[0][0], id(found.seen[0][1]), found.true_at)) not in by_object:
+                by_object[name] = self._evidence_of([found])
+            return found.error or Made(value, by_object[name], worth)
 
         def make_all(positions: list[int]) -> list[Made | EngineError]:
             numbers = [cached[position] for position in positions]

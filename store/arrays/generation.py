@@ -1,6 +1,7 @@
 """Keeping an array's chunks and its metadata together, while other programs may replace both."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -79,7 +80,11 @@ class Generation:
 
     def note_indexes(self, answers: Sequence[Answer], asked_at: float) -> None:
         """These name the versions that chunks will be read from, and are vouched for with those."""
-        self._indexes_need = _Need(*map(max, self._note(answers, asked_at), self._indexes_need))
+        need = self._note(answers, asked_at)
+        self._indexes_need = _Need(*map(max, need, self._indexes_need))
+        if self.store.is_remote and need.from_the_server > self._confirmed_at:
+            check = functools.partial(self.confirm, need.from_the_server)
+            self.engine.workers.spawn("checking metadata", check)  # while the chunks travel
 
     def vouch_for(
         self, answers: Sequence[Answer], asked_at: float, not_before: float, *, are_pinned: bool

@@ -11,9 +11,9 @@ from fsmount.store.runtime.workers import CORES
 
 REORDER_SLACK_BYTES = 4 * MIB
 """The kernel's own read-ahead arrives out of order, by up to this much."""
-_MOST_AHEAD_BYTES = 256 * MIB
+_MOST_AHEAD_BYTES = 256 * MIB  # with the block that is being read
 # Enough to keep the cores busy. More would only touch fresh memory, which is slow.
-_MOST_AHEAD_ON_LOCAL_DISK = min(CORES * 8 * MIB, _MOST_AHEAD_BYTES)
+_MOST_AHEAD_ON_LOCAL_DISK = min(CORES * 16 * MIB, _MOST_AHEAD_BYTES)
 _MOST_STREAMS = 64
 _LONG_STREAM_BYTES = 16 * MIB
 
@@ -66,7 +66,7 @@ class Prefetcher:
         self._count, self._weight, self._waits = count, weight, waits
         self._sequential_after = sequential_after
         room = min(engine.working_memory, _MOST_AHEAD_BYTES if waits else _MOST_AHEAD_ON_LOCAL_DISK)
-        self._most_ahead = max(room // weight, weight <= engine.largest_slab)
+        self._most_ahead = max(room // weight - 1, weight <= engine.largest_slab)
         self._lock = threading.Lock()
         self._streams: deque[Stream] = deque(maxlen=_MOST_STREAMS)
         self._queued: set[int] = set()

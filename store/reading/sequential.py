@@ -159,8 +159,8 @@ class SequentialReader:
             last = stream.stop // self._itemsize - 1
             return self._grid.next_needed(self._grid.index(number), last) * self._itemsize
 
-        # A slab takes longer to make than to read, so it cannot be started too soon.
-        is_eager = self._grid.is_slab and not self._bands
+        # A slab takes longer to make than to read, and on a local disk costs no traffic.
+        is_eager = self._grid.is_slab and not (self._bands or self.array.origin.is_remote)
         self._prefetcher.plan(stream, current, start_of, is_eager=is_eager)
 
     def _retire(self, index: TileIndex, count: int, stop: int) -> None:

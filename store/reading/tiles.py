@@ -2,9 +2,9 @@
 
 A tile is a run of whole chunks, a few megabytes long. Tiles grow along the fastest axis first and
 are numbered in C order, which is the order in which a sequential reader first needs them. Where a
-whole slab (one layer of chunks) of a local array fits in memory, that is the tile: it lies in the
-order of the file, so a read is a slice and no copy. A remote or computed array keeps small tiles,
-so that one slow chunk holds up little else.
+whole slab (one layer of chunks) fits in memory, that is the tile: it lies in the order of the
+file, so a read is a slice and no copy. A computed array, or a remote one with large planes, keeps
+small tiles, so that a short read costs little and one slow chunk holds up little else.
 
 Where chunks run across the file's order, as in a transpose of planes, each read would need a
 sliver of thousands of tiles. Such an array is read in bands: stretches of the file, sized by bytes.
@@ -21,6 +21,8 @@ from fsmount.store.runtime.engine import MIB
 TileIndex = tuple[int, ...]
 
 _TILE_BYTES, _BAND_BYTES = 8 * MIB, 64 * MIB
+# The kernel reads about this far ahead, and so into every chunk of such a layer anyway.
+_WIDEST_REMOTE_SLAB_BYTES = 4 * MIB
 _MOST_CHUNKS_PER_TILE = 256
 _MOST_CHUNKS_PER_SLAB = 4096
 # Bands pay once the tiles under a read are this many times its size.
@@ -126,9 +128,11 @@ class TileGrid(Grid):
         thick_axes = (n for n, axis in enumerate(axes) if min(axis.chunk, axis.size) > 1)
         thick = next(thick_axes, len(axes))
         slab_cells = math.prod(axis.chunk_count for axis in axes[thick + 1 :])
+        plane_bytes = math.prod(array.shape[thick + 1 :]) * array.dtype.itemsize
+        is_wide = array.origin.is_remote and plane_bytes > _WIDEST_REMOTE_SLAB_BYTES
         self.is_slab = (
             self.is_cheap
-            and not (array.origin.is_remote or array.origin.is_computed or for_bands)
+            and not (is_wide or array.origin.is_computed or for_bands)
             and room < slab_cells <= _MOST_CHUNKS_PER_SLAB
             and slab_cells * cell_bytes <= engine.largest_slab
         )
@@ -137,7 +141,11 @@ class TileGrid(Grid):
             min(axis.chunks_per_shard, axis.chunk_count) if position > thick else 1
             for position, axis in enumerate(axes)
         ]
-        if not array.origin.is_remote or math.prod(units) * cell_weight > engine.memory // 32:
+        if (
+            self.is_slab
+            or not array.origin.is_remote
+            or math.prod(units) * cell_weight > engine.memory // 32
+        ):
             units = [1] * len(axes)
         room = slab_cells if self.is_slab else max(1, room // math.prod(units))
         extents, cells = [axis.chunk for axis in axes], 1

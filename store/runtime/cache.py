@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from fsmount.store.errors import EngineError, StalledError
-from fsmount.store.runtime.evidence import Evidence, gather, look_again, report
+from fsmount.store.runtime.evidence import TIMELESS, Evidence, gather, look_again, report
 from fsmount.store.runtime.jobs import Job, current_job
 from fsmount.store.runtime.spill import SpillArea, SpilledArray
 
@@ -168,9 +168,7 @@ class Cache:
     def put(self, key: Hashable, value: T) -> T:
         """For what rests on no store. Gives the value that is there already, if any."""
         with self._lock:
-            entry = self._entries.get(key) or self._add(
-                key, Made(value, Evidence(), Keep.IN_MEMORY)
-            )
+            entry = self._entries.get(key) or self._add(key, Made(value, TIMELESS, Keep.IN_MEMORY))
         self._make_room()
         return cast(T, entry.value)
 

@@ -67,6 +67,10 @@ class Evidence:
         return slim
 
 
+TIMELESS = Evidence()
+"""Of a value that rests on no store."""
+TIMELESS.checked_at = math.inf
+
 gathering: contextvars.ContextVar[Evidence | None] = contextvars.ContextVar(
     "evidence", default=None
 )
@@ -83,7 +87,7 @@ def gather(evidence: Evidence | None, work: Callable[[], T]) -> T:
 
 def report(evidence: Evidence) -> None:
     """What the caller is making rests on this too."""
-    if outer := gathering.get():
+    if evidence is not TIMELESS and (outer := gathering.get()):
         outer.absorb(evidence)
 
 

@@ -1,18 +1,18 @@
 """Hundreds of requests at once, on one thread."""
 
 import asyncio
+import contextlib
 import functools
 import os
-import threading
+import queue
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from fsmount.store.runtime.jobs import Job, current_job
 from fsmount.store.runtime.workers import start_thread
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 @functools.cache
@@ -22,17 +22,27 @@ def _loop(process: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-class Batch(Generic[T, R]):
-    """One caller's requests. Only the loop's thread changes it."""
+class Batch:
+    """One caller's requests. `send` gives an outcome, or a function that the caller runs for it."""
 
     def __init__(
-        self, send: "Callable[[T, Batch[T, R]], Coroutine[Any, Any, R]]", items: Sequence[T]
+        self,
+        send: "Callable[[T, Batch], Coroutine[Any, Any, Any]]",
+        items: Sequence[T],
+        is_urgent: bool,
     ) -> None:
-        self.send, self.items, self.job = send, items, current_job()
+        self.send: Callable[..., Coroutine[Any, Any, Any]] = send
+        self.items: Sequence[Any] = items
+        self.job = current_job()
+        self.is_urgent = is_urgent or not self.job.background
         self.outcomes: list[Any] = [None] * len(items)
         self.started = 0
-        self.tasks: dict[asyncio.Task[R], int] = {}
-        self.done = threading.Event()
+        self.tasks: dict[asyncio.Task[Any], int] = {}
+        self.unfinished: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        """For the caller: the numbers of outcomes that are functions, and None after the last."""
+        self.with_caller = 0
+        """How many of those still count as in flight."""
+        self.is_cancelled = False
         self.receiving = 0
         """How many bodies are arriving."""
 
@@ -48,25 +58,38 @@ class InFlight:
         self._most, self._most_ahead = most, most - most // 8
         self._silence = silence
         self._running = 0
-        self._urgent: deque[Batch[Any, Any]] = deque()
-        self._ahead: deque[Batch[Any, Any]] = deque()
+        self._urgent: deque[Batch] = deque()
+        self._ahead: deque[Batch] = deque()
         self._answering = Job()
         """Its progress is that of all requests, which is what one in the queue waits for."""
 
     def run(
-        self, send: Callable[[T, Batch[T, R]], Coroutine[Any, Any, R]], items: Sequence[T]
-    ) -> list[R | BaseException]:
+        self,
+        send: Callable[[T, Batch], Coroutine[Any, Any, Any]],
+        items: Sequence[T],
+        *,
+        is_urgent: bool = False,
+    ) -> list[Any]:
         """The outcome of `send` for each. All are dropped if the job stalls or is cancelled."""
         if not items:
             return []
-        batch, loop = Batch(send, items), _loop(os.getpid())
+        batch, loop = Batch(send, items, is_urgent), _loop(os.getpid())
 
         def is_over(seconds: float) -> bool:
             # The client says nothing until a body is whole, but fails by itself if one stops.
             if batch.receiving and batch.job.patience >= self._silence:
                 batch.job.note_progress()
                 self._answering.note_progress()
-            return batch.done.wait(seconds)
+            numbers: list[int | None] = []
+            with contextlib.suppress(queue.Empty):
+                numbers.append(batch.unfinished.get(timeout=seconds))
+                while True:
+                    numbers.append(batch.unfinished.get_nowait())
+            for number in (theirs := [number for number in numbers if number is not None]):
+                _finish(batch, number)
+            if theirs:
+                loop.call_soon_threadsafe(self._free, batch, len(theirs))
+            return None in numbers
 
         loop.call_soon_threadsafe(self._enqueue, batch)
         try:
@@ -77,38 +100,57 @@ class InFlight:
         outcomes, batch.outcomes = batch.outcomes, []
         return outcomes
 
-    def _enqueue(self, batch: Batch[Any, Any]) -> None:
-        (self._ahead if batch.job.background else self._urgent).append(batch)
+    def _enqueue(self, batch: Batch) -> None:
+        (self._urgent if batch.is_urgent else self._ahead).append(batch)
         self._start_more()
 
     def _start_more(self) -> None:
         while self._running < (self._most if self._urgent else self._most_ahead):
-            if not (queue := self._urgent or self._ahead):
+            if not (waiting := self._urgent or self._ahead):
                 return
-            batch = queue[0]
+            batch = waiting[0]
             if (number := batch.started) < len(batch.items):
                 task = asyncio.create_task(batch.send(batch.items[number], batch))
-                task.add_done_callback(functools.partial(self._finish, batch))
+                task.add_done_callback(functools.partial(self._deliver, batch))
                 batch.tasks[task] = number
                 batch.started += 1
                 self._running += 1
             if batch.started == len(batch.items):
-                queue.popleft()
+                waiting.popleft()
 
-    def _finish(self, batch: Batch[Any, Any], task: asyncio.Task[Any]) -> None:
-        self._running -= 1
+    def _deliver(self, batch: Batch, task: asyncio.Task[Any]) -> None:
         number = batch.tasks.pop(task)
-        if not task.cancelled():
-            if (error := task.exception()) is None:
+        outcome = None if task.cancelled() else task.exception() or task.result()
+        if batch.is_cancelled:
+            self._running -= 1
+        else:
+            batch.outcomes[number] = outcome
+            if not isinstance(outcome, BaseException):
                 batch.job.note_progress()
                 self._answering.note_progress()
-            batch.outcomes[number] = error or task.result()
-        if not batch.tasks and batch.started == len(batch.items):
-            batch.done.set()
+            if callable(outcome):
+                batch.with_caller += 1
+                batch.unfinished.put(number)
+            else:
+                self._running -= 1
+            if not batch.tasks and batch.started == len(batch.items):
+                batch.unfinished.put(None)
         self._start_more()
 
-    @staticmethod
-    def _cancel(batch: Batch[Any, Any]) -> None:
-        batch.started = len(batch.items)
+    def _free(self, batch: Batch, count: int) -> None:
+        batch.with_caller -= count
+        self._running -= count
+        self._start_more()
+
+    def _cancel(self, batch: Batch) -> None:
+        batch.started, batch.is_cancelled = len(batch.items), True
         for task in batch.tasks:
             task.cancel()
+        self._free(batch, batch.with_caller)
+
+
+def _finish(batch: Batch, number: int) -> None:
+    try:
+        batch.outcomes[number] = batch.outcomes[number]()
+    except Exception as error:
+        batch.outcomes[number] = error

@@ -39,6 +39,8 @@ _USUAL_REQUESTS = 256
 _SHARE_OF_DESCRIPTORS = 8
 # A little under `timeout`, so that the error which names the key comes first.
 _SILENCE_IN_TIMEOUTS = 0.8
+# A body this small comes with its headers, and to await it would cost as much as its request.
+_SMALL_BODY_BYTES = 128 << 10
 _STREAM_PIECE_BYTES = 1 << 16
 _LARGEST_INFLATED_OBJECT = 1 << 31
 # Otherwise Google inflates a gzipped object itself, and sends it with no length.
@@ -105,7 +107,8 @@ class ObjectStore(base.KeyValueStore):
             stat = self.stat(keys[number])
             return Value(b"", stat) if stat else None
 
-        return self._ask_together(head, keys, keys, again)
+        # Chunks that have come already wait for such a look at their metadata.
+        return self._ask_together(head, keys, keys, again, is_urgent=len(keys) <= 2)
 
     def list_below(self, folder: str, most: int) -> dict[str, int] | None:
         pages = obstore.list(self._client, self._path(folder) or None, chunk_size=most + 1)
@@ -131,17 +134,22 @@ class ObjectStore(base.KeyValueStore):
     def _fetch_all(
         self, ranges: Sequence[ByteRange], limit: int | None, not_before: float
     ) -> Answers:
-        async def get(asked: ByteRange, batch: Batch[Any, Any]) -> tuple[Bytes, Stat]:
+        async def get(asked: ByteRange, batch: Batch) -> object:
             key, part, _ = asked
             path = self._path(base.check_key(key))
             response = await obstore.get_async(self._client, path, options=_options_for(part))
             stat, size, encoding = self._look_at(key, response, limit)
+
+            def finish(body: Any) -> tuple[Bytes, Stat]:
+                return self._as_meant(key, part, memoryview(body), size, encoding, limit), stat
+
+            if size <= _SMALL_BODY_BYTES:
+                return lambda: finish(response.bytes())
             batch.receiving += 1
             try:
-                data = memoryview(await response.bytes_async())
+                return finish(await response.bytes_async())
             finally:
                 batch.receiving -= 1
-            return self._as_meant(key, part, data, size, encoding, limit), stat
 
         def again(number: int) -> Value | None:
             return self.read(ranges[number].key, ranges[number].part, limit=limit)
@@ -150,14 +158,16 @@ class ObjectStore(base.KeyValueStore):
 
     def _ask_together(
         self,
-        send: Callable[[Any, Batch[Any, Any]], Any],
+        send: Callable[[Any, Batch], Any],
         items: Sequence[Any],
         keys: Sequence[str],
         again: Callable[[int], Value | None],
+        *,
+        is_urgent: bool = False,
     ) -> Answers:
         """`again` asks by itself, for the few failures that a second request can get round."""
         asked_at, answers = time.monotonic(), []
-        outcomes = self._in_flight.run(send, items)
+        outcomes = self._in_flight.run(send, items, is_urgent=is_urgent)
         for key, outcome in zip(keys, outcomes, strict=True):
             if not isinstance(outcome, BaseException):
                 answers.append(Answer(outcome[0], outcome[1], asked_at))
