@@ -1,6 +1,6 @@
 """Feeds damaged chunks to a build of the kernel: `kernel_fuzzer.py FOLDER SEED ROUNDS`.
 
-FOLDER has the build and `samples.pickle`. This runs with AddressSanitizer preloaded. That cannot
+FOLDER has the builds and `samples.pickle`. This runs with AddressSanitizer preloaded. That cannot
 see inside the system's libraries, so inputs and outputs also lie against pages that fault.
 """
 
@@ -189,9 +189,23 @@ def fuzz_files(native, path):
     assert (bytes(data), absent) == (content[start:stop], False)
 
 
+def fuzz_page(scan, memory):
+    """Any bytes are a page of some kind. Small numbers make the walks through it long."""
+    page = bytes(random.choices([0, 0, 0, 1, 2, 3, random.randrange(256)], k=random.randrange(200)))
+    data = memory[0].holding(mutated(page))
+    consumed, _ = scan.snappy_elements(data, random.choice(EXTREMES))
+    assert consumed <= len(data)
+    ends = memory[-1].array([random.randrange(20)], np.int64)
+    assert all(end <= len(data) for end in ends[: scan.byte_array_ends(data, ends)])
+    values = memory[-1].array([random.randrange(300)], np.uint32)
+    run = random.choice([0, *EXTREMES]), random.choice([-1, 7])
+    consumed, produced, *_ = scan.decode_runs(data, random.randrange(40), values, *run)
+    assert consumed <= len(data) and produced <= len(values)
+
+
 def main(folder, seed, rounds):
     sys.path.insert(0, folder)
-    native = importlib.import_module("native")
+    native, scan = map(importlib.import_module, ["native", "_scan"])
     samples = pickle.loads(Path(folder, "samples.pickle").read_bytes())
     memory = [Guarded() for _ in range(4)]
     outcomes = {name: Counter() for name in samples}
@@ -201,9 +215,11 @@ def main(folder, seed, rounds):
             random.seed(case)
             fuzz = fuzz_png if sample["compressor"] == "png" else fuzz_chunks
             outcomes[name].update(fuzz(native, sample, memory))
-        Path(folder, "last").write_text(f"arithmetic and files, seed {seed}, round {turn}")
+        Path(folder, "last").write_text(f"arithmetic, pages and files, seed {seed}, round {turn}")
         for _ in range(5):
             fuzz_arithmetic(native, memory)
+        for _ in range(30):
+            fuzz_page(scan, memory)
         fuzz_files(native, Path(__file__))
     print(json.dumps(outcomes))
 

@@ -21,7 +21,11 @@ from PIL import Image
 from tests.support import kernel_fuzzer
 from tests.support.needs import IS_LONG, require
 
-SOURCES = sorted((Path(__file__).parents[3] / "store/codecs/kernel").glob("*.c"))
+STORE = Path(__file__).parents[3] / "store"
+SOURCES = {
+    "native": sorted(STORE.glob("codecs/kernel/*.c")),
+    "_scan": [STORE / "drivers/parquet/pages/_scan.c"],
+}
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 ROUNDS = 10_000 if IS_LONG else 300
 IN_MEMORY = {"kvstore": "memory://", "create": True}
@@ -105,7 +109,9 @@ def build(folder):
     headers = f"-I{sysconfig.get_path('include')}"
     flags = ["-O1", "-g1", "-shared", "-fPIC", "-Wall", "-Wextra", headers, *SANITIZERS]
     libraries = ["-lblosc", "-ldeflate", "-lm", "-lzstd"]
-    subprocess.run(["gcc", *flags, *SOURCES, *libraries, "-o", folder / "native.so"], check=True)
+    for name, sources in SOURCES.items():
+        command = ["gcc", *flags, *sources, *libraries, "-o", folder / f"{name}.so"]
+        subprocess.run(command, check=True)
 
 
 @pytest.mark.timeout(3600 if IS_LONG else 300)
