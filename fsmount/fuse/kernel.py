@@ -203,12 +203,10 @@ class Operations:
         def read(wait: bool = False) -> Reply | None:
             if (data := handle.read(offset, size, wait=wait, is_cached=is_cached)) is None:
                 return None
-            parts = data if isinstance(data, list) else [data]
             if not isinstance(inode.node, LiveFile):
-                served = sum(map(len, parts))
                 with self._counting:
-                    self.bytes_served += served
-            return parts
+                    self.bytes_served += len(data)
+            return [data]
 
         def read_waiting() -> Reply:
             parts = read(wait=True)

@@ -91,9 +91,7 @@ class Handle:
             inode.pages_true_at = math.inf
             inode.opens_dropping_pages += 1
 
-    def read(
-        self, offset: int, size: int, *, wait: bool, is_cached: bool = True
-    ) -> Bytes | list[Bytes] | None:
+    def read(self, offset: int, size: int, *, wait: bool, is_cached: bool = True) -> Bytes | None:
         """`is_cached` says that the bytes go into the kernel's pages."""
         self._note_opened()
         while edit := self.inode.edit:
