@@ -200,7 +200,8 @@ def fuzz_page(scan, memory):
     values = memory[-1].array([random.randrange(300)], np.uint32)
     run = random.choice([0, *EXTREMES]), random.choice([-1, 7])
     consumed, produced, *_ = scan.decode_runs(data, random.randrange(40), values, *run)
-    assert consumed <= len(data) and produced <= len(values)
+    assert consumed <= len(data)
+    assert produced <= len(values)
 
 
 def main(folder, seed, rounds):
