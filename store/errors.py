@@ -29,6 +29,10 @@ class ReplacedError(ConflictError):
     """An array's chunks are no longer those of the metadata that it was opened with."""
 
 
+class VanishedError(ReplacedError):
+    """Nothing is there any more, which may also be the store's failure."""
+
+
 class MetadataError(EngineError):
     """A dataset's metadata is malformed, unsupported or past a limit."""
 

@@ -48,6 +48,7 @@ _PUBLIC: dict[type[Exception], type[Error]] = {
     engine.NotWritableError: ReadOnlyError,
     engine.PendingCommitError: PendingCommitError,
     engine.StoreError: StoreError,
+    engine.VanishedError: StoreError,
     engine.ViewError: UsageError,
     mount.ExistsError: ConflictError,
     mount.ForbiddenError: ReadOnlyError,

@@ -1,13 +1,15 @@
 """The interface that stored arrays and views share."""
 
 import abc
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from fsmount.store.arrays.description import Description
+from fsmount.store.arrays.description import Axis, Description
 from fsmount.store.arrays.generation import Generation
 from fsmount.store.arrays.selection import Selection
 from fsmount.store.errors import NotWritableError
@@ -97,6 +99,28 @@ class Array(abc.ABC):
     @abc.abstractmethod
     def cost(self, selection: Selection) -> Cost:
         """What `read` would fetch with nothing cached. Quick for any size of range."""
+
+    def fetch_around(self, selection: Selection, within: Selection) -> None:
+        """`selection` is read now, and all of `within` soon. Fetch whatever saves requests."""
+
+    @functools.cached_property
+    def working_axes(self) -> tuple[Axis, ...]:
+        """With a grid whose cells can be held whole, as a view's may be many times its base's.
+
+        Each piece of a cell may decode its chunk again, so none is smaller than that chunk.
+        """
+        axes = list(self.description.axes)
+        nbytes = math.prod(min(axis.chunk, axis.size) for axis in axes) * self.dtype.itemsize
+        if nbytes <= (most := self.engine.largest_slab):
+            return self.description.axes
+        most = max(most, self.cost(tuple(range(1) for _ in axes)).chunk_bytes)
+        for number, axis in enumerate(axes):
+            if nbytes > most:
+                side = min(axis.chunk, axis.size)
+                chunk = max(1, side * most // nbytes)
+                axes[number] = replace(axis, chunk=chunk, chunk_offset=axis.chunk_offset % chunk)
+                nbytes = nbytes // side * chunk
+        return tuple(axes)
 
     def coarser_levels(self) -> "tuple[Array, ...]":
         """Stored, smaller copies with the same axes and dtype, largest first. May read metadata."""

@@ -5,11 +5,13 @@ import contextlib
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fsmount.store.arrays import interleaved
 from fsmount.store.arrays.array import Origin
 from fsmount.store.arrays.chunked import ChunkedArray, ChunkIndex
 from fsmount.store.arrays.description import Description
@@ -88,6 +90,8 @@ class FetchedArray(ChunkedArray):
     ) -> None:
         super().__init__(description, origin, key)
         self.store = store
+        is_worth_judging = origin.is_remote and self.chunk_bytes <= interleaved.LARGEST_CHUNK_BYTES
+        self._is_interleaved = None if is_worth_judging else False
 
     @abc.abstractmethod
     def locate(self, indices: Sequence[ChunkIndex]) -> Sequence[ByteRange | Absent]: ...
@@ -169,6 +173,24 @@ class FetchedArray(ChunkedArray):
             result[place] = self.fill_value
         return result
 
+    def fetch_around(self, selection: Selection, within: Selection) -> None:
+        if self._is_interleaved is False:
+            return
+        per_axis = self.split(interleaved.to_whole_blocks(selection, within, self.description.axes))
+        blocks = [interleaved.BLOCK_CHUNKS] * len(per_axis)
+        not_before, most = self.not_before(), self._chunks_per_batch(_BATCH_BYTES)
+
+        def fetch(batch: Batch) -> None:
+            parts: list[Part] = list(overlaps_of(batch))
+            with self.engine.reserve_to_fetch(len(parts) * self.chunk_bytes, waits=True):
+                deque(self._chunks(parts, [False] * len(parts), not_before), maxlen=0)
+
+        if self._is_interleaved is None:
+            self._is_interleaved = interleaved.judge(self.locate, self.split(selection), per_axis)
+        if self._is_interleaved:
+            batches = in_batches(per_axis, blocks, most)
+            self.engine.workers.run_all(fetch, batches, waits=True, is_progress=False)
+
     def decode_many(
         self, chunks: Sequence[tuple[Part, Bytes]], target: np.ndarray, *, is_sliced: bool
     ) -> None:
@@ -194,9 +216,12 @@ class FetchedArray(ChunkedArray):
         if not self.store.waits:  # every core should have some, and of a long read several
             share = count * self.chunk_bytes // CORES
             most = max(_LEAST_BATCH_BYTES, min(share, _BATCH_BYTES // 4), min(share // 4, most))
-        chunks = min(most, self.engine.working_memory // 8) // max(self.chunk_bytes, 1)
         per_shard = [axis.chunks_per_shard for axis in self.description.axes]
-        return in_batches(per_axis, per_shard, max(1, min(chunks, _MOST_CHUNKS_PER_BATCH)))
+        return in_batches(per_axis, per_shard, self._chunks_per_batch(most))
+
+    def _chunks_per_batch(self, nbytes: int) -> int:
+        chunks = min(nbytes, self.engine.working_memory // 8) // max(self.chunk_bytes, 1)
+        return max(1, min(chunks, _MOST_CHUNKS_PER_BATCH))
 
     def _fill_in(
         self,
@@ -287,6 +312,8 @@ class FetchedArray(ChunkedArray):
                 found.append(_Fetched(None, (place,), located.checked_at))
             else:
                 data, stat, true_at, error = next(in_turn)
+                if stat and not (stat.version or place.part):
+                    stat = stat.traceable(data)
                 found.append(_Fetched(data if stat else None, ((place.key, stat),), true_at, error))
         if indices and self.other_keys(indices[0]):
             answers = self._try_other_keys(indices, found, read, answers)
@@ -308,7 +335,7 @@ class FetchedArray(ChunkedArray):
                 break
             more = read([ByteRange(names[number][turn]) for number in lacking])
             for number, (data, stat, true_at, error) in zip(lacking, more, strict=True):
-                seen = (*found[number].seen, (names[number][turn], stat))
+                seen = (*found[number].seen, (names[number][turn], stat and stat.traceable(data)))
                 found[number] = _Fetched(
                     data if stat else None, seen, min(true_at, found[number].true_at), error
                 )

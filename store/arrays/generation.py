@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from fsmount.store.errors import MetadataError, ReplacedError
+from fsmount.store.errors import MetadataError, ReplacedError, VanishedError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.values import NOW, Answer, Document, Stat
 from fsmount.store.runtime.engine import Engine
@@ -37,6 +37,8 @@ class Described(Protocol):
 
     @property
     def chunk_meaning(self) -> str: ...
+
+    def possible_keys(self) -> set[str]: ...
 
 
 class Finder(Protocol):
@@ -116,6 +118,10 @@ class Generation:
                 true_at = min(answer.true_at for answer in answers)
                 self._confirmed_at = max(self._confirmed_at, true_at)
 
+    def possible_keys(self) -> set[str]:
+        """Of every object that the array may have."""
+        return {self.metadata_key, *self._versions, *self._array().possible_keys()}
+
     def note_change(self) -> None:
         self.store.distrust(self.path)
         self.engine.note_change([self.location])
@@ -131,10 +137,11 @@ class Generation:
         need = _Need(as_kept=min(now, max((each.true_at for each in kept), default=-math.inf)))
         if not fresh:
             return need
-        times = [each.stat.modified_ns for each in fresh if each.stat]
+        times = [each.stat.arrived_ns for each in fresh if each.stat]
         if len(times) < len(fresh):
             self.news.note_absence()
         self.news.note_fetched(max(times, default=0), is_remote=self.store.waits)
+        self.news.is_undated |= 0 in times
         is_dated = is_remote and len(times) == len(fresh) and min(times) > 0
         is_old = is_dated and as_monotonic(max(times)) < self._confirmed_at - MOST_SKEW_SECONDS
         return need._replace(from_the_server=now - _RECHECK_SECONDS if is_old else now)
@@ -167,6 +174,6 @@ class Generation:
             self.news.note_redescribed(Redescription(self._confirmed_at, made_ns))
         self._versions = versions
 
-    def _vanished(self) -> ReplacedError:
+    def _vanished(self) -> VanishedError:
         where = self.store.describe(self.metadata_key)
-        return ReplacedError(f"{where} has vanished, so missing chunks may not be blank")
+        return VanishedError(f"{where} has vanished, so missing chunks may not be blank")

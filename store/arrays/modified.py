@@ -13,6 +13,7 @@ from fsmount.store.runtime.jobs import current_job
 
 # A bucket lists a thousand objects in one request, and a disk these in about 20 ms.
 _MOST_LISTED_REMOTELY, _MOST_LISTED_LOCALLY = 1000, 4096
+_MOST_ASKED_ONE_BY_ONE = 256  # all in flight together
 _SECOND_NS = 10**9
 
 
@@ -40,20 +41,32 @@ def _from_the_store(generation: Generation, now: float) -> int | None:
     most = _MOST_LISTED_REMOTELY if store.is_remote else _MOST_LISTED_LOCALLY
     # Beside the chunks are metadata and, on a disk, folders.
     times = store.list_below(generation.path, 4 * most) if generation.objects <= most else None
-    if not times:
+    if not (times := times or _without_a_listing(generation)):
         return None
     shown = latest = max(times.values())
-    if store.is_remote:
-        if latest % _SECOND_NS == 0:  # the write may have come at any time in that second
-            shown = min(latest + _SECOND_NS, time.time_ns())
-        shown = _after_deletions(generation, derive_key(sorted(times.items())), shown)
+    if latest % _SECOND_NS == 0:  # the write may have come at any time in that second
+        shown = min(latest + _SECOND_NS, time.time_ns())
+    shown = _past_the_last_listing(generation, derive_key(sorted(times.items())), shown)
     # A copy that got this time with older values would never be made again.
     generation.news.note_kept(latest if generation.engine.ttl == math.inf else shown)
     return shown
 
 
-def _after_deletions(generation: Generation, listing: str, latest: int) -> int:
-    """A bucket has no time for a deletion, so `state_dir` keeps a digest of what it last listed."""
+def _without_a_listing(generation: Generation) -> dict[str, int] | None:
+    if generation.objects > _MOST_ASKED_ONE_BY_ONE:
+        return None
+    keys = list(generation.possible_keys())
+    stats = [answer.checked().stat for answer in generation.store.stat_many(keys)]
+    found = ((key, stat) for key, stat in zip(keys, stats, strict=True) if stat)
+    times = {f"{key} {stat.fingerprint}": stat.modified_ns for key, stat in found}
+    return times if all(times.values()) else None
+
+
+def _past_the_last_listing(generation: Generation, listing: str, latest: int) -> int:
+    """A deletion in a bucket leaves no later time, and nor does an older copy that is moved in.
+
+    So `state_dir` keeps a digest of what was last listed.
+    """
     stamp = generation.engine.state_dir / "listed-v1" / derive_key(generation.location)
     with contextlib.suppress(OSError):
         shown = stamp.stat().st_mtime_ns

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import itertools
 import json
 import math
 import time
@@ -75,6 +76,11 @@ class StoredArray(FetchedArray):
 
     def locate(self, indices: Sequence[ChunkIndex]) -> Sequence[ByteRange | Absent]:
         return [ByteRange(self.object_key(index)) for index in indices]
+
+    def possible_keys(self) -> set[str]:
+        firsts = (range(0, a.chunk_count, a.chunks_per_shard) for a in self.description.axes)
+        indices = itertools.product(*firsts)
+        return {key for at in indices for key in (self.object_key(at), *self.other_keys(at))}
 
     def vouch_for(self, answers: Sequence[Answer], asked_at: float, *, are_pinned: bool) -> None:
         self.generation.vouch_for(answers, asked_at, self.not_before(), are_pinned=are_pinned)

@@ -30,8 +30,8 @@ def decode_many(
 
 def read_files(
     requests: Sequence[tuple[str, int, int]], limit: int
-) -> list[tuple[memoryview, int, int, int] | bool]:
-    """For each `(path, start, stop)`, give `(data, st_ino, st_mtime_ns, st_size)`.
+) -> list[tuple[memoryview, int, int, int, int] | bool]:
+    """For each `(path, start, stop)`, give `(data, st_ino, st_mtime_ns, st_ctime_ns, st_size)`.
 
     A `stop` of -1, or one past the end, is the end of the file. False stands for an absent file.
     True stands for anything unusual: a link, something other than a regular file, an error, a

@@ -23,13 +23,15 @@ from fsmount.store.errors import (
     StoreError,
 )
 from fsmount.store.kv.ranges import LARGEST_REQUEST_BYTES, Plan
-from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
+from fsmount.store.kv.values import DIGEST_MARK, NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import Location, is_plain_name, join, public_url, server_of
 from fsmount.store.runtime import evidence
 from fsmount.store.runtime.jobs import current_job
+from fsmount.store.runtime.memory import Allowance
 from fsmount.store.runtime.workers import WAITING_THREADS
 
 PROBE_PREFIX = ".fsmount-probe-"
+MOST_BYTES_IN_PASSING = 64 << 20
 _MOST_ATTEMPTS = 200
 _LONGEST_PAUSE_SECONDS = 0.25
 
@@ -94,6 +96,8 @@ class KeyValueStore(abc.ABC):
         self.login = ""
         """A digest of what `url` leaves out, where that can change what the server answers."""
         self._ignores_conditions = False
+        self._in_passing = Allowance(MOST_BYTES_IN_PASSING)
+        """For whole objects that a poor server makes us fetch, though no caller wants them."""
         self.traffic: Counter[str] = Counter()
         self._traffic_lock = threading.Lock()
 
@@ -149,6 +153,24 @@ class KeyValueStore(abc.ABC):
             return Value(b"", stat) if stat else None
 
         return self._answer_all([functools.partial(look, key) for key in keys])
+
+    def stat_again(self, seen: Sequence[tuple[str, str | None]], not_before: float) -> Answers:
+        """For keys and their earlier fingerprints, stats that can be compared with those."""
+
+        def trace(key: str, known: str) -> Value | None:
+            with self._in_passing.reserve(int(known[1:].partition(" ")[0])):
+                value = self.read(key, not_before=not_before)
+                return value and Value(b"", value.stat.traceable(value.data))
+
+        traces = {
+            number: functools.partial(trace, key, known)
+            for number, (key, known) in enumerate(seen)
+            if known and known.startswith(DIGEST_MARK)
+        }
+        others = [key for number, (key, _) in enumerate(seen) if number not in traces]
+        stats = iter(self.stat_many(others, not_before=not_before))
+        traced = iter(self._answer_all(list(traces.values())))
+        return [next(traced if number in traces else stats) for number in range(len(seen))]
 
     def list_below(self, folder: str, most: int) -> dict[str, int] | None:
         """The time of each thing, at any depth. None if over `most`, or if we cannot list."""

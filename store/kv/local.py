@@ -15,6 +15,7 @@ import struct
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from fsmount.store.codecs import native
 from fsmount.store.errors import AccessDeniedError, ConflictError, StoreError
@@ -33,6 +34,16 @@ _FOLDER_CHECK_SECONDS = 5
 _NETWORK_KINDS = re.compile(
     rb"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|afs|panfs|wekafs|pvfs2|9p|virtiofs|fuse(\..*)?"
 )
+
+
+@dataclass(slots=True)
+class _FileStat(Stat):
+    changed_ns: int = field(compare=False)
+
+    @property
+    def arrived_ns(self) -> int:
+        """`cp -p`, `rsync -a` and `mv` keep a file's old mtime, but cannot keep its ctime."""
+        return max(self.modified_ns, self.changed_ns)
 
 
 class LocalStore(KeyValueStore):
@@ -56,11 +67,11 @@ class LocalStore(KeyValueStore):
         """With the folders, whose times tell of what has been deleted."""
         try:
             folders = [self._inside(join(self.root, folder))]
-            found = {folder: os.stat(folders[0]).st_mtime_ns}
+            found = {folder: _stat_of(os.stat(folders[0])).arrived_ns}
             while folders:
                 with os.scandir(folders.pop()) as entries:
                     for entry in entries:
-                        found[entry.path] = entry.stat().st_mtime_ns
+                        found[entry.path] = _stat_of(entry.stat()).arrived_ns
                         if entry.is_dir():
                             folders.append(entry.path)
                         if len(found) > most:
@@ -255,12 +266,12 @@ class LocalStore(KeyValueStore):
 
 
 def _stat_of(status: os.stat_result) -> Stat:
-    return _stat_from(status.st_ino, status.st_mtime_ns, status.st_size)
+    return _stat_from(status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
 
 
-def _stat_from(inode: int, modified_ns: int, size: int) -> Stat:
+def _stat_from(inode: int, modified_ns: int, changed_ns: int, size: int) -> Stat:
     # No device number: it can change at a reboot, and journals outlive those.
-    return Stat(size, f"{inode}-{modified_ns}-{size}", modified_ns)
+    return _FileStat(size, f"{inode}-{modified_ns}-{size}", modified_ns, changed_ns)
 
 
 def _is_on_a_network(device: int) -> bool:

@@ -1,5 +1,6 @@
 """What is asked of a store, and what it answers."""
 
+import hashlib
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ NOW, ANY_AGE = math.inf, -math.inf
 """For `not_before`: ask the server, or take whatever is known."""
 
 _SETTLED_AFTER_SECONDS = 60
+DIGEST_MARK = "\0"
+"""Starts a version that we have made from the bytes. No server's can."""
 
 
 @dataclass(slots=True)
@@ -24,6 +27,17 @@ class Stat:
     @property
     def fingerprint(self) -> str:
         return self.version or f"{self.size}@{self.modified_ns}"
+
+    @property
+    def arrived_ns(self) -> int:
+        """When these bytes came to be under their key, as far as the store can tell."""
+        return self.modified_ns
+
+    def traceable(self, data: Bytes) -> "Stat":
+        """For a whole object. Where a server gives no version and no time, only the bytes tell."""
+        if self.version or self.modified_ns:
+            return self
+        return Stat(self.size, f"{DIGEST_MARK}{len(data)} {hashlib.sha256(data).hexdigest()}", 0)
 
     def is_of(self, other: "Stat | None") -> bool:
         """A listing and a GET can round the same time differently, so a version comes first."""
@@ -40,7 +54,7 @@ class Stat:
         if self.version and self.version[-1] == '"' and self.version.endswith(f'-{self.size:x}"'):
             has_second = f'"{self.modified_ns // 10**9:x}-' in self.version
             return not has_second or self.is_settled(seen_at)
-        return self.version is not None
+        return self.version is not None and not self.version.startswith(DIGEST_MARK)
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ _MOST_AHEAD_BYTES = 256 * MIB  # with the block that is being read
 # Enough to keep the cores busy. More would only touch fresh memory, which is slow.
 _MOST_AHEAD_ON_LOCAL_DISK = min(CORES * 16 * MIB, _MOST_AHEAD_BYTES)
 _MOST_STREAMS = 64
-_LONG_STREAM_BYTES = 16 * MIB
+LONG_STREAM_BYTES = 16 * MIB
 
 
 @dataclass(slots=True, eq=False)
@@ -34,10 +34,13 @@ class Stream:
         return self.stop - self.start
 
     @property
+    def is_long(self) -> bool:
+        return self.length >= LONG_STREAM_BYTES
+
+    @property
     def horizon(self) -> int:
         """How far it is likely to go. A short one may be a viewer that wants a single plane."""
-        is_long = self.length >= _LONG_STREAM_BYTES
-        return self.stop + (self.length * 8 if is_long else self.length // 2)
+        return self.stop + (self.length * 8 if self.is_long else self.length // 2)
 
     def is_wanted(self) -> bool:
         return any(owner is None or not owner.is_gone for owner in self.owners)

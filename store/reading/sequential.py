@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, shape_of
+from fsmount.store.arrays import Array, Box, shape_of
 from fsmount.store.arrays.array import in_c_order
-from fsmount.store.arrays.selection import boxes_of_run, overlaps_of
+from fsmount.store.arrays.interleaved import BLOCK_CHUNKS
+from fsmount.store.arrays.selection import boxes_of_run, everything, overlaps_of
 from fsmount.store.errors import EngineError
 from fsmount.store.reading.bands import Bands
-from fsmount.store.reading.prefetcher import Prefetcher, Stream
+from fsmount.store.reading.prefetcher import LONG_STREAM_BYTES, Prefetcher, Stream
 from fsmount.store.reading.tiles import BandGrid, Grid, TileGrid, TileIndex
 from fsmount.store.runtime.cache import Keep
 from fsmount.store.runtime.engine import MIB
+from fsmount.store.runtime.evidence import gather
 
 _MOST_TRACKED_TILES = 16384
 _FINISHED_BYTES_KEPT = 16 * MIB
@@ -51,6 +53,8 @@ class SequentialReader:
         )
         self._last_sliced: tuple[TileIndex, range, int] = ((), range(0), 0)
         """In a contiguous grid, the tile last read from, with its elements and its number."""
+        self._stream = Stream(0, 0)
+        """The one that read last."""
         self._lock = threading.Lock()
         self._served: OrderedDict[TileIndex, int] = OrderedDict()
         self._finished: deque[TileIndex] = deque()
@@ -68,6 +72,7 @@ class SequentialReader:
     def _read(self, start: int, stop: int, dtype: np.dtype, *, wait: bool) -> np.ndarray | None:
         """The result may be part of a tile: never write to it."""
         stream = self._prefetcher.follow(start * self._itemsize, stop * self._itemsize)
+        self._stream = stream
         if self._grid.is_contiguous and (values := self._slice(stream, start, stop)) is not None:
             return np.ascontiguousarray(values, dtype)
         return self._gather(stream, start, stop, dtype, wait=wait)
@@ -143,10 +148,28 @@ class SequentialReader:
                 self._engine.reserve_slab(grid.weight) if grid.is_slab else contextlib.nullcontext()
             ):
                 box = grid.box(index)
-                return self._bands.make(box) if self._bands else in_c_order(self.array.read(box))
+                if self._bands:
+                    return self._bands.make(box)
+                if self.array.origin.is_remote and self._stream.is_sequential:
+                    self._fetch_around(box)
+                return in_c_order(self.array.read(box))
 
         key, not_before = self._key(index), self.array.not_before()
         return self._engine.cache.get(key, assemble, not_before=not_before, keep=Keep.OR_SPILL)
+
+    def _fetch_around(self, box: Box) -> None:
+        """Offer the next layers, if they will be read before they are evicted, or cost little."""
+        room = self._engine.cache.capacity // 4
+        room = room if self._stream.is_long else min(room, LONG_STREAM_BYTES)
+        within, whole = list(box), everything(self.array.shape)
+        for number, axis in enumerate(self.array.description.axes):
+            layers = *box[:number], whole[number][: BLOCK_CHUNKS * axis.chunk], *whole[number + 1 :]
+            cost = self.array.cost(layers)
+            if cost.chunks * cost.chunk_bytes <= room:
+                within[number] = whole[number]
+        if tuple(within) != box:
+            with contextlib.suppress(EngineError):  # perhaps on a chunk that the tile does not need
+                gather(None, lambda: self.array.fetch_around(box, tuple(within)))
 
     def _key(self, index: TileIndex) -> tuple[str, TileIndex]:
         return self._grid.key, index

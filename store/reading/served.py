@@ -45,8 +45,8 @@ class Served:
     than any of that, the older objects are looked at again. If they have changed, so has the
     array: its caches expire, and a reader who has been given some of the old values fails.
 
-    A deleted chunk has no time, and a server's clock can be slow. Those doubts are common and
-    mostly idle, so they are settled by a sample.
+    A deleted chunk has no time, and a server's clock can be slow or missing. Those doubts are
+    common and mostly idle, so they are settled by a sample.
     """
 
     def __init__(
@@ -144,7 +144,8 @@ class Served:
         for news in self._news:
             is_skewed = self._is_remote and news.written_at + MOST_SKEW_SECONDS > oldest
             is_blank = news.absent_at > max(oldest, news.absence_checked_at)
-            if is_blank or (is_skewed and news.fetched_at > self._opened_at):
+            may_lack_a_cue = (is_skewed or news.is_undated) and news.fetched_at > self._opened_at
+            if is_blank or may_lack_a_cue:
                 return _REMOTE_SAMPLE
         return None
 

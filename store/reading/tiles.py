@@ -112,7 +112,7 @@ class Grid:
 
 class TileGrid(Grid):
     def __init__(self, array: Array, *, for_bands: bool = False) -> None:
-        axes, engine = array.description.axes, array.engine
+        axes, engine = array.working_axes, array.engine
         self._target = _band_bytes(array) if for_bands else min(_TILE_BYTES, engine.memory // 32)
         # The cost of a whole cell sizes the tiles. A crop can cut the first, so take the second.
         cell = tuple(

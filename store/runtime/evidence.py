@@ -106,7 +106,7 @@ def look_again(
         by_store[observation[0]].add(observation)
     changed, true_at = {}, time.monotonic()
     for store, seen in by_store.items():
-        answers = store.stat_many([key for _, key, _ in seen], not_before=not_before)
+        answers = store.stat_again([(key, known) for _, key, known in seen], not_before)
         for observation, answer in zip(seen, answers, strict=True):
             stat, true_at = answer.checked().stat, min(true_at, answer.true_at)
             if (stat and stat.fingerprint) != observation[2]:

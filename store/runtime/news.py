@@ -41,6 +41,8 @@ class News:
         """The latest that anything which we have met may have been written."""
         self.surely_written_at = -math.inf
         self.fetched_at = -math.inf
+        self.is_undated = False
+        """Its server says of no object when it was written, so none can be the cue."""
         self.absent_at = -math.inf
         """When a chunk was last found absent. It may have been deleted, which leaves no time."""
         self.absence_checked_at = -math.inf

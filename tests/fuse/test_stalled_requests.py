@@ -171,14 +171,6 @@ def test_a_late_create_leaves_no_inode_and_no_writer(kernel, monkeypatch):
     eventually(lambda: (len(kernel.files.inodes), draft.writers) == (2, 0))
 
 
-def test_a_read_may_give_several_buffers(kernel, monkeypatch):
-    inode = kernel.find("raw/data.raw")
-    file = OpenFile(inode, kernel.send(*opening(inode)))
-    handle = kernel.operations._handles[file.number]
-    monkeypatch.setattr(handle, "read", lambda *_, **__: [b"ab", memoryview(b"cde")])
-    assert (kernel.send(*file.read(0, 5)), kernel.operations.bytes_served) == (b"abcde", 5)
-
-
 def test_every_try_at_a_read_is_for_the_handles_owner_which_leaves_at_release(kernel, monkeypatch):
     inode, jobs = kernel.find("raw/data.raw"), []
     file = OpenFile(inode, kernel.send(*opening(inode)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.support.unmounted import create_array
 
-_LARGEST_CHUNK_BYTES, _MOST_CHUNKS = 4 << 20, 8192
+_LARGEST_CHUNK_BYTES, _MOST_CHUNKS = 32 << 20, 8192
 
 
 def write_repeating(path, shape, dtype, chunks):
@@ -38,7 +38,8 @@ def random_case(seed, nbytes):
         "transpose_" + "+".join(draw.sample("zyx", 3)),
         f"flip_{draw.choice('zyx')}",
         f"{draw.choice('zyx')}_1-_step{draw.choice([1, 2, 3])}",
-        f"as_{draw.choice(['uint8', 'int16', 'float32'])}",
+        f"as_{draw.choice(['uint8', 'int16', 'float32', 'float64'])}",
+        "unpack",
         "window_0to80",
         f"bin_{draw.choice([2, 3, 16])}_{draw.choice(['mean', 'max', 'median', 'mode'])}",
     ]

@@ -43,6 +43,9 @@ class IndexView(Array):
     def cost(self, selection: Selection) -> Cost:
         return self.base.cost(self._translate(selection)[0])
 
+    def fetch_around(self, selection: Selection, within: Selection) -> None:
+        self.base.fetch_around(self._translate(selection)[0], self._translate(within)[0])
+
     def coarser_levels(self) -> tuple[Array, ...]:
         """Those in which every axis that we cut or reverse is at full size."""
         views = map(self._applied_to, self.base.coarser_levels())

@@ -72,7 +72,7 @@ def along_chunks(base: Array, selection: Selection, most: int) -> list[Place]:
     """Pieces of at most `most` elements, or else of one chunk. No chunk is in two of them."""
     lengths = list(shape_of(selection))
     per_axis = [[slice(None)] for _ in selection]
-    for number, (part, axis) in enumerate(zip(selection, base.description.axes, strict=True)):
+    for number, (part, axis) in enumerate(zip(selection, base.working_axes, strict=True)):
         if math.prod(lengths) <= most:
             break
         chunk = axis.chunk if axis.chunk > 1 else _apparent_chunk(base, selection, number)

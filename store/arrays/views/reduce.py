@@ -81,12 +81,18 @@ class ReducedView(Array):
         return result
 
     def cost(self, selection: Selection) -> Cost:
+        return self.base.cost(self._span_below(selection))
+
+    def fetch_around(self, selection: Selection, within: Selection) -> None:
+        if all(part[-1] - part[0] < len(part) for part in within):  # or its span holds far more
+            self.base.fetch_around(self._span_below(selection), self._span_below(within))
+
+    def _span_below(self, selection: Selection) -> Selection:
         spans = zip(selection, self._factors, self.base.shape, strict=True)
-        below = [
+        return tuple(
             part if factor == 1 else range(part[0] * factor, min(size, (part[-1] + 1) * factor))
             for part, factor, size in spans
-        ]
-        return self.base.cost(tuple(below))
+        )
 
     @functools.cached_property
     def _source(self) -> Array:
@@ -163,8 +169,9 @@ class Memoized(MadeArray):
     is_costly = True
 
     def __init__(self, base: Array) -> None:
-        grid = [(axis.chunk, axis.chunk_offset) for axis in base.description.axes]
-        super().__init__(base.description, base.origin, derive_key(base.key, grid))
+        description = replace(base.description, axes=base.working_axes)
+        grid = [(axis.chunk, axis.chunk_offset) for axis in description.axes]
+        super().__init__(description, base.origin, derive_key(base.key, grid))
         self.base = base
 
     def load_chunk(self, index: ChunkIndex) -> np.ndarray:
@@ -172,6 +179,11 @@ class Memoized(MadeArray):
 
     def cost(self, selection: Selection) -> Cost:
         return self.base.cost(selection)
+
+
+def _memoized(view: Array) -> Array:
+    """Its grid depends on the budget, which nobody should see."""
+    return index.redescribe(Memoized(view), view.description)
 
 
 def downsample(array: Array, factors: Sequence[int], method: str | None = None) -> Array:
@@ -190,7 +202,7 @@ def downsample(array: Array, factors: Sequence[int], method: str | None = None) 
         raise ViewError("the array is empty")
     axes = tuple(axis.bin(factor) for axis, factor in zip(description.axes, factors, strict=True))
     view = ReducedView(array, factors, method, _describe(description, method, axes=axes))
-    return view if view.is_repeatable else Memoized(view)
+    return view if view.is_repeatable else _memoized(view)
 
 
 def project(array: Array, axis: int, method: str) -> Array:
@@ -203,7 +215,7 @@ def project(array: Array, axis: int, method: str) -> Array:
     changes = {"axes": tuple(axes), "dtype": dtype, "missing_value": missing}
     description = _describe(array.description, method, **changes)
     factors = [size if other == axis else 1 for other, size in enumerate(array.shape)]
-    return index.take(Memoized(ReducedView(array, factors, method, description)), axis, 0)
+    return index.take(_memoized(ReducedView(array, factors, method, description)), axis, 0)
 
 
 def _describe(base: Description, method: str, **changes: Any) -> Description:

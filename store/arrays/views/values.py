@@ -81,6 +81,9 @@ class ValueView(Array):
     def cost(self, selection: Selection) -> Cost:
         return self.base.cost(selection)
 
+    def fetch_around(self, selection: Selection, within: Selection) -> None:
+        self.base.fetch_around(selection, within)
+
     def why_read_only(self) -> str | None:
         return self.base.why_read_only() if self._invert else "its values cannot be turned back"
 

@@ -89,14 +89,19 @@ static Outcome serve(Request *request, long long limit)
     return is_read ? READ : UNUSUAL;
 }
 
+static bool in_nanoseconds(struct timespec time, long long *result)
+{
+    return !__builtin_mul_overflow(time.tv_sec, 1000000000LL, result) &&
+           !__builtin_add_overflow(*result, time.tv_nsec, result);
+}
+
 static PyObject *answer(Request *request)
 {
     const struct stat *status = &request->status;
-    long long mtime;
+    long long mtime, ctime;
     if (request->outcome != READ)
         return PyBool_FromLong(request->outcome == UNUSUAL);
-    if (__builtin_mul_overflow(status->st_mtim.tv_sec, 1000000000LL, &mtime) ||
-        __builtin_add_overflow(mtime, status->st_mtim.tv_nsec, &mtime))
+    if (!in_nanoseconds(status->st_mtim, &mtime) || !in_nanoseconds(status->st_ctim, &ctime))
         Py_RETURN_TRUE;
     FileBytes *bytes = PyObject_New(FileBytes, &FileBytesType);
     if (!bytes)
@@ -106,7 +111,7 @@ static PyObject *answer(Request *request)
     request->data = NULL;
     PyObject *view = PyMemoryView_FromObject((PyObject *)bytes);
     Py_DECREF(bytes);
-    return Py_BuildValue("NKLL", view, (unsigned long long)status->st_ino, mtime,
+    return Py_BuildValue("NKLLL", view, (unsigned long long)status->st_ino, mtime, ctime,
                          (long long)status->st_size);
 }
 

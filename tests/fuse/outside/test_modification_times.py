@@ -14,7 +14,7 @@ from tests.support.unmounted import create_array, noise
 VALUES = noise((4, 64, 64))
 
 
-@pytest.fixture(params=["disk", "minio"])
+@pytest.fixture(params=["disk", "minio", "web"])
 def small(request, mount, tmp_path):
     """An array, and a function that mounts it anew."""
     store, source, options = tmp_path / "a.zarr", tmp_path / "a.zarr", ["ttl=0"]
@@ -22,6 +22,8 @@ def small(request, mount, tmp_path):
         bucket = request.getfixturevalue("bucket")
         store, source = bucket.zarr_store(), bucket.url
         options.append(f"endpoint={bucket.endpoint},region={s3.REGION}")
+    elif request.param == "web":
+        source = request.getfixturevalue("web").url + "/a.zarr"
     array = zarr.create_array(store, data=VALUES, chunks=(1, 64, 64))
     return array, lambda state="state": mount(source, *options, state_dir=tmp_path / state)
 
@@ -54,6 +56,30 @@ def test_rsync_and_make_notice_a_change_and_only_that(small, value, tmp_path):
     for name in ("synced.npy", "made.npy"):
         np.testing.assert_array_equal(np.load(tmp_path / name), array[...])
     assert update(remount()) == (False, False)
+
+
+@pytest.mark.parametrize(
+    "restore",
+    [
+        "cp -p old/a/c/0/0/0 now/a/c/0/0/0",
+        "rsync -a old/a/ now/a/",
+        "rm -r now/a && mv old/a now/a",
+        "rm -r now && mv old now",
+    ],
+)
+def test_restoring_files_with_their_old_times_moves_the_time_forward(mount, tmp_path, restore):
+    array = zarr.create_group(tmp_path / "now").create_array("a", data=VALUES, chunks=(1, 64, 64))
+    run("cp", "-a", "now", "old", cwd=tmp_path)
+    wait_for_the_next_second()
+    array[...] = 5
+
+    def time_in_a_new_mount():
+        mounted = mount(tmp_path / "now", state_dir=tmp_path / "state")
+        return (mounted / "a/data.npy").stat().st_mtime_ns
+
+    before = time_in_a_new_mount()
+    run("sh", "-c", restore, cwd=tmp_path)
+    assert before < time_in_a_new_mount() == time_in_a_new_mount()
 
 
 def test_every_file_of_the_values_has_that_time_in_any_mount(small):

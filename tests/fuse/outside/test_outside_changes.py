@@ -6,6 +6,7 @@ import io
 import itertools
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -198,3 +199,31 @@ def test_the_disk_cache_blends_nothing_across_mounts(change, bucket, mount, tmp_
         found = load(second / "a/data.npy")
         assert found is None or is_same(found, NEW)
     assert is_same(load(mount(bucket.url, options) / "a/data.npy"), NEW)
+
+
+@pytest.mark.parametrize("validators", [set(), {"ETag"}], ids=["neither", "ETag"])
+def test_a_server_that_gives_no_times_gives_no_blend(tmp_path, web, mount, validators):
+    web.validators, group = validators, zarr.create_group(tmp_path)
+    replace(group, "a", OLD, compressors=None)  # so that not even a size changes
+    array, folder = fsmount.open(f"{web.url}/a"), mount(f"{web.url}/a", "ttl=3600") / "."
+    np.testing.assert_array_equal(array[:2], OLD[:2])
+    np.testing.assert_array_equal(array[:3], OLD[:3])
+    assert is_same(load(folder / "z_0-2/data.npy"), OLD[:2])
+    assert is_same(load(folder / "z_0-3/data.npy"), OLD[:3])
+    rewrite(group, "a", NEW)
+    np.testing.assert_array_equal(array, NEW)
+    first = load(folder / "data.npy")
+    assert is_same(load(folder / "data.npy") if first is None else first, NEW)
+
+
+def test_chunks_restored_with_their_old_times_are_a_cue_too(tmp_path):
+    group = zarr.create_group(tmp_path)
+    replace(group, "old", OLD)
+    replace(group, "a", NEW)
+    time.sleep(0.1)  # what is read within a clock tick of its writing is checked anyway
+    array = fsmount.open(tmp_path / "a", ttl=3600)
+    np.testing.assert_array_equal(array[:8, :9], NEW[:8, :9])
+    for plane in ("3", "12"):
+        command = ["cp", "-a", f"old/c/{plane}", "a/c/"]
+        subprocess.run(command, check=True, cwd=tmp_path)
+    np.testing.assert_array_equal(array[:, :9], group["a"][:, :9])

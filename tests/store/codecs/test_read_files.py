@@ -15,7 +15,7 @@ def test_ranges_come_with_the_files_version(file):
     ranges = {(0, -1): b"0123456789", (2, 5): b"234", (8, 99): b"89", (20, 30): b""}
     answers = native.read_files([(str(file), *span) for span in ranges], 10)
     status = file.stat()
-    version = status.st_ino, status.st_mtime_ns, status.st_size
+    version = status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
     assert answers == [(data, *version) for data in ranges.values()]
 
 

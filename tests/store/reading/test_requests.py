@@ -88,6 +88,44 @@ def test_a_whole_shard_takes_one_request_after_its_index(tmp_path, web):
     assert len(ranges_of(web, "a/c/0/0/0")) == 2
 
 
+@pytest.fixture
+def morton(tmp_path):
+    """8 shards of 256 chunks, as zarr-python orders them."""
+    values = noise((64, 512, 512))
+    zarr.create_array(tmp_path / "a", data=values, chunks=(8, 32, 32), shards=(32, 256, 256))
+    return values
+
+
+def bytes_sent(web):
+    return sum(size for *_, size in web.requests)
+
+
+@pytest.mark.parametrize(
+    ("view", "index", "share"),
+    [("", ..., 1), ("z_8-40/as_float32", slice(8, 40), 1 / 2), ("z_5", 5, 1 / 8)],
+)
+def test_a_stream_takes_interleaved_layers_together(
+    tmp_path, web, engine, morton, view, index, share
+):
+    content = Tree(f"{web.url}/a", engine).read(f"{view}/data.raw", 128 << 10)
+    assert content == morton[index].astype("f4" if "float" in view else "u2").tobytes()
+    stored = sum(file.stat().st_size for file in tmp_path.glob("a/c/*/*/*"))
+    assert bytes_sent(web) < 1.02 * share * stored
+    # The first read is not yet a stream, and one layer alone has no neighbours to share with.
+    assert web.chunk_requests().total() < (270 if view == "z_5" else 600 if view else 250)
+
+
+def test_a_server_that_ignores_ranges_sends_a_shard_once_for_many_chunks(
+    tmp_path, web, mount, morton
+):
+    web.supports_ranges = False
+    mounted = mount(f"{web.url}/a")
+    assert (mounted / "data.raw").read_bytes() == morton.tobytes()
+    assert web.chunk_requests().total() <= 8 * 8
+    # The bodies that it sent in place of a range were not read.
+    assert mounted.status()["traffic"]["bytes_read"] >= 0.6 * bytes_sent(web)
+
+
 def test_a_precomputed_shard_is_merged_too(tmp_path, web):
     values = noise((1, 32, 32, 32), "u1")
     sharding = volumes.HEMIBRAIN_SHARDING | {"shard_bits": 0, "minishard_bits": 0}

@@ -58,6 +58,7 @@ class WebServer(LoopbackServer):
         """Gives a status, "stall" or "short" for a key that should fail."""
         self.delay = 0
         self.supports_ranges = True
+        self.validators = {"ETag", "Last-Modified"}
         self.longest_range = 1 << 62
         self.requests = []
         """(method, key, Range header, bytes sent)"""
@@ -96,6 +97,7 @@ class _FileHandler(QuietHandler):
                 "ETag": f'"{stat.st_ino}-{stat.st_mtime_ns}"',
                 "Last-Modified": formatdate(stat.st_mtime, usegmt=True),
             }
+            headers = {name: headers[name] for name in self.server.validators}
             if not wanted:
                 return 200, file.read(), headers
             first, last = wanted.removeprefix("bytes=").split("-")
