@@ -5,7 +5,6 @@ import contextvars
 import enum
 import functools
 import random
-import re
 import threading
 import time
 from collections import Counter
@@ -356,11 +355,11 @@ def answer_to(question: Callable[[], Value | None]) -> Answer:
     return Answer(value.data, value.stat, seen.checked_at)
 
 
-_LEAVES_THE_SOURCE = re.compile(r"(?:^|/)\.\.?(?:/|\Z)|^/|//|/\Z|\0")
+_NO_NAMES = frozenset({"", ".", ".."})
 
 
 def check_key(key: str) -> str:
-    if _LEAVES_THE_SOURCE.search(key):
+    if key and ("\0" in key or not _NO_NAMES.isdisjoint(key.split("/"))):
         raise StoreError(f"{key!r} is not a path inside the source")
     return key
 

@@ -136,13 +136,16 @@ class Cache:
                     found.append((position, entry))
                 else:
                     wanted.append(position)
+            reported = None
             for position, entry in found:
                 try:
-                    value = self._hand_out(entry)
+                    value = self._load(entry)
                 except OSError:  # its spill file has gone
                     self.discard(keys[position])
                     wanted.append(position)
                 else:
+                    if entry.evidence is not reported:  # a shard's chunks share theirs
+                        report(reported := entry.evidence)
                     yield position, value
 
     def get_nowait(
@@ -279,12 +282,11 @@ class Cache:
         return {key: entry for key, entry in stale.items() if entry.evidence.confirmable}
 
     @staticmethod
-    def _hand_out(entry: _Entry) -> Any:
+    def _load(entry: _Entry) -> Any:
         value = entry.value
         if isinstance(value, SpilledArray):
             current_job().before_waiting()
             value = value.load()
-        report(entry.evidence)
         return value
 
     def _touch(self, key: Hashable, entry: _Entry, keep: Keep) -> None:
