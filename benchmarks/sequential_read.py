@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import zarr
 
 from benchmarks import distant_server, harness
 from tests.support.programs.sandbox import Sandbox
@@ -16,8 +17,12 @@ _TITLE = "cold sequential data.npy, {}, x TensorStore"
 def measure(
     path: Path, url: str, layout: str, volume: np.ndarray, *options: str
 ) -> tuple[float, int]:
-    """Our speed as a ratio, and the most requests that a turn took."""
     harness.create_zarr(path, volume.shape, layout).write(volume).result()
+    return measure_written(url, layout, volume, *options)
+
+
+def measure_written(url: str, name: str, volume: np.ndarray, *options: str) -> tuple[float, int]:
+    """Our speed as a ratio, and the most requests that a turn took."""
     requests = []
 
     def through_mount() -> float:
@@ -30,7 +35,7 @@ def measure(
         array = harness.open_in_tensorstore(url)
         return harness.timed(lambda: array.read().result())
 
-    return harness.compare(layout, through_mount, in_process), max(requests)
+    return harness.compare(name, through_mount, in_process), max(requests)
 
 
 def from_local_disk(*options: str) -> float:
@@ -57,11 +62,20 @@ def from_distant_server() -> None:
     with harness.scratch() as folder, distant_server.serving(folder) as url:
         place = folder / "a.zarr", f"{url}/a.zarr"
         runs = {layout: measure(*place, layout, volume) for layout in harness.REMOTE_LAYOUTS}
+        morton = _in_morton_order(folder / "morton.zarr", url, volume)
     mean = statistics.geometric_mean(ratio for ratio, _ in runs.values())
     harness.verdict(title, mean, at_least=0.85)
     for layout in harness.SHARDED_LAYOUTS:
         harness.verdict(f"of those, {layout}, x TensorStore", runs[layout][0], at_least=1)
         harness.verdict(f"of those, {layout}, requests", runs[layout][1], at_most=300)
+    harness.report("32^3 in shards that zarr-python wrote, x TensorStore", morton[0])
+    harness.report("32^3 in shards that zarr-python wrote, requests", morton[1])
+
+
+def _in_morton_order(path: Path, top: str, volume: np.ndarray) -> tuple[float, int]:
+    codec = zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
+    zarr.create_array(path, data=volume, chunks=(32,) * 3, shards=(256,) * 3, compressors=codec)
+    return measure_written(f"{top}/{path.name}", "in Morton order", volume)
 
 
 def main() -> None:
