@@ -9,11 +9,12 @@ from fsmount.store.arrays.generation import Generation
 from fsmount.store.errors import StoreError
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.evidence import gather
-from fsmount.store.runtime.jobs import current_job
+from fsmount.store.runtime.jobs import Job, current_job
 
 # A bucket lists a thousand objects in one request, and a disk these in about 20 ms.
 _MOST_LISTED_REMOTELY, _MOST_LISTED_LOCALLY = 1000, 4096
-_MOST_ASKED_ONE_BY_ONE = 256  # all in flight together
+_MOST_ASKED_ONE_BY_ONE = 64  # a reader of one chunk pays for them all
+_MOST_QUIET_SECONDS = 2.0  # a chunk that stalls must not hold up a `stat`
 _SECOND_NS = 10**9
 
 
@@ -53,10 +54,17 @@ def _from_the_store(generation: Generation, now: float) -> int | None:
 
 
 def _without_a_listing(generation: Generation) -> dict[str, int] | None:
-    if generation.objects > _MOST_ASKED_ONE_BY_ONE:
+    """`ttl=never` promises that what is cached costs no request."""
+    if generation.objects > _MOST_ASKED_ONE_BY_ONE or generation.engine.ttl == math.inf:
         return None
-    keys = list(generation.possible_keys())
-    stats = [answer.checked().stat for answer in generation.store.stat_many(keys)]
+    keys, caller = list(generation.possible_keys()), current_job()
+    patience = min(caller.patience / 4, _MOST_QUIET_SECONDS)
+
+    def is_wanted() -> bool:
+        return caller.seconds_left() > 0
+
+    answers = Job(patience, is_wanted=is_wanted).run(lambda: generation.store.stat_many(keys))
+    stats = [answer.checked().stat for answer in answers]
     found = ((key, stat) for key, stat in zip(keys, stats, strict=True) if stat)
     times = {f"{key} {stat.fingerprint}": stat.modified_ns for key, stat in found}
     return times if all(times.values()) else None

@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fsmount.store.errors import StalledError, StoreError
@@ -35,6 +35,10 @@ class _Sighting:
     """What the object's bytes are filed under."""
     is_in_doubt: bool = False
     """Absent, but perhaps only because the whole bucket was."""
+
+
+def _as_stored(stat: Stat) -> tuple[int, str | None, int]:
+    return stat.size, stat.version, stat.modified_ns
 
 
 class CachedStore(Layer):
@@ -228,7 +232,7 @@ class CachedStore(Layer):
         asked_at = time.time()
         listing = ask_below(lambda: self.below.list(folder))
         found = listing or Listing()
-        files = {child: astuple(stat) for child, stat in found.files.items()}
+        files = {child: _as_stored(stat) for child, stat in found.files.items()}
         record = [asked_at, listing and sorted(found.folders), files, found.modified_ns]
         self._disk.put(name, json.dumps(record).encode())
         # A plain file is opened at its listed version, so no older one may be believed.
@@ -303,7 +307,8 @@ class CachedStore(Layer):
         return seen
 
     def _keep(self, key: str, seen: _Sighting) -> None:
-        self._disk.put(self._name("sighting", key), json.dumps(astuple(seen)).encode())
+        record = seen.stat and _as_stored(seen.stat), seen.seen_at, seen.tag, seen.is_in_doubt
+        self._disk.put(self._name("sighting", key), json.dumps(record).encode())
 
     def _recall(self, key: str) -> _Sighting | None:
         if content := self._disk.get(self._name("sighting", key)):

@@ -15,7 +15,6 @@ import struct
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from fsmount.store.codecs import native
 from fsmount.store.errors import AccessDeniedError, ConflictError, StoreError
@@ -34,16 +33,6 @@ _FOLDER_CHECK_SECONDS = 5
 _NETWORK_KINDS = re.compile(
     rb"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|afs|panfs|wekafs|pvfs2|9p|virtiofs|fuse(\..*)?"
 )
-
-
-@dataclass(slots=True)
-class _FileStat(Stat):
-    changed_ns: int = field(compare=False)
-
-    @property
-    def arrived_ns(self) -> int:
-        """`cp -p`, `rsync -a` and `mv` keep a file's old mtime, but cannot keep its ctime."""
-        return max(self.modified_ns, self.changed_ns)
 
 
 class LocalStore(KeyValueStore):
@@ -271,7 +260,7 @@ def _stat_of(status: os.stat_result) -> Stat:
 
 def _stat_from(inode: int, modified_ns: int, changed_ns: int, size: int) -> Stat:
     # No device number: it can change at a reboot, and journals outlive those.
-    return _FileStat(size, f"{inode}-{modified_ns}-{size}", modified_ns, changed_ns)
+    return Stat(size, f"{inode}-{modified_ns}-{size}", modified_ns, changed_ns)
 
 
 def _is_on_a_network(device: int) -> bool:

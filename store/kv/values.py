@@ -23,6 +23,8 @@ class Stat:
     version: str | None
     """Changes whenever the bytes do. None if the store has nothing that reliable."""
     modified_ns: int
+    changed_ns: int = field(default=0, compare=False, repr=False)
+    """A local file's ctime. Keys are made of the `repr`, and must outlast a `chmod`."""
 
     @property
     def fingerprint(self) -> str:
@@ -30,8 +32,8 @@ class Stat:
 
     @property
     def arrived_ns(self) -> int:
-        """When these bytes came to be under their key, as far as the store can tell."""
-        return self.modified_ns
+        """`cp -p`, `rsync -a` and `mv` keep a file's old mtime, but cannot keep its ctime."""
+        return max(self.modified_ns, self.changed_ns)
 
     def traceable(self, data: Bytes) -> "Stat":
         """For a whole object. Where a server gives no version and no time, only the bytes tell."""

@@ -54,7 +54,8 @@ class Stalling:
         return program
 
     def waiting(self):
-        return self.mounted.status()["waiting"]
+        """A `stat` soon does without the chunks' times."""
+        return [each for each in self.mounted.status()["waiting"] if each["request"] != "getattr"]
 
     def outlast_the_watchdog(self):
         """By the daemon's own account, the oldest request is pending a second later."""

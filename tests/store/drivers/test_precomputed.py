@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -203,6 +204,8 @@ def test_a_corner_of_the_hemibrain_comes_by_range_requests(mount, web, imagej, t
     cells = ids[noise((32, 24, 24), "intp", most=5) - 1]
     stored = np.kron(cells, np.ones((6, 8, 8), np.uint64))
     volume[0, 19968:20160, 14976:15168, 14976:15168].write(stored).result()
+    for path in tmp_path.rglob("*"):  # what was written a moment ago is looked at twice
+        os.utime(path, (1.6e9, 1.6e9))
     expected = stored[32, 24:124, 24:124]
     folder = mount(f"precomputed://{web.url}") / "c_0/z_20000/y_15000-15100/x_15000-15100"
     np.testing.assert_array_equal(np.load(folder / "data.npy"), expected, strict=True)
