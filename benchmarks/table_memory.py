@@ -63,17 +63,19 @@ def over_budget(source: object, commands: list[str]) -> float:
     return (peak - BUDGET_MIB * MIB) / 10**6
 
 
-def one_row_group(kind: str, writer: str) -> None:
+def one_row_group(kind: str, writer: str) -> list[float]:
+    print(f"{kind}, by {writer}: from disk, then over HTTP")
     with harness.scratch() as folder, WebServer(folder) as server:
         rows = len(write_one_group(path := folder / "t.parquet", kind, GROUP_BYTES, writer))
-        for place, source in (("disk", path), ("HTTP", f"{server.url}/{path.name}")):
-            name = f"a 1 GB row group of {kind} by {writer}, from {place}: peak MB over the budget"
-            harness.verdict(name, over_budget(source, uses_of(kind, rows)), at_most=250)
+        sources = path, f"{server.url}/{path.name}"
+        return [over_budget(source, uses_of(kind, rows)) for source in sources]
 
 
 def main() -> None:
-    for kind, writer in itertools.product(ONE_GROUP_KINDS, ("pyarrow", "duckdb")):
-        one_row_group(kind, writer)
+    cases = itertools.product(ONE_GROUP_KINDS, ("pyarrow", "duckdb"))
+    overs = [over for case in cases for over in one_row_group(*case)]
+    name = f"the worst of {len(overs)} row groups of 1 GB, peak MB over {BUDGET_MIB}M"
+    harness.verdict(name, max(overs), at_most=250)
     with harness.scratch() as folder:
         write_large(folder, 10 * BUDGET_MIB * MIB)
         files = ("shard_0of5/data.arrow", "data.arrow", "drop_blob/data.csv")
