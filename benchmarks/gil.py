@@ -32,9 +32,7 @@ def seconds_in_one_read(url: str, samples: Path) -> tuple[float, float]:
 def main() -> None:
     volume = harness.noisy_volume()
     with harness.scratch() as folder, distant_server.serving(folder) as url:
-        places = {"local": (folder.as_uri(), harness.LOCAL_LAYOUTS)}
-        places["30 ms away"] = url, harness.REMOTE_LAYOUTS
-        for place, (top, layouts) in places.items():
+        for place, top, layouts in harness.near_and_far(folder, url):
             shares = []
             for layout in layouts:
                 harness.create_zarr(folder / "a.zarr", volume.shape, layout).write(volume).result()

@@ -87,6 +87,11 @@ def create_repeating_zarr(path: Path, shape: tuple[int, ...], slab: np.ndarray) 
         shutil.copytree(path / "c/0", path / f"c/{number}", copy_function=os.link)
 
 
+def near_and_far(folder: Path, url: str) -> list[tuple[str, str, tuple[str, ...]]]:
+    """For a folder that the distant server gives at `url`: each place's name, URL and layouts."""
+    return [("local", folder.as_uri(), LOCAL_LAYOUTS), ("30 ms away", url, REMOTE_LAYOUTS)]
+
+
 def open_in_tensorstore(url: str) -> Any:
     context = {"http_request_concurrency": {"limit": PEER_REQUESTS}}
     return tensorstore.open({"driver": "zarr3", "kvstore": url, "context": context}).result()

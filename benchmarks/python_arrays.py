@@ -33,8 +33,6 @@ def measure(folder: Path, url: str, layout: str, volume: np.ndarray) -> float:
 def main() -> None:
     volume = harness.noisy_volume()
     with harness.scratch() as folder, distant_server.serving(folder) as url:
-        places = {"local": (folder.as_uri(), harness.LOCAL_LAYOUTS)}
-        places["30 ms away"] = url, harness.REMOTE_LAYOUTS
-        for place, (top, layouts) in places.items():
+        for place, top, layouts in harness.near_and_far(folder, url):
             mean = statistics.geometric_mean(measure(folder, top, x, volume) for x in layouts)
             harness.verdict(f"`np.asarray`, {place}, x TensorStore", mean, at_least=1)
