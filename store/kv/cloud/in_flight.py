@@ -14,12 +14,21 @@ from fsmount.store.runtime.workers import start_thread
 
 T = TypeVar("T")
 
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
-@functools.cache
+
 def _loop(process: int) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    start_thread("requests", loop.run_forever)
-    return loop
+    """Our queues have no locks, so callers who come together must get the same loop.
+
+    `functools.cache` would give each its own, and a fork could inherit a lock that is held.
+    """
+    if process not in _loops:
+        loop = asyncio.new_event_loop()
+        if _loops.setdefault(process, loop) is loop:
+            start_thread("requests", loop.run_forever)
+        else:
+            loop.close()
+    return _loops[process]
 
 
 class Batch:

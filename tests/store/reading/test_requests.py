@@ -16,7 +16,7 @@ from fsmount.store.kv.local import LocalStore
 from fsmount.store.kv.values import ByteRange
 from fsmount.store.runtime.engine import MIB
 from tests.support import volumes
-from tests.support.saving import eventually
+from tests.support.saving import eventually, run_python
 from tests.support.unmounted import Tree, create_array, noise, write_array
 
 
@@ -53,6 +53,26 @@ def test_requests_says_how_many_are_in_flight(tmp_path, web, requests):
     web.fault = gate = Gate(requests)
     np.testing.assert_array_equal(array, values)
     assert gate.most == requests
+
+
+FIRST_REQUESTS = """
+import asyncio, threading, time
+from concurrent.futures import ThreadPoolExecutor
+from fsmount.store.kv.cloud.in_flight import InFlight
+
+new_loop, in_flight = asyncio.new_event_loop, InFlight(64, 60)
+asyncio.new_event_loop = lambda: time.sleep(0.2) or new_loop()  # so that every caller finds none
+
+async def send(item, batch):
+    return threading.get_ident()
+
+with ThreadPoolExecutor(8) as callers:
+    print(len(set(callers.map(lambda item: in_flight.run(send, [item])[0], range(8)))))
+"""
+
+
+def test_the_first_callers_of_a_process_share_one_thread_for_requests():
+    assert run_python(FIRST_REQUESTS, check=True).stdout == "1\n"
 
 
 def test_a_mount_keeps_more_in_flight_than_it_has_threads(tmp_path, web, mount):
