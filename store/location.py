@@ -5,6 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+OURS = ".fsmount"
+"""Starts the name of every object that we keep beside a user's data. None of them is shown."""
+AS_FILES = ".fsmount-as-files-v1"
+"""A folder with an empty object for each Parquet file beside it that was saved as a file."""
+
 
 class Location(NamedTuple):
     """Which dataset this is. A URL alone does not say: two servers can each hold `s3://lab/a`.

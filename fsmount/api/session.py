@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from fsmount.api import forking
 from fsmount.api.errors import public_errors
 from fsmount.api.per_process import PerProcess
-from fsmount.config.options import SPECS, Options, is_flag, parse_option
+from fsmount.config.options import SPECS, Options, is_flag, is_variant, parse_option
 from fsmount.errors import UsageError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.location import Location
@@ -31,7 +31,7 @@ def parse_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def _parse(name: str, value: Any) -> Any:
     if name in SPECS and is_flag(name):
-        if not isinstance(value, bool):
+        if not (isinstance(value, bool) or is_variant(name, value)):
             raise UsageError(f"option {name} is True or False")
         return value
     if isinstance(value, list | tuple | set | frozenset):
@@ -65,7 +65,8 @@ _process = _Process()
 
 def engine_for(options: Options) -> Engine:
     """Equal settings share one engine, and so one budget. Call this before opening a store."""
-    key = options.memory, options.state_dir, options.spill_size, options.ttl, options.timeout
+    key: tuple[Any, ...] = options.memory, options.state_dir, options.ttl, options.timeout
+    key += options.spill_size, options.history_size
     with _process.lock:
         forking.retire_clients(_process.inherited_clients)
         _process.inherited_clients = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fsmount.config.options import SPECS, Options, is_flag, parse_option, suggest
+from fsmount.config.options import SPECS, Options, is_flag, is_variant, parse_option, suggest
 from fsmount.config.recipes import KINDS, Recipe, check_inputs, read_recipe
 from fsmount.errors import UsageError
 from fsmount.mount_table import CONTROL_FOLDER
@@ -21,7 +21,7 @@ _TOP_KEYS = ("version", "options", "datasets")
 _RESERVED_NAMES = (CONTROL_FOLDER, "README.txt")
 _FOLDER_KEYS = ("state_dir", "cache_dir")
 _MOUNT_WIDE = (
-    *("memory", "state_dir", "spill_size", "ttl", "timeout"),
+    *("memory", "state_dir", "spill_size", "history_size", "ttl", "timeout"),
     *("allow_other", "uid", "gid", "umask", "debug"),
 )
 
@@ -145,7 +145,7 @@ def _option(
     if key not in SPECS:
         raise UsageError(f"{where}: unknown key {key!r}{suggest(key, [*also_known, *SPECS])}")
     if is_flag(key):
-        if not isinstance(value, bool):
+        if not (isinstance(value, bool) or is_variant(key, value)):
             raise UsageError(f"{where} {key}: write true or false, without quotes")
         return value
     items = value if isinstance(value, list) and key in ("formats", "missing") else [value]

@@ -121,8 +121,8 @@ def _option(example: str, parse: Callable[[str], Any], meaning: str, default: An
     return field(metadata={"example": example, "parse": parse, "meaning": meaning}, **how)
 
 
-def _flag(meaning: str) -> Any:
-    return field(metadata={"meaning": meaning}, default=False)
+def _flag(meaning: str, *variants: str) -> Any:
+    return field(metadata={"meaning": meaning, "variants": variants}, default=False)
 
 
 @dataclass(frozen=True)
@@ -151,6 +151,12 @@ class Options:
         parse_size,
         "Disk for what outgrows memory (a quarter of the free space, at most 32G).",
     )
+    history_size: int | None = _option(
+        "20G",
+        parse_size,
+        "Disk for what commits replace, so that they can be undone (a quarter of the free space, "
+        "at most 20G). 0 turns history off.",
+    )
     ttl: float = _option(
         "60", _ttl, "Seconds before others' changes show at the next open, or never.", 60.0
     )
@@ -162,7 +168,9 @@ class Options:
         _requests,
         "How many reads a source has in flight (256 for a cloud or a web server, else 64).",
     )
-    writable: bool = _flag("Allow writes.")
+    writable: bool | str = _flag(
+        "Allow writes. With writable=new, only to outputs, labels and ordinary files.", "new"
+    )
     rw: bool = _flag("No effect, because mount(8) passes it by itself.")
     ro: bool = _flag("Forbid writes, even with writable.")
     commit: str = _option("close", _commit, "Or fsync: only an explicit fsync publishes.", "close")
@@ -190,7 +198,12 @@ class Options:
 
     @property
     def can_write(self) -> bool:
-        return self.writable and not self.ro
+        return bool(self.writable) and not self.ro
+
+    @property
+    def spares_datasets(self) -> bool:
+        """Whether arrays and tables that saves did not make are read-only."""
+        return self.writable == "new"
 
     def for_store(self) -> StoreOptions:
         given = {spec.name: getattr(self, spec.name) for spec in fields(StoreOptions)}
@@ -200,11 +213,10 @@ class Options:
     def new_engine(self) -> Engine:
         try:
             self.state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
-            spill_size = self.spill_size
-            if spill_size is None:
-                spill_size = min(shutil.disk_usage(self.state_dir).free // 4, 32 * GIB)
+            share = shutil.disk_usage(self.state_dir).free // 4
             shared = {spec.name: getattr(self, spec.name) for spec in fields(Engine)}
-            shared["spill_size"] = spill_size
+            for name, most in (("spill_size", 32 * GIB), ("history_size", 20 * GIB)):
+                shared[name] = min(share, most) if shared[name] is None else shared[name]
             return Engine(**shared)
         except OSError as error:
             raise UsageError(f"cannot use state_dir {self.state_dir}: {error.strerror}") from None
@@ -222,6 +234,11 @@ _GENERIC = re.compile(
 
 def is_flag(name: str) -> bool:
     return "parse" not in SPECS[name].metadata
+
+
+def is_variant(name: str, value: object) -> bool:
+    """Whether it is a word that the flag takes, as in `writable=new`."""
+    return isinstance(value, str) and value in SPECS[name].metadata["variants"]
 
 
 def describe_options() -> list[tuple[str, str]]:
@@ -260,9 +277,10 @@ def parse_option(name: str, text: str | None) -> Any:
     if name not in SPECS:
         raise UsageError(f"unknown option {name!r}{suggest(name, SPECS)}")
     if is_flag(name):
-        if text is not None:
-            raise UsageError(f"option {name} takes no value")
-        return True
+        if text is not None and not is_variant(name, text):
+            others = "".join(f" but {word}" for word in SPECS[name].metadata["variants"])
+            raise UsageError(f"option {name} takes no value{others}")
+        return text or True
     if not text:
         raise UsageError(f"option {name} needs a value")
     try:

@@ -30,6 +30,8 @@ class DatasetPath:
     """
 
     source: Source | None = None
+    key: str | None = None
+    """Its folder in the source's store. A view has none."""
     modified_ns = 0
     is_table = is_column = False
     """Asking by class would import pyarrow, which a source without tables should be spared."""

@@ -19,7 +19,7 @@ from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.group import Group
 from fsmount.store.kv.opening import open_store
 from fsmount.store.kv.values import Stat
-from fsmount.store.location import is_plain_name, join
+from fsmount.store.location import AS_FILES, OURS, is_plain_name, join
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import current_job
 
@@ -67,6 +67,7 @@ class GroupPath(DatasetPath):
     """Without a `group`, a plain folder."""
 
     source: Source
+    key: str
 
     def __init__(self, source: Source, key: str, group: Group | None = None) -> None:
         self.source, self.key, self.group = source, key, group
@@ -77,7 +78,7 @@ class GroupPath(DatasetPath):
         folders, files = self._contents()
         if len(folders) + len(files) > _MOST_MEMBERS_AT_ONCE:
             current_job().before_waiting()
-        plain = {name for name in files.keys() - folders if not has_parquet_suffix(name)}
+        plain = {name for name in files.keys() - folders if not self._is_table(name)}
         listed = sorted(folders | files.keys())
         return {name: self._blob(name, files[name]) if name in plain else None for name in listed}
 
@@ -110,7 +111,7 @@ class GroupPath(DatasetPath):
         if name in folders or key in catalog.store.unlisted_folders:
             return self._open(key) or GroupPath(self.source, key)
         if name in files:
-            return self._open(key) if has_parquet_suffix(name) else self._blob(name, files[name])
+            return self._open(key) if self._is_table(name) else self._blob(name, files[name])
         if catalog.list(self.key) is not None or (self.group and name in self.group.own_files):
             return None
         # With no listing we can only ask, and some servers answer 403 for what is absent.
@@ -134,11 +135,21 @@ class GroupPath(DatasetPath):
         listing = self._catalog.list(self.key)
         if listing is None:
             return set(self.group.children if self.group else ()), {}
-        if self.group is None:
+        hidden, named = (self.group.own_files, self.group.children) if self.group else ((), ())
+        ours = {name for name in (*listing.folders, *listing.files) if name.startswith(OURS)}
+        if not (hidden or named or ours):
             return listing.folders, listing.files
-        hidden, named = self.group.own_files, self.group.children
-        files = {name: stat for name, stat in listing.files.items() if name not in hidden}
-        return listing.folders.union(named) if named else listing.folders, files
+        files = {n: stat for n, stat in listing.files.items() if n not in hidden and n not in ours}
+        return listing.folders.union(named) - ours, files
+
+    def _is_table(self, file: str) -> bool:
+        """A program must find the file that it saved, so that one does not turn into a folder."""
+        if not has_parquet_suffix(file):
+            return False
+        listing = self._catalog.list(self.key)
+        has_saved = listing and AS_FILES in listing.folders
+        saved = self._catalog.list(join(self.key, AS_FILES)) if has_saved else None
+        return not (saved and file in saved.files)
 
     def _blob(self, name: str, stat: Stat) -> Blob:
         return Blob(self._catalog, join(self.key, name), stat)
@@ -149,6 +160,7 @@ class _StoredArrayPath(ArrayPath):
 
     def __init__(self, source: Source, key: str, array: Array) -> None:
         super().__init__(source, array)
+        self.key = key
         self._image = array if isinstance(array, MultiscaleImage) else None
         self._folder = GroupPath(source, key, self._image.group if self._image else None)
 

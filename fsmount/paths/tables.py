@@ -19,7 +19,7 @@ class TablePath(DatasetPath):
     def __init__(self, source: Source, table: Table, parts: DatasetPath | None = None) -> None:
         """In the folder `parts`, each part or partition is an unlisted table of its own."""
         self.source, self.table, self.parts = source, table, parts
-        self.modified_ns = table.origin.modified_ns
+        self.key, self.modified_ns = parts.key if parts else None, table.origin.modified_ns
 
     def members(self) -> dict[str, None]:
         return {"columns": None}

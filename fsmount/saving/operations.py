@@ -118,7 +118,7 @@ class Saving:
         """A reader should not be shown a bare truncation, which destroys nothing."""
         if not isinstance(file, Draft) or file.writers or file.spool.size:
             return
-        if file.destination and file.destination.array and (override := self._names.of(file)):
+        if file.destination and file.destination.changes and (override := self._names.of(file)):
             self._names.expire(override)
             raise errors.StaleError("the name means the array again")
 
@@ -239,7 +239,7 @@ class Saving:
             override = self._names.get(parent, f"{name}.{suffix}")
             if override and isinstance(override.file, Draft):
                 destination = override.file.destination
-                return isinstance(destination, NewArray) and destination.array is None
+                return isinstance(destination, NewArray) and not override.file.is_committed
         return False
 
     def _changed(self, event: CommitEvent) -> None:

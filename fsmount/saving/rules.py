@@ -9,8 +9,9 @@ from fsmount.formats.layout import Layout
 from fsmount.formats.registry import FORMATS, formats_with
 from fsmount.paths.base import ArrayPath, Source
 from fsmount.paths.stored import GroupPath
-from fsmount.saving.destinations.base import Destination, OverFile
+from fsmount.saving.destinations.base import Destination
 from fsmount.saving.destinations.new_datasets import NewArray
+from fsmount.saving.destinations.over_files import OverFile
 from fsmount.store.errors import ViewError
 from fsmount.store.location import Location
 from fsmount.tree.arrays.files import ArrayFile

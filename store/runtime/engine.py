@@ -31,6 +31,7 @@ class Engine:
     memory: int
     state_dir: Path
     spill_size: int = 0
+    history_size: int = 0
     ttl: float = 60.0
     timeout: float = 30.0
 

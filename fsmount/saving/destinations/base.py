@@ -1,45 +1,42 @@
 """What a finished file becomes."""
 
 import abc
+from dataclasses import dataclass
 
-from fsmount.formats.layout import Layout
-from fsmount.formats.registry import formats_with
-from fsmount.formats.saved_file import SavedCopy
+from fsmount.errors import RefusedSaveError
+from fsmount.formats.layout import Content, Layout
 from fsmount.formats.spool import Spool
 from fsmount.paths.base import Source
 from fsmount.store.arrays import Array
+from fsmount.store.location import Location
 from fsmount.store.writing.transactions.transaction import Transaction
-from fsmount.tree.arrays.files import ArrayFile
+
+
+class NotAnArrayError(RefusedSaveError):
+    """The file is complete, but no array could hold all that it has."""
+
+
+@dataclass(frozen=True)
+class Staged:
+    """What a name should show once its save is committed. With neither, it shows what is stored."""
+
+    array: Array | None = None
+    layout: Layout | None = None
+    """Shows `array` with the header and offsets of the saved file, if any can."""
 
 
 class Destination(abc.ABC):
     source: Source
-    array: Array | None = None
-    """The array that the name stands for once a save is committed."""
-    layout: Layout | None = None
-    """Shows `array` with the header and offsets of the last file staged, if any can."""
-    may_grow = False
-    """Set before `stage`: this is an fsync, so more may still be written."""
+    changes: frozenset[Location] = frozenset()
+    """The existing datasets that a save may change."""
+
+    def check(self, spool: Spool, written: range) -> None:
+        """After each write. Raises `RefusedSaveError` if no later write could make it fit."""
 
     @abc.abstractmethod
-    def stage(self, spool: Spool, transaction: Transaction) -> None:
+    def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
         """Raises `RefusedSaveError`, or any engine error, if the file will not do.
 
-        It runs again if the program writes more after an fsync.
+        `as_read` is the file as its writer last read or saved it: what their headers agree on, the
+        writer did not change. This may run again, and in a transaction that is never committed.
         """
-
-    def committed(self) -> None:
-        """The transaction is in the journal or the store."""
-
-
-class OverFile(Destination):
-    """Sets every element of the file's view."""
-
-    def __init__(self, file: ArrayFile) -> None:
-        self.source, self.array, self._file = file.source, file.array, file
-
-    def stage(self, spool: Spool, transaction: Transaction) -> None:
-        file = self._file
-        parse = formats_with("parse").get(file.suffix)
-        saved = parse(spool) if parse else SavedCopy(spool, file.layout)
-        self.layout = saved.stage(file.array, transaction)

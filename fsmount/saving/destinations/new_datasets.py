@@ -5,11 +5,12 @@ import itertools
 from typing import NamedTuple
 
 from fsmount.errors import ForbiddenError, RefusedSaveError
+from fsmount.formats.layout import Content
 from fsmount.formats.registry import formats_with
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
 from fsmount.paths.stored import GroupPath
-from fsmount.saving.destinations.base import Destination
+from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.store.arrays import Array, Role
 from fsmount.store.arrays.views import index
 from fsmount.store.location import join
@@ -18,7 +19,7 @@ from fsmount.store.writing.transactions.transaction import Transaction
 
 
 class NewArray(Destination):
-    _staged: Array
+    _staged: Array | None = None
     _as_saved: Array
     """The view of it that has the saved file's axes."""
 
@@ -27,16 +28,13 @@ class NewArray(Destination):
         self._path = join(folder.key, name)
         self._suffix = suffix
 
-    def stage(self, spool: Spool, transaction: Transaction) -> None:
+    def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
         saved = formats_with("parse")[self._suffix](spool)
-        if self.array is None:
+        if not (self._staged and self.source.catalog.open(self._path)):
             if 0 in saved.shape:
                 raise RefusedSaveError("it holds no values")
             self._create(saved, transaction)
-        self.layout = saved.stage(self._as_saved, transaction)
-
-    def committed(self) -> None:
-        self.array = self._staged
+        return Staged(self._staged, saved.stage(self._as_saved, transaction))
 
     def _create(self, saved: SavedFile, transaction: Transaction) -> None:
         catalog = self.source.catalog

@@ -1,9 +1,10 @@
 """Saving into `append/` adds rows to a table."""
 
 from fsmount.errors import ForbiddenError, RefusedSaveError
+from fsmount.formats.layout import Content
 from fsmount.formats.spool import IncompleteError, Spool
 from fsmount.paths.base import Source
-from fsmount.saving.destinations.base import Destination
+from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.writing.tables import incoming
@@ -21,9 +22,9 @@ class NewRows(Destination):
         self._suffix = suffix
         # Fixed, so that no retry can add the rows twice.
         self._part_name = f"{new_part_stem()}.parquet"
-        self._is_committed = False
+        self._is_committed = self.may_grow = False
 
-    def stage(self, spool: Spool, transaction: Transaction) -> None:
+    def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
         if self._is_committed:
             raise RefusedSaveError("its rows were appended at fsync; put later ones in a new file")
         if self.may_grow and self._suffix == "csv":
@@ -33,6 +34,7 @@ class NewRows(Destination):
             stage_rows(self._table, batches, self._part_name, transaction)
         except CorruptDataError as error:
             raise IncompleteError(str(error)) from None
+        return Staged()
 
     def committed(self) -> None:
         self._is_committed = True

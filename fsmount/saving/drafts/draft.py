@@ -1,7 +1,6 @@
 """A file being saved whole. It is a new inode, so readers of the old one are unharmed."""
 
 import contextlib
-import functools
 import os
 import time
 import uuid
@@ -13,7 +12,7 @@ from fsmount.errors import RefusedSaveError
 from fsmount.formats.spool import IncompleteError, Spool, UnfinishedError
 from fsmount.paths.base import Source
 from fsmount.saving.commit_log import CommitLog
-from fsmount.saving.destinations.base import Destination
+from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.writers import Writer
 from fsmount.store.errors import EngineError, PendingCommitError
 from fsmount.store.runtime.jobs import JobLock
@@ -48,6 +47,7 @@ class Draft(File):
         self.spool = Spool(commits.engine.spill.folder)
         self.lock = JobLock()
         self.writers = 0
+        self.staged = Staged()
         self.is_committed = False
         """Whether all that has been written is in the store."""
         self.is_synced = False
@@ -94,8 +94,11 @@ class Draft(File):
         destination = self.destination
         if self.is_committed or destination is None or (tolerating and not self.spool.size):
             return
-        destination.may_grow = tolerating is IncompleteError
-        stage = functools.partial(destination.stage, self.spool)
+        destination.may_grow = tolerating is IncompleteError  # type: ignore[attr-defined]
+
+        def stage(transaction: Transaction) -> None:
+            self.staged = destination.stage(self.spool, transaction, None)
+
         try:
             self._commits.commit(stage, self.path, self.writer)
         except PendingCommitError:
@@ -106,7 +109,7 @@ class Draft(File):
                 return
             raise self.refuse(error) from error
         self.is_committed = True
-        destination.committed()
+        getattr(destination, "committed", bool)()
 
     def commit_renamed(self) -> None:
         """A file that is still open commits when it is closed; any other must be whole now."""
@@ -124,7 +127,7 @@ class Draft(File):
             return True
         try:
             with Transaction(self._commits.engine) as trial:
-                self.destination.stage(self.spool, trial)
+                self.destination.stage(self.spool, trial, None)
         except (EngineError, OSError) as error:
             return isinstance(error, UnfinishedError)
         return False
@@ -163,8 +166,8 @@ class DraftHandle(Handle):
         # Pages cached for a plain writer would only double what the spool holds.
         self.bypasses_page_cache = flags & os.O_ACCMODE == os.O_WRONLY and not draft.spool.size
         draft.writers += 1
-        if draft.destination and draft.destination.array:
-            self.changes = draft.destination.array.origin.sources
+        if draft.destination:
+            self.changes = draft.destination.changes
 
     def write(self, offset: int, data: bytes, *, wait: bool) -> int | None:
         if not wait and (self._can_map or not self._draft.lock.acquire_nowait()):

@@ -33,18 +33,18 @@ class DraftNames(Overrides):
         if not draft.is_committed and not draft.refusal:
             seconds = REOPEN_SECONDS if destination else RENAME_SECONDS
             override.expires_at = time.monotonic() + seconds
-        elif draft.refusal or destination is None or destination.array is None:
+        elif draft.refusal or destination is None or draft.staged.array is None:
             self.retire(draft)
-        elif destination.layout:
+        elif draft.staged.layout:
             suffix = split_parsed_suffix(override.name)[1] or override.name.rpartition(".")[2]
-            file = ArrayFile(draft.source, destination.array, suffix, destination.layout)
+            file = ArrayFile(draft.source, draft.staged.array, suffix, draft.staged.layout)
             file.identity = draft.identity
             draft.is_retired = True
             saved = Override(override.folder, override.name, file, file.array)
             self.put(saved, instead_of=override)
         else:  # compressed, or of a narrower type: only the spool has these bytes, and it ages
             seconds = min(max(draft.source.options.ttl, REOPEN_SECONDS), RENAME_SECONDS)
-            override.array, override.expires_at = destination.array, time.monotonic() + seconds
+            override.array, override.expires_at = draft.staged.array, time.monotonic() + seconds
 
     def reopened(self, draft: Draft) -> None:
         if override := self.of(draft):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fsmount.store.catalog import Catalog
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.kv.values import Listing, Stat
-from fsmount.store.location import join
+from fsmount.store.location import AS_FILES, join
 
 MAGIC = b"PAR1"
 COMMON_METADATA = "_common_metadata"
@@ -18,7 +18,7 @@ _MOST_LEVELS = 16
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _MARKERS = frozenset({"_SUCCESS", "_metadata", COMMON_METADATA})
 # Such folders also hold parts that are no longer in the table.
-_TRANSACTION_LOGS = frozenset({"_delta_log", ".hoodie"})
+TRANSACTION_LOGS = frozenset({"_delta_log", ".hoodie"})
 
 
 class BrokenTableError(MetadataError):
@@ -62,7 +62,7 @@ def _single_file(catalog: Catalog, path: str) -> Contents | None:
 
 def _folder(catalog: Catalog, path: str) -> Contents | None:
     listing = catalog.list(path)
-    if listing is None or _TRANSACTION_LOGS & listing.folders:
+    if listing is None or TRANSACTION_LOGS & listing.folders or AS_FILES in listing.folders:
         return None
     folders, files = _visible(listing)
     if not all(map(_is_partition, folders)):
