@@ -42,6 +42,8 @@ class File(Node, abc.ABC):
     """Then the kernel reads nothing ahead, but the file cannot be mapped."""
     is_movable = False
     """It can be renamed, so its inode number comes from its identity alone."""
+    output_key: str | None = None
+    """The dataset that saving this file made, and that stands or falls with it."""
 
     @abc.abstractmethod
     def content(self) -> Content:

@@ -15,6 +15,8 @@ from fsmount.store.errors import MetadataError
 MAX_RANK = 32
 MAX_CHUNK_BYTES = 2 << 30
 MAX_ARRAY_BYTES = 1 << 62
+MARK_PREFIX = "fsmount_v1_"
+"""Starts the name of each attribute that is a note to ourselves, and says nothing of the values."""
 
 
 class Role(enum.StrEnum):
@@ -151,6 +153,8 @@ class Description:
     """Its fill value is 0 in Zarr v2: either xarray's `_FillValue` or just a default."""
     layout_attributes: tuple[str, ...] = ()
     """Those that say how the values are stored, which a copy leaves behind."""
+    marks: Mapping[str, str] = field(default_factory=dict)
+    """Our own attributes, which `attributes` leaves out."""
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -163,6 +167,15 @@ class Description:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def marks_among(attributes: Mapping[str, Any]) -> dict[str, str]:
+    ours = ((name, value) for name, value in attributes.items() if name.startswith(MARK_PREFIX))
+    return {name: value for name, value in ours if isinstance(value, str)}
+
+
+def without_marks(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if not name.startswith(MARK_PREFIX)}
 
 
 def make_axes(

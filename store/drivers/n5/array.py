@@ -9,7 +9,7 @@ import numcodecs
 import numpy as np
 
 from fsmount.store.arrays import ChunkIndex, Description, StoredArray, shape_of
-from fsmount.store.arrays.description import check_limits
+from fsmount.store.arrays.description import check_limits, marks_among, without_marks
 from fsmount.store.arrays.fetched import Kernel
 from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import decompressor
@@ -71,7 +71,8 @@ class N5Array(StoredArray):
         description = Description(
             axes,
             dtype,
-            {name: value for name, value in content.items() if name not in _STRUCTURE},
+            {name: v for name, v in without_marks(content).items() if name not in _STRUCTURE},
+            marks=marks_among(content),
             storage={"format": "n5", "shape": shape, "chunks": chunks, "compression": options},
             notes=notes,
             layout_attributes=_LAYOUT,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fsmount.store.arrays import Axis, ChunkIndex, Description, Role, StoredArray, shape_of
-from fsmount.store.arrays.description import check_limits
+from fsmount.store.arrays.description import check_limits, marks_among
 from fsmount.store.arrays.fetched import Absent
 from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import deflate, inflate
@@ -202,4 +202,6 @@ def _describe(info: Mapping[str, Any], scale: dict[str, Any]) -> Description:
         "sharding": scale.get("sharding"),
     }
     is_label = info.get("type") == "segmentation"
-    return Description(tuple(axes), dtype, is_label=is_label, storage=storage)
+    return Description(
+        tuple(axes), dtype, is_label=is_label, storage=storage, marks=marks_among(info)
+    )

@@ -10,7 +10,7 @@ import numpy as np
 from zarr.dtype import Structured, data_type_registry
 
 from fsmount.store.arrays import Axis, Description, cf
-from fsmount.store.arrays.description import check_limits, make_axes
+from fsmount.store.arrays.description import check_limits, make_axes, marks_among, without_marks
 from fsmount.store.errors import MetadataError
 
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)?\s*(.*?)\s*", re.DOTALL)
@@ -75,7 +75,8 @@ class Metadata:
             "fill_value": self.content.get("fill_value"),
         }
         return Description(
-            *(axes, dtype, attributes),
+            *(axes, dtype, without_marks(attributes)),
+            marks=marks_among(attributes),
             missing_value=cf.missing_value(self._stated_missing_value(), dtype),
             storage=storage,
             names_are_stated=bool(names) and all(isinstance(name, str) for name in names or ()),

@@ -14,8 +14,11 @@ from fsmount.store.errors import ConflictError, MetadataError
 CLAIM = ".fsmount-claim"
 """Holds a new dataset's folder for one commit, which deletes it at its end."""
 
-JsonEdit = tuple[Literal["put", "default", "include"], list[str], Any]
-"""Set the field at a path, set it if absent, or add to its list. Skipped if it has no parent."""
+JsonEdit = tuple[Literal["put", "default", "drop", "include", "exclude"], list[str], Any]
+"""Set the field at a path, set it if absent, delete it, add to its list, or take from its list.
+
+Skipped if the field has no parent.
+"""
 
 
 @dataclass(frozen=True)
@@ -59,4 +62,8 @@ def _edited(old: bytes | None, edits: list[JsonEdit]) -> bytes | None:
             holder[name] = value
         elif verb == "include" and value not in holder.setdefault(name, []):
             holder[name] = [*holder[name], value]
+        elif verb == "exclude" and value in holder.get(name, ()):
+            holder[name] = [item for item in holder[name] if item != value]
+        elif verb == "drop":
+            holder.pop(name, None)
     return old if not top or (old and top[""] == json.loads(old)) else encode_json(top[""])
