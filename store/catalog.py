@@ -44,6 +44,8 @@ class Catalog:
         self._probes = probes
         self._interpret = interpret
         self._expiries = Expiries()
+        self._listings = Expiries()
+        """Of folders alone, without what is in them."""
 
     def open(self, path: str) -> "Dataset | None":
         """The array, group or other dataset at `path`. None for plain folders and files."""
@@ -129,20 +131,22 @@ class Catalog:
         folder, _, name = key.rpartition("/")
         listing = self.list(folder) if key else None
         if (listed := listing.files.get(name) if listing else None) is None:
-            self.refresh(key)
+            self._refresh_within(key)
         elif not listed.is_of(self.store.stat(key)):
             self.note_replaced(key)
 
     def note_replaced(self, key: str) -> None:
         """Its folder is looked at again, or every open would fail until `ttl` had passed."""
         # A part belongs to the table above its partitions, whose names are `column=value`.
-        self.refresh("/".join(itertools.takewhile(lambda s: "=" not in s, key.split("/")[:-1])))
+        steps = itertools.takewhile(lambda step: "=" not in step, key.split("/")[:-1])
+        self._refresh_within("/".join(steps))
 
     def not_before(self, path: str) -> float:
         """What is known of `path` counts only if it was true at this time or later."""
         steps = path.split("/")
         folders = ("/".join(steps[:depth]) for depth in range(len(steps) + 1))
-        return max(time.monotonic() - self.engine.ttl, self._expiries.not_before(folders))
+        expired = max(self._expiries.not_before(folders), self._listings.not_before([path]))
+        return max(time.monotonic() - self.engine.ttl, expired)
 
     def remember(
         self, what: tuple[Any, ...], compute: Callable[[], T], size: Callable[[T], int]
@@ -155,7 +159,15 @@ class Catalog:
         return self.engine.metadata.get((self, *what), compute, not_before=not_before, size=size)
 
     def refresh(self, folder: str = "") -> None:
-        """The store's structure is known to have changed: check `folder` before its next use."""
+        """The store's structure is known to have changed: check `folder` before its next use.
+
+        A folder comes and goes with its objects, so the listings above it are checked too.
+        """
+        steps = folder.split("/") if folder else []
+        self._listings.expire(("/".join(steps[:n]) for n in range(len(steps))), time.monotonic())
+        self._refresh_within(folder)
+
+    def _refresh_within(self, folder: str) -> None:
         self._expiries.expire([folder], time.monotonic())
         self.engine.restructured_at = time.monotonic()
 

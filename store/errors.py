@@ -9,7 +9,11 @@ class StoreError(EngineError):
     """A key-value store could not do what was asked. Never means "not there"."""
 
 
-class AccessDeniedError(StoreError):
+class PermanentError(StoreError):
+    """Asking again would get the same answer, until a person does something about it."""
+
+
+class AccessDeniedError(PermanentError):
     """The store refused our credentials."""
 
 
@@ -31,6 +35,14 @@ class ReplacedError(ConflictError):
 
 class VanishedError(ReplacedError):
     """Nothing is there any more, which may also be the store's failure."""
+
+
+class UnfinishedCommitError(StoreError):
+    """A commit has stopped half-way through this part of a dataset."""
+
+
+class HistoryError(EngineError):
+    """History has no such commit, or can no longer say what is asked of it."""
 
 
 class MetadataError(EngineError):

@@ -73,6 +73,7 @@ class Generation:
         self.location = self.store.location(path)
         self.news = self.engine.news_of(self.location)
         self.metadata_key, self.objects = document.key, objects
+        self.can_be_marked = objects > 1 and not (self.store.is_atomic or self.store.is_snapshot)
         self._catalog, self._array = catalog, array
         self._versions = dict(document.versions)
         self._compared_at = document.true_at

@@ -44,6 +44,7 @@ class StoredArray(FetchedArray):
     """The name of the `Driver` that can resize it."""
     key_order = slice(None)
     """From the numbers in an object's key to the order of the axes."""
+    is_sharded = False
     is_lossless = True
     """Otherwise every chunk written is decoded again, to refuse values that would not survive."""
 
@@ -133,13 +134,30 @@ class StoredArray(FetchedArray):
         """How many chunks within the array's bounds share this chunk's object."""
         return 1
 
+    def spans_in_shard(
+        self, index: ChunkIndex, read: Callable[[slice], Bytes], size: int
+    ) -> dict[ChunkIndex, slice]:
+        """Where the chunks lie in the shard that holds chunk `index`. `read` gives its parts."""
+        return {index: slice(0, size)}
+
+    def lay_out_shard(self, sizes: Mapping[ChunkIndex, int]) -> list[bytes | ChunkIndex]:
+        """A shard with chunks of these sizes: each in its turn, and the bytes around them."""
+        return list(sizes)
+
     def unpack_object(self, index: ChunkIndex, data: Bytes) -> dict[ChunkIndex, Bytes]:
         """The encoded chunks in the object that holds chunk `index`."""
-        return {index: data}
+        if not self.is_sharded:
+            return {index: data}
+        shard = memoryview(data)
+        spans = self.spans_in_shard(index, shard.__getitem__, len(shard))
+        return {each: shard[span] for each, span in spans.items()}
 
     def pack_object(self, chunks: Mapping[ChunkIndex, Bytes]) -> Bytes:
-        (data,) = chunks.values()
-        return data
+        if not self.is_sharded:
+            (data,) = chunks.values()
+            return data
+        layout = self.lay_out_shard({index: len(data) for index, data in chunks.items()})
+        return b"".join(part if isinstance(part, bytes) else chunks[part] for part in layout)
 
     def prepare_to_write(self) -> None:
         """Settle anything that `object_key` still has to learn from the store."""

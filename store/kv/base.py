@@ -4,6 +4,7 @@ import abc
 import contextvars
 import enum
 import functools
+import math
 import random
 import threading
 import time
@@ -12,16 +13,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 from fsmount.store.errors import (
     ConflictError,
     EngineError,
     NotWritableError,
+    PermanentError,
     StalledError,
     StoreError,
 )
 from fsmount.store.kv.ranges import LARGEST_REQUEST_BYTES, Plan
+from fsmount.store.kv.streams import PIECE_BYTES, Body, Stream
 from fsmount.store.kv.values import DIGEST_MARK, NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import Location, is_plain_name, join, public_url, server_of
 from fsmount.store.runtime import evidence
@@ -46,6 +49,17 @@ class _Anything(enum.Enum):
 ANYTHING: Final = _Anything.ANYTHING
 Expected = str | None | Literal[_Anything.ANYTHING]
 """What a write may replace: that version, nothing (None), or whatever is there."""
+
+
+class Intent(NamedTuple):
+    """A write or deletion that a commit is about to make."""
+
+    key: str
+    size: int
+    freed: int = 0
+    """The bytes that are given back once it is made."""
+    must_swap: bool = False
+    """Others may be writing other parts of the object, so only compare-and-swap will do."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +99,18 @@ class KeyValueStore(abc.ABC):
     is_atomic = False
     """Writes go through `change_atomically`, and need no journal."""
 
+    holds_any_object = True
+    """Otherwise only Zarr's metadata and chunks."""
+
+    largest_swap = math.inf
+    """The bytes of the largest object that can be written by compare-and-swap."""
+
+    deletes_by_version = False
+    """Nothing can come between `delete`'s look at the version and the deletion."""
+
+    swaps_absent_objects = False
+    """A write that expects a version succeeds if the object has been deleted, as on MinIO."""
+
     unlisted_folders: frozenset[str] = frozenset()
     """Paths that can be entered, but that `list` leaves out so that `find` and `du` do too."""
 
@@ -94,7 +120,7 @@ class KeyValueStore(abc.ABC):
         """The `StoreOptions`, none of them secret, that are needed to find this store again."""
         self.login = ""
         """A digest of what `url` leaves out, where that can change what the server answers."""
-        self._ignores_conditions = False
+        self.ignores_conditions = False
         self._in_passing = Allowance(MOST_BYTES_IN_PASSING)
         """For whole objects that a poor server makes us fetch, though no caller wants them."""
         self.traffic: Counter[str] = Counter()
@@ -175,6 +201,33 @@ class KeyValueStore(abc.ABC):
         """The time of each thing, at any depth. None if over `most`, or if we cannot list."""
         return None
 
+    def objects_below(self, folder: str) -> dict[str, Stat]:
+        """By key, at any depth: all that has to go for the folder to be gone."""
+        if (listing := self.list(folder)) is None:
+            raise NotWritableError(f"cannot list {self.describe(folder)} to see what is there")
+        found = {join(folder, name): stat for name, stat in listing.files.items()}
+        for name in listing.folders:
+            found |= self.objects_below(join(folder, name))
+        return found
+
+    def stream(self, key: str, stat: Stat) -> Stream:
+        """That version of the object. Its pieces raise `ConflictError` once it has gone."""
+
+        def pieces() -> Iterator[Bytes]:
+            for start in range(0, stat.size, PIECE_BYTES):
+                part = slice(start, min(start + PIECE_BYTES, stat.size))
+                yield self.read_many([ByteRange(key, part, stat)])[0].checked().data
+
+        return Stream(stat.size, pieces)
+
+    def link(self, key: str, stat: Stat, path: Path) -> bool:
+        """Give that version a second name, which outlasts its replacement, if that is free."""
+        return False
+
+    def link_back(self, key: str, path: Path, *, expect: str | None) -> bool:
+        """As `write`, of what `link` kept, and needing no room. False if it cannot be done."""
+        return False
+
     def distrust(self, folder: str) -> None:
         """Something in it has changed, so what outlasts this process must be checked again."""
 
@@ -189,23 +242,42 @@ class KeyValueStore(abc.ABC):
             listing.files = {n: s for n, s in listing.files.items() if is_plain_name(n)}
         return listing
 
-    def write(self, key: str, data: Bytes, *, expect: Expected = ANYTHING) -> None:
-        """Replace the object, whole and durably, or raise `ConflictError`.
+    def write(self, key: str, data: Body, *, expect: Expected = ANYTHING) -> str | None:
+        """Replace the object, whole and durably, or raise `ConflictError`. Gives any new version.
 
         No failure proves that the write did not land: a retry may have collided with itself.
         """
-        self._write(check_key(key), data, ANYTHING if self._ignores_conditions else expect)
+        expect = ANYTHING if self.ignores_conditions else expect
+        version = self._write(check_key(key), data, expect)
         self._count_request(bytes_written=len(data))
+        return version
 
-    def delete(self, key: str) -> None:
-        """Whatever its version. An absent key is no error."""
-        self._delete(check_key(key))
+    def delete(self, key: str, *, expect: Expected = ANYTHING) -> None:
+        """An absent key is no error, unless a version is expected."""
+        if expect is ANYTHING or self.ignores_conditions:
+            self._delete(check_key(key))
+        else:
+            self._delete_version(check_key(key), expect)
         self._count_request()
+
+    def delete_empty_folders(self, folder: str) -> bool:
+        """Those at or below `folder`, where a store has such things. Whether there were any."""
+        return False
+
+    def check_intents(self, intents: Sequence[Intent]) -> bool:
+        """Raises if one is bound to be refused. False if there is room only for one at a time."""
+        for key, size, _, must_swap in intents:
+            if must_swap and size > self.largest_swap:
+                raise PermanentError(
+                    f"{self.describe(key)} would have {size} bytes, "
+                    f"and the store takes at most {self.largest_swap} in one request"
+                )
+        return True
 
     def allow_writes(self, *, single_writer: bool) -> None:
         """Call once before writing. Raises unless writers are safe from each other."""
-        self._ignores_conditions = not self.can_compare_and_swap()
-        if self._ignores_conditions and not single_writer:
+        self.ignores_conditions = not self.can_compare_and_swap()
+        if self.ignores_conditions and not single_writer:
             raise NotWritableError(
                 f"{self.url} cannot compare-and-swap, so writers could undo each other; "
                 "add single_writer if nobody else writes to it"
@@ -307,11 +379,15 @@ class KeyValueStore(abc.ABC):
     @abc.abstractmethod
     def _list(self, folder: str, not_before: float = NOW) -> Listing | None: ...
 
-    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
+    def _write(self, key: str, data: Body, expect: Expected) -> str | None:
         raise NotWritableError(f"{self.url} is a read-only kind of store")
 
     def _delete(self, key: str) -> None:
         raise NotWritableError(f"nothing can be deleted from {self.url}")
+
+    def _delete_version(self, key: str, expect: str | None) -> None:
+        self._check_version(key, expect)
+        self._delete(key)
 
     def _check_size(self, key: str, size: int, limit: int | None) -> None:
         if limit is not None and size > limit:

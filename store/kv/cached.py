@@ -17,6 +17,7 @@ from fsmount.store.errors import StalledError, StoreError
 from fsmount.store.kv.base import Answers, Expected, KeyValueStore, StoreOptions
 from fsmount.store.kv.disk_cache import DEFAULT_SIZE, DiskCache, default_folder
 from fsmount.store.kv.layer import Layer, ask_below, note_age
+from fsmount.store.kv.streams import Body, Stream
 from fsmount.store.kv.values import ANY_AGE, NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import join
 from fsmount.store.runtime.jobs import current_job
@@ -61,6 +62,9 @@ class CachedStore(Layer):
         """From now on every version is asked for, so that no commit rests on a stale one."""
         self.below.allow_writes(single_writer=single_writer)
         self._ttl = 0
+        self.ignores_conditions = self.below.ignores_conditions
+        self.largest_swap = self.below.largest_swap
+        self.swaps_absent_objects = self.below.swaps_absent_objects
 
     def can_compare_and_swap(self) -> bool:
         return self.below.can_compare_and_swap()
@@ -121,6 +125,13 @@ class CachedStore(Layer):
         asked_at, times = time.time(), self.below.list_below(folder, most)
         self._disk.put(name, json.dumps([asked_at, times]).encode())
         return times
+
+    def objects_below(self, folder: str) -> dict[str, Stat]:
+        return self.below.objects_below(folder)
+
+    def stream(self, key: str, stat: Stat) -> Stream:
+        """What is on its way out is not worth keeping."""
+        return self.below.stream(key, stat)
 
     def distrust(self, folder: str) -> None:
         self._distrust_before(folder, time.time())
@@ -243,9 +254,9 @@ class CachedStore(Layer):
             current_job().note_progress()
         return listing
 
-    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
+    def _write(self, key: str, data: Body, expect: Expected) -> str | None:
         try:
-            self.below.write(key, data, expect=expect)
+            return self.below.write(key, data, expect=expect)
         finally:
             self._forget(key)
 

@@ -9,7 +9,8 @@ import fsspec
 
 from fsmount.store.errors import AccessDeniedError, ConflictError, EngineError, StoreError
 from fsmount.store.kv.base import Expected, KeyValueStore, StoreOptions
-from fsmount.store.kv.values import NOW, Bytes, Listing, Stat, Value
+from fsmount.store.kv.streams import PIECE_BYTES, Body, Stream, as_buffer
+from fsmount.store.kv.values import NOW, Listing, Stat, Value
 from fsmount.store.location import derive_key, join, redact, split_user
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
@@ -65,12 +66,18 @@ class FsspecStore(KeyValueStore):
                     listing.files[name] = _stat_of(details)
         return listing
 
-    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
+    def _write(self, key: str, data: Body, expect: Expected) -> None:
         if expect is None and self._stat(key):
             raise ConflictError(f"{self.describe(key)} exists already")
         with self._translating(key):
             self._files.makedirs(self._path(key.rpartition("/")[0]), exist_ok=True)
-            self._files.pipe_file(self._path(key), bytes(data))
+            if isinstance(data, Stream):
+                # Its pieces may come from the very object that it replaces.
+                with as_buffer(data) as whole, self._files.open(self._path(key), "wb") as file:
+                    for start in range(0, len(whole), PIECE_BYTES):
+                        file.write(bytes(whole[start : start + PIECE_BYTES]))
+            else:
+                self._files.pipe_file(self._path(key), bytes(data))
 
     def _delete(self, key: str) -> None:
         with self._translating(key), contextlib.suppress(*_ABSENT):

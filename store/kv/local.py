@@ -15,21 +15,36 @@ import struct
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from fsmount.store.codecs import native
-from fsmount.store.errors import AccessDeniedError, ConflictError, StoreError
+from fsmount.store.errors import (
+    AccessDeniedError,
+    ConflictError,
+    NotWritableError,
+    PermanentError,
+    StoreError,
+)
 from fsmount.store.kv import base
 from fsmount.store.kv.base import Answers, KeyValueStore, StoreOptions
+from fsmount.store.kv.streams import Body, pieces_of
 from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import join
 from fsmount.store.runtime.jobs import current_job
 
 LOCK_SUFFIX = ".__lock"
+SLOWEST_DISK_BYTES_PER_SECOND = 10 << 20
 _WHOLE_FILE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 # O_NONBLOCK: opening a named pipe must not hang.
 _READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _FOLDER_CHECK_SECONDS = 5
+_RACES_WITH_A_DELETION = 8
+_PERMANENT = {
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EMLINK),
+    *(errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK, errno.EINVAL),
+    *(errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP),
+}
 _NETWORK_KINDS = re.compile(
     rb"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|afs|panfs|wekafs|pvfs2|9p|virtiofs|fuse(\..*)?"
 )
@@ -37,6 +52,7 @@ _NETWORK_KINDS = re.compile(
 
 class LocalStore(KeyValueStore):
     is_remote = False
+    deletes_by_version = True
 
     def __init__(self, path: str, options: StoreOptions) -> None:
         self.root = os.path.realpath(path)
@@ -68,6 +84,58 @@ class LocalStore(KeyValueStore):
                 current_job().note_progress()
         except (OSError, StoreError):
             return None
+        return found
+
+    def objects_below(self, folder: str) -> dict[str, Stat]:
+        """What lies behind a link to a folder belongs to another place too."""
+        if folder and os.path.islink(self._path(folder)):
+            raise NotWritableError(f"{self.describe(folder)} is a link to another folder")
+        return super().objects_below(folder)
+
+    def link(self, key: str, stat: Stat, path: Path) -> bool:
+        """Not if it has another name, through which it could be rewritten in place."""
+        try:
+            os.link(self._path(key), path, follow_symlinks=False)
+        except OSError:
+            return False
+        status = os.lstat(path)
+        if status.st_nlink != 2 or _stat_of(status) != stat:
+            path.unlink()
+            return False
+        return True
+
+    def link_back(self, key: str, path: Path, *, expect: str | None) -> bool:
+        with contextlib.suppress(OSError), self._locked(key, expect) as (target, _, _):
+            os.link(path, spare := path.with_suffix(".back"))
+            os.rename(spare, target)
+            sync_folder(os.path.dirname(target))
+            return True
+        return False
+
+    def check_intents(self, intents: Sequence[base.Intent]) -> bool:
+        by_disk: dict[int, tuple[str, list[base.Intent]]] = {}
+        disks: dict[str, int] = {}
+        for intent in intents:
+            try:
+                if (folder := os.path.dirname(self._path(intent.key))) not in disks:
+                    nearest = _nearest_writable(folder)
+                    disks[folder] = os.stat(nearest).st_dev
+                    by_disk.setdefault(disks[folder], (nearest, []))
+            except OSError as error:
+                raise self._failure(intent.key.rpartition("/")[0], error) from error
+            by_disk[disks[folder]][1].append(intent)
+        try:
+            return min((_has_room(*each) for each in by_disk.values()), default=True)
+        except OSError as error:
+            raise self._failure("", error) from error
+
+    def delete_empty_folders(self, folder: str) -> bool:
+        found = False
+        for path, _, _ in os.walk(self._path(base.check_key(folder)), topdown=False):
+            with contextlib.suppress(OSError):
+                if path != self.root:
+                    os.rmdir(path)
+                    found = True
         return found
 
     def _fetch_all(
@@ -169,40 +237,72 @@ class LocalStore(KeyValueStore):
             raise self._failure(folder, error) from None
         return listing
 
-    def _write(self, key: str, data: Bytes, expect: base.Expected) -> None:
+    def _write(self, key: str, data: Body, expect: base.Expected) -> str | None:
         try:
-            path = self._path(key)
-            self._make_folder(os.path.dirname(path))
-            with hold_lock_file(path + LOCK_SUFFIX) as descriptor:
-                old = self._stat(key)
-                if expect is not base.ANYTHING and (old.version if old else None) != expect:
-                    raise ConflictError(f"{self.describe(key)} was changed by someone else")
+            with self._locked(key, expect) as (path, descriptor, old):
                 if os.fstat(descriptor).st_size:
                     os.ftruncate(descriptor, 0)
-                write_all(descriptor, 0, data)
+                offset = 0
+                for piece in pieces_of(data):
+                    write_all(descriptor, offset, piece)
+                    offset += len(piece)
+                status = os.fstat(descriptor)
                 # Inode numbers are reused, so within one clock tick only this tells versions apart.
-                if old and os.fstat(descriptor).st_mtime_ns <= old.modified_ns:
+                if old and status.st_mtime_ns <= old.modified_ns:
                     os.utime(descriptor, ns=(old.modified_ns + 1, old.modified_ns + 1))
+                    status = os.fstat(descriptor)
+                current_job().note_progress(quiet_for=offset / SLOWEST_DISK_BYTES_PER_SECOND)
                 os.fsync(descriptor)
                 os.rename(path + LOCK_SUFFIX, path)
             sync_folder(os.path.dirname(path))
         except OSError as error:
-            raise self._failure(key, error) from None
+            raise self._failure(key, error) from error
+        return _stat_of(status).version
+
+    @contextlib.contextmanager
+    def _locked(self, key: str, expect: base.Expected) -> Iterator[tuple[str, int, Stat | None]]:
+        """Gives the object's path, its lock file, and the version that it has."""
+        path = self._path(key)
+        with contextlib.ExitStack() as stack:
+            for tries_left in reversed(range(_RACES_WITH_A_DELETION)):
+                try:
+                    self._make_folder(os.path.dirname(path))
+                    descriptor = stack.enter_context(hold_lock_file(path + LOCK_SUFFIX))
+                    break
+                except FileNotFoundError:  # the folder's last object went, and the folder with it
+                    if not tries_left:
+                        raise
+            old = self._stat(key)
+            if expect is not base.ANYTHING and (old.version if old else None) != expect:
+                raise ConflictError(f"{self.describe(key)} was changed by someone else")
+            yield path, descriptor, old
+
+    def _delete_version(self, key: str, expect: str | None) -> None:
+        self._check_version(key, expect)  # or the lock would bring back a folder that has gone
+        try:
+            with self._locked(key, expect) as (path, _, _), contextlib.suppress(*_ABSENT):
+                os.unlink(path)
+            self._tidy_above(key, path)
+        except OSError as error:
+            raise self._failure(key, error) from error
 
     def _delete(self, key: str) -> None:
-        """Also the folders that this empties, as in an object store."""
         try:
             path = self._path(key)
             with contextlib.suppress(*_ABSENT):
                 os.unlink(path)
-            with contextlib.suppress(OSError):
-                while key := key.rpartition("/")[0]:
-                    os.rmdir(os.path.dirname(path))
-                    path = os.path.dirname(path)
-            with contextlib.suppress(*_ABSENT):
-                sync_folder(os.path.dirname(path))
+            self._tidy_above(key, path)
         except OSError as error:
-            raise self._failure(key, error) from None
+            raise self._failure(key, error) from error
+
+    def _tidy_above(self, key: str, path: str) -> None:
+        """Folders that a deletion has emptied go too, as in an object store."""
+        with contextlib.suppress(OSError):
+            while key := key.rpartition("/")[0]:
+                os.rmdir(os.path.dirname(path))
+                path = os.path.dirname(path)
+        with contextlib.suppress(*_ABSENT):
+            sync_folder(os.path.dirname(path))
 
     def _make_folder(self, path: str) -> None:
         if os.path.isdir(path):
@@ -250,7 +350,8 @@ class LocalStore(KeyValueStore):
         return target
 
     def _failure(self, key: str, error: OSError) -> StoreError:
-        kind = AccessDeniedError if isinstance(error, PermissionError) else StoreError
+        kind = PermanentError if error.errno in _PERMANENT else StoreError
+        kind = AccessDeniedError if isinstance(error, PermissionError) else kind
         return kind(f"{self.describe(key)}: {error.strerror}")
 
 
@@ -261,6 +362,29 @@ def _stat_of(status: os.stat_result) -> Stat:
 def _stat_from(inode: int, modified_ns: int, changed_ns: int, size: int) -> Stat:
     # No device number: it can change at a reboot, and journals outlive those.
     return Stat(size, f"{inode}-{modified_ns}-{size}", modified_ns, changed_ns)
+
+
+def _nearest_writable(folder: str) -> str:
+    """The folder, or the one that it would be made in. Raises unless we may write there."""
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    if not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
+        code = errno.EROFS if os.statvfs(folder).f_flag & os.ST_RDONLY else errno.EACCES
+        raise OSError(code, os.strerror(code))
+    return folder
+
+
+def _has_room(folder: str, intents: Sequence[base.Intent]) -> bool:
+    """For all at once. Raises if not even for one at a time, each beside what it replaces."""
+    disk = os.statvfs(folder)
+    if not disk.f_blocks:  # some file systems do not say
+        return True
+    free, block = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail, disk.f_frsize
+    sizes = [(-(-each.size // block), -(-each.freed // block)) for each in intents]
+    growth = sum(new - old for new, old in sizes)
+    if growth + max(min(pair) for pair in sizes) > free:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return sum(new for new, _ in sizes) < free
 
 
 def _is_on_a_network(device: int) -> bool:
@@ -312,6 +436,9 @@ def sync_folder(path: str | os.PathLike[str]) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # this file system has no way to sync a folder
+            raise
     finally:
         os.close(descriptor)
 

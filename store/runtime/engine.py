@@ -50,6 +50,8 @@ class Engine:
         """For turning a table's rows into a file's bytes, which may have to decode them first."""
         self.reserve_decoding = Allowance(self.working_memory).reserve
         """For decoding Parquet. Its holder waits for no other reservation."""
+        self.reserve_applying = Allowance(self.working_memory).reserve
+        """Apart from `reserve`, whose holders may be waiting for that very commit to end."""
         self._for_views: dict[tuple[str, int, bool, bool], Allowance] = {}
         self.buffers = Buffers(self.largest_slab)
         self.metadata = Cache(memory // 16)

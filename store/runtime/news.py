@@ -50,6 +50,10 @@ class News:
         """When we last found it changed, or committed to it."""
         self.committed_at = -math.inf
         self.redescribed: Redescription | None = None
+        self.beats: dict[str, tuple[float, float]] = {}
+        """For commits in its marker: the time that each last gave, and since when it has."""
+        self.waited_at = -math.inf
+        """When a read last waited for another process's commit."""
         self.modified: tuple[int, float] | None = None
         """The time to show for its files, and when that was worked out."""
 

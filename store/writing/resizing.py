@@ -6,24 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Box, Patch, StoredArray, everything, shape_of
+from fsmount.store.arrays import Array, Box, Patch, StoredArray, shape_of
 from fsmount.store.arrays.description import check_limits
 from fsmount.store.arrays.views.index import IndexView
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.registry import DRIVERS
 from fsmount.store.errors import MetadataError, ViewError
-from fsmount.store.kv.walking import delete_all, walk
 from fsmount.store.writing.new_nodes import amend_copies
 from fsmount.store.writing.transactions.amendments import encode_json
 from fsmount.store.writing.transactions.changes import fingerprint
-from fsmount.store.writing.transactions.replay import reopen
+from fsmount.store.writing.transactions.targets import reopen
 from fsmount.store.writing.transactions.transaction import Transaction
 
 
 def resize(
-    catalog: Catalog, array: Array, shape: Sequence[int], commit: Callable[[Transaction], None]
+    catalog: Catalog, array: Array, shape: Sequence[int], commit: Callable[[Transaction], object]
 ) -> None:
-    """If it is interrupted, the old shape stands, with some of what was to go already blank."""
+    """As one commit."""
     stored = array.base if isinstance(array, IndexView) and array.key == array.base.key else array
     driver = DRIVERS.get(stored.driver) if isinstance(stored, StoredArray) else None
     if not (isinstance(stored, StoredArray) and driver and driver.resize):
@@ -45,9 +44,6 @@ def resize(
     with Transaction(stored.engine) as transaction:
         if any(new < old for new, old in zip(shape, stored.shape, strict=True)):
             _cut(transaction, stored, shape)
-        # Apart, since an atomic store would take the new shape first and refuse these chunks.
-        commit(transaction)
-    with Transaction(stored.engine) as transaction:
         version, name = fingerprint(found.stat), key.rpartition("/")[2]
         transaction.put_document(stored.store, key, encode_json(content), replaces=version)
         amend_copies(transaction, catalog, [(stored.path, name, ("put", [], content))])
@@ -57,25 +53,23 @@ def resize(
 
 def _cut(transaction: Transaction, array: StoredArray, shape: Sequence[int]) -> None:
     """Objects beyond `shape` are deleted, and those across its edge are blanked beyond it."""
-    beyond = []
-    objects = [("", everything(array.shape))] if array.store.is_atomic else _objects(array)
-    for key, box in objects:
-        if key and any(part.start >= size for part, size in zip(box, shape, strict=True)):
-            beyond.append(key)
+    transaction.staged(array)
+    for key, box in objects_of(array):
+        if any(part.start >= size for part, size in zip(box, shape, strict=True)):
+            transaction.discard(array, key)
             continue
         for axis, size in enumerate(shape):
             cut = (*box[:axis], range(size, box[axis].stop), *box[axis + 1 :])
             if all(cut):
                 fill = np.broadcast_to(np.array(array.fill_value, array.dtype), shape_of(cut))
                 array.write(transaction, cut, Patch(fill))
-    delete_all(array.store, beyond, array.engine)
 
 
-def _objects(array: StoredArray) -> Iterator[tuple[str, Box]]:
+def objects_of(array: StoredArray) -> Iterator[tuple[str, Box]]:
     """Those that exist, so that the cost follows what is stored and not the shape."""
     extent = array.object_shape
     array.prepare_to_write()
-    for key in walk(array.store, array.path, array.engine):
+    for key in array.store.objects_below(array.path):
         numbers = [*map(int, re.findall(r"[0-9]+", key.removeprefix(array.path)))]
         if len(numbers) == len(extent):
             cell = numbers[array.key_order]

@@ -3,6 +3,7 @@
 import pytest
 
 from fsmount.store.arrays.array import Patch
+from fsmount.store.arrays.marks import MARKER
 from fsmount.store.arrays.selection import everything
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import PendingCommitError, StoreError
@@ -19,9 +20,9 @@ class FailingStore(LocalStore):
         self._allowed = iter(range(writes))
 
     def _write(self, key, data, expect):
-        if next(self._allowed, None) is None:
+        if not key.endswith(MARKER) and next(self._allowed, None) is None:
             raise StoreError("the disk is unplugged")
-        super()._write(key, data, expect)
+        return super()._write(key, data, expect)
 
 
 def opened(engine, path):

@@ -47,31 +47,42 @@ def steps_between(levels: Sequence[Level], stated_method: object) -> list["Step"
     method = "mode" if levels[0].array.description.is_label else "mean"
     if stated_method in reduce.BIN_METHODS and method == "mean":
         method = str(stated_method)
-    return [Step(*pair, method) for pair in itertools.pairwise(levels)]
+    return [_step_between(*pair, method) for pair in itertools.pairwise(levels)]
+
+
+def _step_between(fine: Level, coarse: Level, method: str) -> "Step":
+    if reason := coarse.stored.why_read_only():
+        raise NotWritableError(f"level {coarse.name} is read-only, as {reason}")
+    before, after = fine.array.description, coarse.array.description
+    if (before.names, before.dtype) != (after.names, after.dtype):
+        raise NotWritableError(f"level {coarse.name} has other axes or another type")
+    blocks = []
+    for fine_axis, coarse_axis in zip(before.axes, after.axes, strict=True):
+        if (along := _blocks_of(fine_axis, coarse_axis)) is None:
+            raise NotWritableError(
+                f"along {fine_axis.name}, level {coarse.name} is not whole blocks "
+                f"of level {fine.name}"
+            )
+        blocks.append((along.factor, along.shift))
+    try:
+        return Step(fine.stored, coarse.stored, method, blocks)
+    except ViewError as error:
+        raise NotWritableError(f"level {coarse.name} cannot be computed: {error}") from None
 
 
 class Step:
     """From one level to the next coarser one."""
 
-    def __init__(self, fine: Level, coarse: Level, method: str) -> None:
-        if reason := coarse.stored.why_read_only():
-            raise NotWritableError(f"level {coarse.name} is read-only, as {reason}")
-        before, after = fine.array.description, coarse.array.description
-        if (before.names, before.dtype) != (after.names, after.dtype):
-            raise NotWritableError(f"level {coarse.name} has other axes or another type")
-        self.fine, self.coarse, self._method = fine.stored, coarse.stored, method
-        self._blocks = []
-        for fine_axis, coarse_axis in zip(before.axes, after.axes, strict=True):
-            if (blocks := _blocks_of(fine_axis, coarse_axis)) is None:
-                raise NotWritableError(
-                    f"along {fine_axis.name}, level {coarse.name} is not whole blocks "
-                    f"of level {fine.name}"
-                )
-            self._blocks.append(blocks)
-        try:
-            self._downsample(self.fine, everything(self.fine.shape))
-        except ViewError as error:
-            raise NotWritableError(f"level {coarse.name} cannot be computed: {error}") from None
+    def __init__(
+        self, fine: StoredArray, coarse: StoredArray, method: str, blocks: Sequence[Sequence[int]]
+    ) -> None:
+        """`blocks` has a factor and a shift for each axis."""
+        self.fine, self.coarse, self._method = fine, coarse, method
+        self.recipe = method, blocks
+        """A journal keeps it, for an undo."""
+        sides = zip(blocks, fine.shape, coarse.shape, strict=True)
+        self._blocks = [_Blocks(factor, shift, *sizes) for (factor, shift), *sizes in sides]
+        self._downsample(fine, everything(fine.shape))
 
     def computed(self, fine: Array, box: Box) -> np.ndarray:
         """A box of the coarse level, given the values of the fine one."""

@@ -1,7 +1,7 @@
 """One scale of a volume, as an array with the axes c, z, y, x. Its metadata lists x, y, z."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,8 @@ class Scale(StoredArray):
 
 
 class ShardedScale(Scale):
+    is_sharded = True
+
     def __init__(self, catalog: Catalog, path: str, info: Document, scale: dict[str, Any]) -> None:
         super().__init__(catalog, path, info, scale)
         grid = [axis.chunk_count for axis in self.description.axes[1:]]
@@ -154,13 +156,18 @@ class ShardedScale(Scale):
     def chunks_in_object(self, index: ChunkIndex) -> int:
         return self._sharding.most_chunks_beside(index[1:])
 
-    def unpack_object(self, index: ChunkIndex, data: Bytes) -> dict[ChunkIndex, Bytes]:
-        chunks = self._sharding.unpack(data).items()
-        return {(0, *self._sharding.cell(chunk_id)): chunk for chunk_id, chunk in chunks}
+    def spans_in_shard(
+        self, index: ChunkIndex, read: Callable[[slice], Bytes], size: int
+    ) -> dict[ChunkIndex, slice]:
+        spans = self._sharding.spans(read, size).items()
+        return {(0, *self._sharding.cell(chunk_id)): span for chunk_id, span in spans}
 
-    def pack_object(self, chunks: Mapping[ChunkIndex, Bytes]) -> Bytes:
-        chunk_id = self._sharding.chunk_id
-        return self._sharding.pack({chunk_id(index[1:]): data for index, data in chunks.items()})
+    def lay_out_shard(self, sizes: Mapping[ChunkIndex, int]) -> list[bytes | ChunkIndex]:
+        indices = {self._sharding.chunk_id(index[1:]): index for index in sizes}
+        layout = self._sharding.lay_out({number: sizes[at] for number, at in indices.items()})
+        return [part if isinstance(part, bytes) else indices[part] for part in layout]
+
+    unpack_object, pack_object = StoredArray.unpack_object, StoredArray.pack_object
 
 
 def finest_first(info: Mapping[str, Any]) -> list[Any]:

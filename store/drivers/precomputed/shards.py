@@ -9,7 +9,7 @@ count from the end of the shard's own index.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -105,30 +105,30 @@ class Sharding:
             raise CorruptDataError("a minishard's index points outside it")
         return np.stack([ids, stops - sizes, stops])[:, np.argsort(ids, kind="stable")]
 
-    def unpack(self, data: Bytes) -> dict[int, Bytes]:
-        shard, chunks = memoryview(data), dict[int, Bytes]()
+    def spans(self, read: Callable[[slice], Bytes], size: int) -> dict[int, slice]:
+        entries, spans = read(slice(0, min(self.index_bytes, size))), dict[int, slice]()
         for at in range(0, self.index_bytes, ENTRY_BYTES):
-            if span := self.index_span(shard[at : at + ENTRY_BYTES], len(shard)):
-                rows = self.parse_minishard(shard[span.start : span.stop], len(shard)).T.tolist()
-                chunks.update((chunk_id, shard[start:stop]) for chunk_id, start, stop in rows)
-        return chunks
+            if span := self.index_span(entries[at : at + ENTRY_BYTES], size):
+                rows = self.parse_minishard(read(slice(span.start, span.stop)), size).T.tolist()
+                spans.update((chunk_id, slice(start, stop)) for chunk_id, start, stop in rows)
+        return spans
 
-    def pack(self, chunks: Mapping[int, Bytes]) -> bytes:
+    def lay_out(self, sizes_by_id: Mapping[int, int]) -> list[bytes | int]:
         by_minishard = defaultdict(list)
-        for chunk_id in sorted(chunks):
+        for chunk_id in sorted(sizes_by_id):
             by_minishard[self.locate(chunk_id)[1]].append(chunk_id)
         shard_index = np.zeros((1 << self._minishard_bits, 2), _NUMBER)
-        body: list[Bytes] = []
+        body: list[bytes | int] = []
         offset = 0
         for minishard, ids in sorted(by_minishard.items()):
             steps = [later - earlier for earlier, later in itertools.pairwise([0, *ids])]
-            sizes = [len(chunks[chunk_id]) for chunk_id in ids]
+            sizes = [sizes_by_id[chunk_id] for chunk_id in ids]
             index = np.array([steps, [offset] + [0] * (len(ids) - 1), sizes], _NUMBER).tobytes()
-            index = deflate(index) if self._gzips_indices else index
-            body += [*(chunks[chunk_id] for chunk_id in ids), index]
+            index = bytes(deflate(index)) if self._gzips_indices else index
+            body += [*ids, index]
             offset += sum(sizes) + len(index)
             shard_index[minishard] = offset - len(index), offset
-        return b"".join([shard_index.tobytes(), *body])
+        return [shard_index.tobytes(), *body]
 
 
 def span_of(minishard: Minishard, chunk_id: int) -> slice | None:

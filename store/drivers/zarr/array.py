@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,8 @@ class ZarrArray(StoredArray):
 class ShardedZarrArray(ZarrArray):
     """The unit of reading is the inner chunk, found through the shard's index."""
 
+    is_sharded = True
+
     def object_key(self, index: ChunkIndex) -> str:
         return super().object_key(self._shard_of(index)[0])
 
@@ -138,13 +140,17 @@ class ShardedZarrArray(ZarrArray):
         places = zip(self._shard_of(index)[0], self._shard.grid, self.description.axes, strict=True)
         return math.prod(min(n, axis.chunk_count - shard * n) for shard, n, axis in places)
 
-    def unpack_object(self, index: ChunkIndex, data: Bytes) -> dict[ChunkIndex, Bytes]:
-        corner = np.multiply(self._shard_of(index)[0], self._shard.grid)
-        chunks = self._shard.unpack(data).items()
-        return {tuple((corner + within).tolist()): chunk for within, chunk in chunks}
+    def spans_in_shard(
+        self, index: ChunkIndex, read: Callable[[slice], Bytes], size: int
+    ) -> dict[ChunkIndex, slice]:
+        corner = np.multiply(self._shard_of(index)[0], self._shard.grid).tolist()
+        spans = self._shard.spans(read, size).items()
+        return {tuple(map(int.__add__, corner, within)): span for within, span in spans}
 
-    def pack_object(self, chunks: Mapping[ChunkIndex, Bytes]) -> Bytes:
-        return self._shard.pack({self._shard_of(index)[1]: data for index, data in chunks.items()})
+    def lay_out_shard(self, sizes: Mapping[ChunkIndex, int]) -> list[bytes | ChunkIndex]:
+        indices = {self._shard_of(index)[1]: index for index in sizes}
+        layout = self._shard.lay_out({within: sizes[index] for within, index in indices.items()})
+        return [part if isinstance(part, bytes) else indices[part] for part in layout]
 
     def _shard_of(self, index: ChunkIndex) -> tuple[ChunkIndex, ChunkIndex]:
         """The shard, and the chunk's place in it."""

@@ -113,31 +113,32 @@ class Shard:
         parts = {"start": slice(0, size), "end": slice(-size, None)}
         self.index_part = parts[config.get("index_location", "end")]
 
-    def unpack(self, data: Bytes) -> dict[ChunkIndex, Bytes]:
-        shard = memoryview(data)
-        table = self.index_codec.decode(shard[self.index_part])
-        spans = ((within, self.span(table[within], len(shard))) for within in np.ndindex(self.grid))
-        return {within: shard[span] for within, span in spans if span}
+    def spans(self, read: Callable[[slice], Bytes], size: int) -> dict[ChunkIndex, slice]:
+        table = self.index_codec.decode(read(self.index_part))
+        spans = ((within, self.span(table[within], size)) for within in np.ndindex(self.grid))
+        return {within: span for within, span in spans if span}
 
-    def pack(self, chunks: Mapping[ChunkIndex, Bytes]) -> Bytes:
+    def lay_out(self, sizes: Mapping[ChunkIndex, int]) -> list[bytes | ChunkIndex]:
         table = np.full((*self.grid, 2), _ABSENT, np.uint64)
         is_index_first = self.index_part.start == 0
-        offset, in_order = self.index_bytes if is_index_first else 0, dict(sorted(chunks.items()))
-        for within, chunk in in_order.items():
-            table[within] = offset, len(chunk)
-            offset += len(chunk)
-        encoded, body = self.index_codec.encode(table), in_order.values()
-        return b"".join([encoded, *body] if is_index_first else [*body, encoded])
+        offset, in_order = self.index_bytes if is_index_first else 0, sorted(sizes)
+        for within in in_order:
+            table[within] = offset, sizes[within]
+            offset += sizes[within]
+        encoded = bytes(self.index_codec.encode(table))
+        return [encoded, *in_order] if is_index_first else [*in_order, encoded]
 
     def decode(self, data: Bytes) -> np.ndarray:
-        values = np.full(self._shape, self._fill, self._dtype)
-        for within, chunk in self.unpack(data).items():
-            values[self._box(within)] = self.chunk_codec.decode(chunk)
+        values, shard = np.full(self._shape, self._fill, self._dtype), memoryview(data)
+        for within, span in self.spans(shard.__getitem__, len(shard)).items():
+            values[self._box(within)] = self.chunk_codec.decode(shard[span])
         return values
 
     def encode(self, values: np.ndarray) -> Bytes:
         encode = self.chunk_codec.encode
-        return self.pack({at: encode(values[self._box(at)]) for at in np.ndindex(self.grid)})
+        chunks = {at: encode(values[self._box(at)]) for at in np.ndindex(self.grid)}
+        layout = self.lay_out({at: len(chunk) for at, chunk in chunks.items()})
+        return b"".join(part if isinstance(part, bytes) else chunks[part] for part in layout)
 
     def _box(self, within: ChunkIndex) -> tuple[slice, ...]:
         sides = zip(within, self.chunk_shape, strict=True)

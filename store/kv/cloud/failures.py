@@ -17,7 +17,7 @@ class RangesUnsupportedError(StoreError):
     pass
 
 
-class UnimplementedError(StoreError):
+class UnimplementedError(errors.PermanentError):
     """The server did not understand the request."""
 
 
@@ -36,6 +36,8 @@ def failure_of(error: Exception, where: str) -> StoreError:
     kind = _ERROR_KINDS.get(type(error), StoreError)
     if re.search(r"status code: (400|501)", str(error)):
         kind = UnimplementedError
+    elif re.search(r"status code: (405|413|507)", str(error)):
+        kind = errors.PermanentError
     elif "redirect without LOCATION" in str(error):
         kind = BareRedirectError
     return kind(f"{where}: {_cause(error)}")

@@ -14,6 +14,7 @@ class GcsStore(ObjectStore):
     """Versions are ETags, because obstore's listings give no generations."""
 
     _headers = AS_STORED
+    largest_swap = 5 << 40
 
     def __init__(self, url: str, options: StoreOptions) -> None:
         bucket, prefix = split_bucket(url)

@@ -25,6 +25,7 @@ from fsmount.store.kv.cloud.failures import (
     failure_of,
 )
 from fsmount.store.kv.cloud.in_flight import Batch, InFlight
+from fsmount.store.kv.streams import Body, as_buffer, pieces_of
 from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
 from fsmount.store.location import join, public_url
 from fsmount.store.runtime.jobs import current_job
@@ -34,6 +35,7 @@ Connect = Callable[..., Any]
 
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 1 << 19
 _RESENDS = 8
+_PART_BYTES, _MOST_PARTS, _PARTS_IN_FLIGHT = 16 << 20, 9000, 4
 # With 30 ms to the first byte and chunks of 256 KiB, this many bring 2 GB/s.
 _USUAL_REQUESTS = 256
 _SHARE_OF_DESCRIPTORS = 8
@@ -49,6 +51,7 @@ AS_STORED = {"Accept-Encoding": "gzip"}
 
 class ObjectStore(base.KeyValueStore):
     _headers: Mapping[str, str] = {}
+    largest_swap: float = 5000 << 20  # Azure's limit for one request. S3's is 5 GiB.
 
     def __init__(self, url: str, prefix: str, connect: Connect, options: StoreOptions) -> None:
         super().__init__(url)
@@ -83,7 +86,12 @@ class ObjectStore(base.KeyValueStore):
                 self._write(key, b"22", first.version)
             if (second := self._stat(key)) is None or second.size != 2:
                 return False
-            return self._refuses(key, first.version) and self._refuses(key, None)
+            if not (self._refuses(key, first.version) and self._refuses(key, None)):
+                return False
+            with contextlib.suppress(StoreError):
+                self._delete(key)
+                self.swaps_absent_objects = not self._refuses(key, second.version)
+            return True
         finally:
             with contextlib.suppress(StoreError), self._translating(key):
                 obstore.delete(self._client, self._path(key))
@@ -126,6 +134,15 @@ class ObjectStore(base.KeyValueStore):
             if len(found) <= most
             else None
         )
+
+    def objects_below(self, folder: str) -> dict[str, Stat]:
+        found, start = dict[str, Stat](), len(self._prefix) + bool(self._prefix)
+        with self._translating(folder):
+            for page in obstore.list(self._client, self._path(folder) or None, chunk_size=1000):
+                found |= {meta["path"][start:]: self._stat_of(meta) for meta in page}
+                self._count_request()
+        found.pop(folder, None)  # a console's marker for the folder itself
+        return found
 
     @property
     def _splits_objects(self) -> bool:
@@ -255,21 +272,54 @@ class ObjectStore(base.KeyValueStore):
             {name: stat for name, stat in files.items() if not name.startswith(base.PROBE_PREFIX)},
         )
 
-    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
-        mode: Any = "overwrite" if expect is base.ANYTHING else self._condition(key, expect)
-        # obstore reports no upload progress, so allow time by size; one client per power of two.
-        extra = (1 << (len(data) // _SLOWEST_UPLOAD_BYTES_PER_SECOND).bit_length()) - 1
+    def _write(self, key: str, data: Body, expect: Expected) -> str | None:
+        if len(data) > self.largest_swap:
+            return self._write_in_parts(key, data, expect)
+        with as_buffer(data) as whole:
+            mode: Any = "overwrite" if expect is base.ANYTHING else self._condition(key, expect)
+            client, resends_left = self._client_to_upload(len(data)), _RESENDS
+            with self._translating(key):
+                while True:
+                    try:
+                        path = self._path(key)
+                        done = obstore.put(client, path, whole, mode=mode, use_multipart=False)
+                        return done["e_tag"]
+                    except exceptions.GenericError as error:
+                        # MinIO hangs up after a refusal, which cuts off the next write.
+                        if not (resends_left and "kind: Interrupted" in str(error)):
+                            raise
+                        resends_left -= 1
+
+    def _write_in_parts(self, key: str, data: Body, expect: Expected) -> str | None:
+        """obstore can set no condition on these, so we look just before the last part is sent."""
+        size = max(_PART_BYTES, len(data) // _MOST_PARTS)
+        job, failures = current_job(), []
+
+        def pieces() -> Iterator[Bytes]:
+            try:
+                for piece in pieces_of(data):
+                    job.note_progress(quiet_for=size / _SLOWEST_UPLOAD_BYTES_PER_SECOND)
+                    yield piece
+                # On a thread of its own, as obstore calls us from inside its runtime.
+                self._threads.submit(self._check_version, key, expect).result()
+            except (errors.EngineError, OSError) as error:
+                failures.append(error)
+                raise
+
+        client = self._client_to_upload(size * _PARTS_IN_FLIGHT)
+        try:
+            with self._translating(key):
+                limits: Any = {"chunk_size": size, "max_concurrency": _PARTS_IN_FLIGHT}
+                return obstore.put(client, self._path(key), pieces(), **limits)["e_tag"]
+        except StoreError as error:
+            raise (failures or [error])[0] from None
+
+    def _client_to_upload(self, nbytes: int) -> Any:
+        """obstore reports no upload progress, so allow time by size, in powers of two."""
+        extra = (1 << (nbytes // _SLOWEST_UPLOAD_BYTES_PER_SECOND).bit_length()) - 1
         current_job().note_progress(quiet_for=extra)
-        with self._translating(key):
-            client = self._upload_client(self._options.timeout * _SILENCE_IN_TIMEOUTS + extra)
-            for resends_left in reversed(range(_RESENDS + 1)):
-                try:
-                    obstore.put(client, self._path(key), data, mode=mode, use_multipart=False)
-                    return
-                except exceptions.GenericError as error:
-                    # MinIO hangs up after a refusal, which cuts off the connection's next write.
-                    if not (resends_left and "kind: Interrupted" in str(error)):
-                        raise
+        with self._translating(""):
+            return self._upload_client(self._options.timeout * _SILENCE_IN_TIMEOUTS + extra)
 
     def _delete(self, key: str) -> None:
         with self._translating(key), contextlib.suppress(FileNotFoundError):

@@ -21,7 +21,8 @@ from fsmount.store.kv.base import KeyValueStore, StoreOptions
 from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
 from fsmount.store.kv.icechunk.session import Library, SessionStore
 from fsmount.store.kv.layer import Layer, Pinned
-from fsmount.store.kv.values import ANY_AGE, NOW, Bytes, Listing, Stat, Value
+from fsmount.store.kv.streams import Body
+from fsmount.store.kv.values import ANY_AGE, NOW, Listing, Stat, Value
 from fsmount.store.location import join
 from fsmount.store.runtime.evidence import gather
 from fsmount.store.runtime.jobs import current_job
@@ -37,7 +38,8 @@ _PATIENCE_FOR_MANIFESTS = 10
 
 
 class IcechunkStore(Layer):
-    is_atomic = is_snapshot = True
+    is_atomic = is_snapshot = deletes_by_version = True
+    holds_any_object = False
     unlisted_folders = frozenset({HISTORY})
 
     def __init__(
@@ -64,6 +66,9 @@ class IcechunkStore(Layer):
 
     def why_read_only(self, path: str) -> str | None:
         return "it is an earlier snapshot" if path.partition("/")[0] == HISTORY else None
+
+    def objects_below(self, folder: str) -> dict[str, Stat]:
+        return gather(None, lambda: self._open_session(self._tip.get(NOW)).objects_below(folder))
 
     def change_atomically(self, change: Callable[[KeyValueStore], None], message: str) -> None:
         message = message.encode(errors="replace").decode()
@@ -154,8 +159,10 @@ class IcechunkStore(Layer):
             current_job().note_progress()
 
     def _open_snapshot(self, snapshot: str) -> KeyValueStore:
-        store = SessionStore(self._library, self.describe(join(HISTORY, snapshot)), snapshot)
-        return self._cache_snapshot(store)
+        return self._cache_snapshot(self._open_session(snapshot))
+
+    def _open_session(self, snapshot: str) -> SessionStore:
+        return SessionStore(self._library, self.describe(join(HISTORY, snapshot)), snapshot)
 
     def _locate(self, key: str, not_before: float) -> tuple[KeyValueStore | None, str]:
         """The snapshot that `key` is in, and the key within it."""
@@ -191,9 +198,13 @@ class IcechunkStore(Layer):
         snapshot, within = self._locate(folder, not_before)
         return _from_snapshot(snapshot.list, within) if snapshot else Listing()
 
-    def _write(self, key: str, data: Bytes, expect: base.Expected) -> None:
+    def _write(self, key: str, data: Body, expect: base.Expected) -> None:
         message = f"fsmount: {key}"
-        self.change_atomically(lambda draft: draft.write(key, data, expect=expect), message)
+
+        def write(draft: KeyValueStore) -> None:
+            draft.write(key, data, expect=expect)
+
+        self.change_atomically(write, message)
 
     def _log(self, not_before: float) -> Value:
         """A line for each snapshot, newest first: its name, time and message."""

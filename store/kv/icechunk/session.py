@@ -21,6 +21,7 @@ from fsmount.store.kv.base import Expected, KeyValueStore, StoreOptions
 from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
 from fsmount.store.kv.layer import Layer, ask_below
 from fsmount.store.kv.local import LocalStore
+from fsmount.store.kv.streams import Body, in_memory
 from fsmount.store.kv.values import NOW, Bytes, Listing, Stat, Value
 from fsmount.store.location import join, redact
 from fsmount.store.runtime.jobs import current_job
@@ -113,7 +114,8 @@ class SessionStore(Layer):
     Icechunk does not show a chunk's own version, so the snapshot's name stands for it.
     """
 
-    is_snapshot = True
+    is_snapshot = deletes_by_version = True
+    holds_any_object = False
 
     def __init__(
         self, library: Library, url: str, snapshot: str, session: icechunk.Session | None = None
@@ -211,12 +213,31 @@ class SessionStore(Layer):
         listing.folders = self._library.call(self.describe(folder), names()) - {METADATA}
         return listing
 
-    def _write(self, key: str, data: Bytes, expect: Expected) -> None:
+    def _write(self, key: str, data: Body, expect: Expected) -> None:
+        data = in_memory(data)
         with self._key_locks.setdefault(key, threading.Lock()):
             self._check_version(key, expect)
             self._transfer(key, self._store.set(key, cpu.Buffer.from_bytes(data)), len(data))
             self.written[key] = f"draft-{next(self._write_numbers)}"
         self._count(requests=1, bytes_written=len(data))
+
+    def _delete(self, key: str) -> None:
+        self._transfer(key, self._store.delete(key), 0)
+        self.written[key] = f"draft-{next(self._write_numbers)}"
+
+    def objects_below(self, folder: str) -> dict[str, Stat]:
+        store, start = self._store, folder and f"{folder}/"
+        listing = self._list(folder)
+        if not (listing.files or listing.folders):
+            return {}
+
+        async def keys() -> list[str]:
+            # The library takes only a node's path as a prefix.
+            found = store.list_prefix(folder if listing.files else "")
+            return [key async for key in found if key.startswith(start)]
+
+        stats = {key: self._stat(key) for key in self._library.call(self.describe(folder), keys())}
+        return {key: stat for key, stat in stats.items() if stat}
 
 
 def _is_metadata(key: str) -> bool:

@@ -1,26 +1,39 @@
-"""Committing transactions, and finishing interrupted ones."""
+"""Committing transactions, and finishing or rolling back those that were interrupted."""
 
 import contextlib
 import logging
 import os
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from fsmount.store.errors import ConflictError, EngineError, NotWritableError, PendingCommitError
+from fsmount.store.errors import (
+    ConflictError,
+    EngineError,
+    NotWritableError,
+    PendingCommitError,
+    PermanentError,
+    StoreError,
+    UnfinishedCommitError,
+)
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.location import Location, derive_key
 from fsmount.store.runtime.engine import Engine
-from fsmount.store.runtime.jobs import Job, JobLock, current_job
-from fsmount.store.writing.transactions import changes, plan
-from fsmount.store.writing.transactions.amendments import CLAIM
-from fsmount.store.writing.transactions.journal import Journal
-from fsmount.store.writing.transactions.levels import stage_levels
-from fsmount.store.writing.transactions.replay import Target, apply_change, apply_journal, reopen
-from fsmount.store.writing.transactions.set_aside import set_aside
+from fsmount.store.runtime.jobs import JobLock, current_job
+from fsmount.store.writing.transactions import journalling, marking, plan
+from fsmount.store.writing.transactions.applying import RefusedWriteError, TakenError
+from fsmount.store.writing.transactions.elements import ClashError
+from fsmount.store.writing.transactions.events import CommitEvent as CommitEvent
+from fsmount.store.writing.transactions.events import event_of
+from fsmount.store.writing.transactions.holds import Holds, Scope
+from fsmount.store.writing.transactions.journal import VERSION, Journal
+from fsmount.store.writing.transactions.ledger import History
+from fsmount.store.writing.transactions.levels import Levels
+from fsmount.store.writing.transactions.replay import AbandonedError, Replay
+from fsmount.store.writing.transactions.set_aside import set_aside_journal
+from fsmount.store.writing.transactions.targets import Target
 from fsmount.store.writing.transactions.transaction import Transaction
 
 log = logging.getLogger(__name__)
@@ -29,36 +42,34 @@ RETRY_SECONDS = 1.0
 _MOST_REPAIRS = 8
 
 
-@dataclass(frozen=True)
-class CommitEvent:
-    """What a commit changes, for those who have cached it. The defaults assume the most."""
-
-    changed: frozenset[Location]
-    path: str | None
-    """The file through which it was saved."""
-    created: frozenset[Location] = frozenset()
-    changes_metadata: bool = True
-    only_within: Location | None = None
-
-
 @dataclass(eq=False)
 class Pending:
-    """A sealed journal that the store has not taken in full."""
+    """A sealed journal that the store has not taken in full, or not given back."""
 
     journal: Journal
     stores: list[KeyValueStore]
     """One for each of the journal's targets."""
     event: CommitEvent
     reason: str = "interrupted"
+    is_reported: bool = False
+    """Its author has been told that it is refused, and so still has the work."""
     lock: JobLock = field(default_factory=JobLock)
     """Commits to two of its datasets can both come to finish it."""
+
+    @property
+    def id(self) -> str:
+        return self.journal.id
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.event.changed)
 
 
 class Committer:
     """A commit must survive a crash or an outage, and not overtake an earlier one to its dataset.
 
-    So each goes through the journal, one at a time for each dataset, and what a store refuses is
-    tried again in the background.
+    So each goes through the journal, one at a time for each dataset. What a store fails to take is
+    tried again in the background, and what it refuses is rolled back.
     """
 
     def __init__(
@@ -67,62 +78,71 @@ class Committer:
         on_commit: Callable[[CommitEvent], None] = lambda event: None,
         on_conflict: Callable[[dict[str, Any]], None] = lambda report: None,
     ) -> None:
-        """`on_commit` is also told when a pending commit is finished."""
+        """`on_commit` is also told when a pending commit is finished, or one is rolled back."""
         self.engine = engine
         self.journal_folder = engine.state_dir / "journal"
+        self.history = History(engine)
         self.pending: list[Pending] = []
         self.committed = 0
         self._on_commit, self._on_conflict = on_commit, on_conflict
-        self._busy: dict[Location, Job] = {}
-        self._changed = threading.Condition()
+        self._holds = Holds()
 
-    def commit(self, transaction: Transaction, about: dict[str, Any] | None = None) -> None:
-        """Write it all. `about` is kept with the commit, to tell people whose it was.
+    def commit(self, transaction: Transaction, about: dict[str, Any] | None = None) -> str | None:
+        """Write it all. Gives the commit's id, or None if nothing changed.
 
-        `PendingCommitError` means that it will be finished; `ConflictError` that someone else
-        created the same thing first; any other error, that nothing has changed.
+        `about` is kept with the commit, to tell people whose it was. `PendingCommitError` means
+        that it will be finished; any other error, that it never will.
         """
-        locations = {target.location for target in plan.targets_of(transaction)}
-        with self._holding(locations):
-            for earlier in [each for each in list(self.pending) if each.event.changed & locations]:
-                self._finish(earlier)
+        scope, header = _scope_of(transaction), {"about": about or {}, "part_of": None}
+        with self._holds.holding(scope):
+            self._finish_earlier(scope)
+            self._wait_for_other_machines(transaction)
             if transaction.pyramids:
-                self.engine.expire(locations, older_than=0)
-                stage_levels(transaction, transaction)
-            self._publish(transaction, about or {})
+                self.engine.expire(scope.locations, older_than=0)
+            (levels := Levels(transaction)).stage(transaction)
+            journal = self._publish(transaction, header)
+            self._delete_empty_folders(transaction, about or {})
+            if journal is None:
+                return None
             self.committed += 1
             if transaction.pyramids:
-                self._repair_levels(transaction, locations, about or {})
+                if journal.revised:
+                    levels.widen()
+                self._repair_levels(levels, scope, header | {"part_of": journal.id})
+            return journal.id
+
+    def settle(self, locations: Collection[Location]) -> None:
+        """Finish what is pending at or below these, or raise."""
+        scope = Scope(frozenset(locations), frozenset(locations))
+        if any(each.scope.meets(scope) for each in list(self.pending)):
+            with self._holds.holding(scope):
+                self._finish_earlier(scope)
 
     def adopt(self, journal: Journal, stores: list[KeyValueStore]) -> None:
         """Take on another process's interrupted commit, for `finish_pending`."""
-        targets = zip(stores, journal.header["targets"], strict=True)
-        changed = frozenset(store.location(target["path"]) for store, target in targets)
-        event = CommitEvent(changed, journal.header["about"].get("path"))
-        self.pending.append(Pending(journal, stores, event))
+        self.pending.append(Pending(journal, stores, event_of(journal, stores)))
 
     def give_up(self, journal: Journal, reason: str) -> None:
         """Set the journal aside: all that can safely be done with it has been."""
-        report = {**journal.header.get("about", {}), "reason": reason}
-        kept = set_aside(self.engine.state_dir, journal.path.name, journal.path.rename, **report)
+        report = {**journal.header.get("about", {}), "id": journal.id, "reason": reason}
+        kept = set_aside_journal(self.engine.state_dir, journal, report)
         log.error("%s: %s; set aside as %s", report.get("path", "a commit"), reason, kept)
         self._on_conflict({**report, "time": time.time(), "set_aside": kept and str(kept)})
-        journal.close()
 
     def finish_pending(self) -> None:
-        """Oldest first. What the store still refuses stays pending."""
+        """Oldest first. What the store still fails to take stays pending."""
         blocked: set[Location] = set()
         for entry in list(self.pending):
             try:
-                if not entry.event.changed & blocked:
-                    with self._holding(entry.event.changed):
+                if not entry.event.changed & blocked or entry.journal.is_abandoned:
+                    with self._holds.holding(entry.scope):
                         self._finish(entry)
                     continue
             except (EngineError, OSError) as error:
                 entry.reason = str(error)
             except Exception as error:  # one bad journal must not stop the others being finished
                 if entry.reason != repr(error):
-                    log.exception("cannot finish the commit %s", entry.journal.path.name)
+                    log.exception("cannot finish the commit %s", entry.id)
                 entry.reason = repr(error)
             blocked |= entry.event.changed
 
@@ -132,8 +152,7 @@ class Committer:
 
     def wait_for(self, locations: Collection[Location]) -> None:
         """Return once no new commit to these datasets is under way."""
-        with self._changed:
-            self._wait_until_none(lambda: [j for j in self._holders(locations) if not j.background])
+        self._holds.wait_for(locations)
 
     def last_commit_ns(self, locations: Collection[Location]) -> int:
         """Through this `state_dir`, by any process."""
@@ -143,97 +162,207 @@ class Committer:
                 latest = max(latest, os.stat(self._stamp(location)).st_mtime_ns)
         return latest
 
-    def _publish(self, transaction: Transaction, about: dict[str, Any]) -> None:
+    def _finish_earlier(self, scope: Scope) -> None:
+        for earlier in [each for each in list(self.pending) if each.scope.meets(scope)]:
+            self._finish(earlier)
+
+    def _wait_for_other_machines(self, transaction: Transaction) -> None:
+        """Even an element that we would leave as it is may be one that they have yet to change."""
+        for staged in transaction.arrays.values():
+            array = staged.array
+            if staged.chunks and not staged.is_new and array.generation.can_be_marked:
+                boxes = [*map(array.chunk_box, staged.chunks)]
+                marking.wait_until_clear(self.engine, array.store, array.path, boxes)
+
+    def _publish(self, transaction: Transaction, header: dict[str, Any]) -> Journal | None:
         targets = plan.targets_of(transaction)
-        is_atomic = any(target.store.is_atomic for target in targets)
-        changed = frozenset(target.location for target in targets)
-        new = frozenset(each.array.location for each in transaction.arrays.values() if each.is_new)
-        # A commit to an atomic store also brings in what others have committed.
-        is_wider = is_atomic or bool(transaction.documents)
-        event = CommitEvent(changed, about.get("path"), new, is_wider, transaction.only_within)
-        if is_atomic:
-            try:
-                _commit_atomically(transaction, targets, f"fsmount: {event.path or 'commit'}")
-            finally:
-                self.engine.expire_all()
-            self._announce(event)
-        elif targets:
-            self._commit_through_journal(transaction, targets, about, event)
-
-    def _repair_levels(
-        self, committed: Transaction, locations: set[Location], about: dict[str, Any]
-    ) -> None:
-        """Until a look finds nothing to put right. The commit itself stands, whatever happens."""
-        reason = "others keep writing to them"
-        try:
-            for _ in range(_MOST_REPAIRS):
-                self.engine.expire(locations, older_than=0)
-                with Transaction(self.engine) as repairs:
-                    stage_levels(committed, repairs)
-                    if not any(staged.pieces for staged in repairs.arrays.values()):
-                        return
-                    self._publish(repairs, about)
-        except (EngineError, OSError) as error:
-            reason = str(error)
-        log.warning("%s: coarser levels were not confirmed: %s", min(locations), reason)
-
-    def _commit_through_journal(
-        self, transaction: Transaction, targets: list[Target], about: Any, event: CommitEvent
-    ) -> None:
+        if any(target.store.is_atomic for target in targets):
+            return self._publish_atomically(transaction, targets, header)
         targets = plan.check_targets(transaction, targets)
-        header = {"time": time.time(), "about": about, "targets": [t.to_json() for t in targets]}
-        journal = Journal.begin(self.journal_folder, header)
+        if not (targets and (journal := self._write_journal(transaction, targets, header))):
+            return None
+        stores = [target.store for target in targets]
         try:
-            plan.emit_changes(transaction, targets, journal.add)
+            entry = Pending(journal, stores, event_of(journal, stores))
             current_job().check()  # a caller that gave up has been told that nothing changed
             journal.seal()
         except BaseException:
             journal.delete()
             raise
+        replay = Replay(self.engine, journal, stores, [target.array for target in targets])
         try:
-            conflicts = apply_journal(self.engine, journal, targets, is_replay=False)
+            replay.apply()
         except BaseException as error:
-            stores = [target.store for target in targets]
-            self.pending.append(Pending(journal, stores, event, str(error) or "interrupted"))
-            self.keep_retrying()
+            if _is_final(error):
+                self._refuse(entry, replay, error)
+            self._keep_pending(entry, error)
             if not isinstance(error, Exception):  # Ctrl-C
                 raise
-            raise PendingCommitError(f"{error}; the commit is kept and will be finished") from None
+            raise PendingCommitError(
+                f"{error}; the commit is kept as {journal.id} and will be finished"
+            ) from None
         finally:
-            self._announce(event)
-        journal.delete()
-        if conflicts:
-            taken = conflicts[0].removesuffix(f"/{CLAIM}")
-            raise ConflictError(f"{taken} has been written by someone else")
+            self._announce(entry.event)
+        self._retire(journal, stores, is_late=False)
+        return journal
+
+    def _publish_atomically(
+        self, transaction: Transaction, targets: list[Target], header: dict[str, Any]
+    ) -> Journal | None:
+        """Its journal is never sealed, and serves only history."""
+        store, journals = targets[0].store, list[Journal]()
+        if any(target.store.location() != store.location() for target in targets):
+            raise NotWritableError(f"a commit to {store.url} cannot include other stores")
+
+        def change(draft: KeyValueStore) -> None:
+            while journals:
+                journals.pop().delete()
+            drafted = [Target(draft, target.path, target.name) for target in targets]
+            checked = plan.check_targets(transaction, drafted)
+            if journal := self._write_journal(transaction, checked, header):
+                journals.append(journal)
+                journal.end()
+                arrays = [target.array for target in checked]
+                try:
+                    Replay(self.engine, journal, [draft] * len(targets), arrays).apply_to_draft()
+                except RefusedWriteError as error:
+                    raise error.__cause__ or error from None
+
+        try:
+            store.change_atomically(change, f"fsmount: {header['about'].get('path') or 'commit'}")
+        except BaseException:
+            while journals:
+                journals.pop().delete()
+            raise
+        finally:
+            self.engine.expire_all()
+        for journal in journals:
+            self._announce(event_of(journal, [store] * len(targets)))
+            self._retire(journal, [store] * len(targets), is_late=False)
+        return journals[0] if journals else None
+
+    def _write_journal(
+        self, transaction: Transaction, targets: list[Target], header: dict[str, Any]
+    ) -> Journal | None:
+        folder, write = self.journal_folder, journalling.write_journal
+        return write(self.engine, self.history, folder, transaction, targets, header)
+
+    def _refuse(self, entry: Pending, replay: Replay, error: BaseException) -> NoReturn:
+        """Rolls it back, as part of the caller's job."""
+        error = error.__cause__ or error if isinstance(error, RefusedWriteError) else error
+        outcome, entry.is_reported = "", True
+        try:
+            lost = replay.roll_back()
+            entry.journal.delete()
+            outcome = f"; {len(lost)} objects were not kept, and stay changed" if lost else ""
+        except (EngineError, OSError) as failure:
+            self._keep_pending(entry, failure)
+            outcome = f"; commit {entry.id} will be rolled back once the store allows it"
+        if isinstance(error, EngineError) and outcome:
+            raise type(error)(f"{error}{outcome}") from error.__cause__
+        raise error from error.__cause__
+
+    def _keep_pending(self, entry: Pending, error: BaseException) -> None:
+        entry.reason = str(error) or "interrupted"
+        self.pending.append(entry)
+        self.engine.workers.spawn("marking a stopped commit", lambda: self._note_stopped(entry))
+        self.keep_retrying()
+
+    def _note_stopped(self, entry: Pending) -> None:
+        """So that readers fail at once, and do not wait for it."""
+        with entry.lock:
+            if entry in self.pending:
+                Replay(self.engine, entry.journal, entry.stores).marking.note_stopped()
+
+    def _retire(self, journal: Journal, stores: list[KeyValueStore], *, is_late: bool) -> None:
+        """The commit stands, even if history cannot take it."""
+        if not self.engine.history_size or journal.version < VERSION:
+            journal.delete()
+            return
+        try:
+            journalling.remember(self.history, journal, stores, is_late=is_late)
+        except OSError as error:
+            if journal.path.parent == self.journal_folder:
+                self.give_up(journal, f"it is stored, but history failed: {error.strerror}")
+                return
+        journal.close()
+
+    def _delete_empty_folders(self, transaction: Transaction, about: dict[str, Any]) -> None:
+        """They are no objects, so neither the journal nor history knows them."""
+        for store, key in (*transaction.removals, *(move[:2] for move in transaction.moves)):
+            if store.delete_empty_folders(key):
+                above = store.location(key.rpartition("/")[0])
+                self._on_commit(CommitEvent(frozenset(), about.get("path"), only_within=above))
+
+    def _repair_levels(self, levels: Levels, scope: Scope, header: dict[str, Any]) -> None:
+        """Until a look finds nothing to put right. The commit itself stands, whatever happens."""
+        reason = "others keep writing to them"
+        try:
+            for _ in range(_MOST_REPAIRS):
+                self.engine.expire(scope.locations, older_than=0)
+                with Transaction(self.engine) as repairs:
+                    levels.stage(repairs)
+                    if not any(staged.pieces for staged in repairs.arrays.values()):
+                        return
+                    self._publish(repairs, header)
+        except (EngineError, OSError) as error:
+            reason = str(error)
+        log.warning("%s: coarser levels were not confirmed: %s", min(scope.locations), reason)
 
     def _finish(self, entry: Pending) -> None:
         with entry.lock:
-            if entry in self.pending:
-                self._replay(entry)
+            if entry not in self.pending:
+                return
+            replay = Replay(self.engine, entry.journal, entry.stores)
+            done = len(entry.journal.done)
+            try:
+                self._replay(entry, replay)
+            except BaseException:
+                if len(entry.journal.done) > done:
+                    self._announce(entry.event)
+                replay.marking.note_stopped()
+                raise
+            self._announce(entry.event)
+            self.pending.remove(entry)
 
-    def _replay(self, entry: Pending) -> None:
+    def _replay(self, entry: Pending, replay: Replay) -> None:
         journal = entry.journal
+        if journal.is_reversed or journal.is_abandoned:
+            why = "it was abandoned" if journal.is_abandoned else "the store refused it"
+            self._roll_back(entry, replay, why)
+            return
         try:
-            targets = [
-                reopen(self.engine, store, target["path"], target["encoding"])
-                for store, target in zip(entry.stores, journal.header["targets"], strict=True)
-            ]
-            conflicts = apply_journal(self.engine, journal, targets, is_replay=True)
-            reason = conflicts and (
-                f"newer work was kept in {len(conflicts)} of {len(journal.records)} objects, "
-                f"such as {conflicts[0]}"
-            )
-        except ConflictError as error:
-            reason = str(error)
-        finally:
-            if journal.done:
-                self._announce(entry.event)
-        if reason:
-            self.give_up(journal, f"conflict: {reason}")
-        else:
-            log.info("finished the pending commit %s", journal.path.name)
-            journal.delete()
-        self.pending.remove(entry)
+            conflicts = replay.apply()
+        except (TakenError, ClashError) as error:
+            self._roll_back(entry, replay, f"conflict: {error}")
+            return
+        except (RefusedWriteError, AbandonedError) as error:
+            self._roll_back(entry, replay, str(error))
+            return
+        except ConflictError as error:  # the array is another by now
+            replay.marking.remove()
+            self.give_up(journal, f"conflict: {error}")
+            return
+        if conflicts:
+            count = f"{len(conflicts)} of {len(journal.records)} objects"
+            reason = f"conflict: newer work was kept in {count}, such as {conflicts[0]}"
+            self.give_up(journal, reason)
+            return
+        log.info("finished the pending commit %s", journal.id)
+        self._retire(journal, entry.stores, is_late=True)
+
+    def _roll_back(self, entry: Pending, replay: Replay, reason: str) -> None:
+        try:
+            lost = replay.roll_back()
+        except ConflictError as error:  # the array is another by now
+            replay.marking.remove()
+            self.give_up(entry.journal, f"{reason}, and it cannot be rolled back: {error}")
+            return
+        if entry.is_reported and not lost:
+            entry.journal.delete()
+            return
+        rest = f" but for {len(lost)} objects, such as {lost[0]}" if lost else ""
+        self.give_up(entry.journal, f"{reason}, so it was rolled back{rest}")
 
     def _announce(self, event: CommitEvent) -> None:
         self.engine.note_change(event.changed)
@@ -250,38 +379,17 @@ class Committer:
     def _stamp(self, location: Location) -> Path:
         return self.engine.state_dir / "committed" / derive_key(location)
 
-    @contextlib.contextmanager
-    def _holding(self, locations: Collection[Location]) -> Iterator[None]:
-        with self._changed:
-            self._wait_until_none(lambda: self._holders(locations))
-            self._busy.update(dict.fromkeys(locations, current_job()))
-        try:
-            yield
-        finally:
-            with self._changed:
-                for location in locations:
-                    del self._busy[location]
-                self._changed.notify_all()
 
-    def _holders(self, locations: Collection[Location]) -> list[Job]:
-        return [self._busy[location] for location in locations if location in self._busy]
-
-    def _wait_until_none(self, holders: Callable[[], list[Job]]) -> None:
-        current_job().wait_on(lambda s: self._changed.wait_for(lambda: not holders(), s), holders)
+def _scope_of(transaction: Transaction) -> Scope:
+    folders = [*transaction.removals, *((s, key) for s, *keys in transaction.moves for key in keys)]
+    folders += {(each.store, each.place) for each in transaction.documents if each.place}
+    locations = frozenset(target.location for target in plan.targets_of(transaction))
+    return Scope(locations, frozenset(store.location(key) for store, key in folders))
 
 
-def _commit_atomically(transaction: Transaction, targets: list[Target], message: str) -> None:
-    store = targets[0].store
-    if any(target.store.location() != store.location() for target in targets):
-        raise NotWritableError(f"a commit to {store.url} cannot include other stores")
-
-    def change(session: KeyValueStore) -> None:
-        checked = plan.check_targets(transaction, [Target(session, t.path) for t in targets])
-
-        def apply(change: changes.Change, target: int, order: int) -> None:
-            if not apply_change(change, checked[target], is_replay=False):
-                raise ConflictError(f"{store.describe(change.key)} exists already")
-
-        plan.emit_changes(transaction, checked, apply)
-
-    store.change_atomically(change, message)
+def _is_final(error: BaseException) -> bool:
+    """Whether trying again would only meet it again. An `OSError` is from `state_dir`."""
+    if isinstance(error, StoreError):
+        kinds = RefusedWriteError | PermanentError | ConflictError | UnfinishedCommitError
+        return isinstance(error, kinds)
+    return isinstance(error, EngineError | OSError)

@@ -10,7 +10,13 @@ from fsmount.store.kv.base import KeyValueStore, StoreOptions
 from fsmount.store.kv.opening import open_store
 from fsmount.store.location import Location, server_of, urls_overlap
 from fsmount.store.writing.transactions.committer import Committer
-from fsmount.store.writing.transactions.journal import Journal, UnknownVersionError
+from fsmount.store.writing.transactions.journal import (
+    PARTIAL,
+    REVERSED,
+    SEALED,
+    Journal,
+    UnknownVersionError,
+)
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +33,9 @@ def adopt_interrupted(
     """Hand the committer every wanted journal that nobody holds. Gives why others were left."""
     problems = []
     for path in sorted(committer.journal_folder.glob("*")):
-        if path.suffix not in (".partial", ".journal") or not (journal := Journal.claim(path)):
+        if path.suffix not in (PARTIAL, SEALED, REVERSED) or not (journal := Journal.claim(path)):
             continue
-        if path.suffix == ".partial":  # never sealed, so no store has seen any of it
+        if path.suffix == PARTIAL:  # never sealed, so no store has seen any of it
             journal.delete()
             continue
         try:

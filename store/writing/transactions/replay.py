@@ -1,89 +1,193 @@
-"""Carrying a sealed journal out, at once or after an interruption."""
+"""Carrying a sealed journal out, at once or after an interruption, or rolling it back."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from fsmount.store.arrays import StoredArray
-from fsmount.store.drivers.registry import open_catalog
-from fsmount.store.errors import ConflictError, MetadataError, StoreError
+from fsmount.store.errors import StoreError
 from fsmount.store.kv.base import KeyValueStore
-from fsmount.store.location import Location
+from fsmount.store.kv.streams import PIECE_BYTES
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.workers import WAITING_THREADS
-from fsmount.store.writing.transactions import changes
 from fsmount.store.writing.transactions.amendments import CLAIM, Amendment
-from fsmount.store.writing.transactions.journal import Journal, Record
+from fsmount.store.writing.transactions.applying import Applier, RefusedWriteError
+from fsmount.store.writing.transactions.changes import Replacement, is_node_document
+from fsmount.store.writing.transactions.journal import VERSION, Journal, Record
+from fsmount.store.writing.transactions.marking import Marking
+from fsmount.store.writing.transactions.targets import reopen
 
 _LOCAL_WRITERS = 48  # each mostly waits for fsync
 
 
-@dataclass(frozen=True)
-class Target:
-    """Where some of a commit's changes go. Documents and new arrays need only the store."""
-
-    store: KeyValueStore
-    path: str
-    array: StoredArray | None = None
-
-    @property
-    def location(self) -> Location:
-        return self.store.location(self.path)
-
-    def to_json(self) -> dict[str, Any]:
-        found_by = {name: getattr(self.store, name) for name in ("url", "settings", "login")}
-        return found_by | {"path": self.path, "encoding": self.array and self.array.encoding}
+class AbandonedError(StoreError):
+    """Somebody has asked for the commit to be rolled back."""
 
 
-def reopen(engine: Engine, store: KeyValueStore, path: str, encoding: str | None) -> Target:
-    """The target as it is now. `ConflictError` if our chunks would mean something else in it."""
-    if encoding is None:
-        return Target(store, path)
-    try:
-        array = open_catalog(store, engine).open_stored(path)
-    except MetadataError as error:
-        raise ConflictError(str(error)) from None
-    if array is None:  # perhaps only an unplugged disk, so this is worth trying again
-        raise StoreError(f"{store.describe(path)} has vanished")
-    if array.encoding != encoding:
-        raise ConflictError(f"{store.describe(path)} has been resized or replaced")
-    array.prepare_to_write()
-    return Target(store, path, array)
+class Replay:
+    """A journal, and the stores of its targets."""
 
+    def __init__(
+        self,
+        engine: Engine,
+        journal: Journal,
+        stores: Sequence[KeyValueStore],
+        arrays: Sequence[StoredArray | None] = (),
+    ) -> None:
+        """Without `arrays`, which a live commit has just checked, it is a late one."""
+        self._engine, self._journal, self._stores = engine, journal, stores
+        self._is_late = not arrays
+        self._arrays = {number: array for number, array in enumerate(arrays) if array}
+        self._opening = threading.Lock()
+        targets = journal.header["targets"]
+        places = [
+            (stores[number], targets[number]["path"], region, None)
+            for number, region in journal.summary.get("marks", ())
+        ]
+        if table := journal.summary.get("table"):
+            places.append((stores[table["target"]], table["path"], [], table["adds"]))
+        self.marking = Marking(engine, journal.id, places)
 
-def apply_change(change: changes.Change, target: Target, *, is_replay: bool) -> bool:
-    if isinstance(change, Amendment):
-        return changes.amend(change, target.store)
-    if isinstance(change, changes.Replacement):
-        return changes.replace(change, target.store, is_replay=is_replay)
-    assert target.array
-    return changes.edit(change, target.array, target.store, is_replay=is_replay)
+    def apply(self) -> list[str]:
+        """The objects in which newer work was found, and kept. Later orders wait for clean ones."""
+        journal, conflicts = self._journal, list[str]()
 
+        def apply(record: Record) -> None:
+            if not self._apply(record):
+                conflicts.append(self._stores[record.target].describe(record.key))
 
-def apply_journal(
-    engine: Engine, journal: Journal, targets: Sequence[Target], *, is_replay: bool
-) -> list[str]:
-    """The objects in which newer work was found, and kept. Later orders wait for clean ones."""
-    conflicts: list[str] = []
+        orders = _by_order([each for each in journal.records if each.offset not in journal.done])
+        if self._is_late and orders:
+            self._check_arrays(orders[0])
+        with self.marking.alive():
+            if orders:
+                self.marking.place()
+            for records in orders:
+                if journal.done and journal.version == VERSION:
+                    journal.mark_reached(records[0].order)
+                self._run(apply, records)
+                if conflicts:
+                    break
+        self._let_go()
+        return sorted(conflicts)
 
-    def apply(record: Record) -> None:
-        target = targets[record.target]
-        with engine.reserve(2 * record.size):
-            if apply_change(journal.change(record), target, is_replay=is_replay):
-                journal.mark_done(record)
+    def apply_to_draft(self) -> None:
+        """An atomic store hides the steps, but takes chunks only for arrays that it knows."""
+        journal = self._journal
+        resized = {array.metadata_key for array in self._arrays.values()}
+
+        def turn(record: Record) -> tuple[int, int]:
+            if record.kind == "object" and journal.outline(record)["new"] is None:
+                return (1, -record.key.count("/")) if is_node_document(record.key) else (0, 0)
+            if record.kind == "amend" or is_node_document(record.key):
+                return 4 if record.order > 0 and record.key in resized else 2, record.order
+            return 3, record.order
+
+        turns = {record: turn(record) for record in journal.records}
+        for _, records in itertools.groupby(sorted(turns, key=turns.__getitem__), turns.get):
+            self._run(self._apply, list(records))
+
+    def roll_back(self) -> list[str]:
+        """Gives the objects that were changed and cannot be put back, as nothing kept them."""
+        journal, lost = self._journal, list[str]()
+        journal.reverse()
+
+        def take_back(record: Record) -> None:
+            change = journal.change(record)
+            applier = Applier(self._stores[record.target], journal.kept, is_replay=True)
+            with self._reserve(record):
+                applier.take_back(change, lambda: self._array(record.target))
+
+        records = []
+        for record in self._begun():
+            if self._can_take_back(record):
+                records.append(record)
+            elif record.offset in journal.done:
+                lost.append(self._stores[record.target].describe(record.key))
+        # Metadata must not come back over the holes of a removal that was not kept.
+        if lost and journal.summary.get("is_removal"):
+            records = []
+        with self.marking.alive():
+            for together in reversed(_by_order(records)):
+                try:
+                    self._run(take_back, together)
+                except RefusedWriteError:  # a disk that is full may have room for one at a time
+                    for record in sorted(together, key=lambda record: -record.size):
+                        take_back(record)
+        self._let_go()
+        return lost
+
+    def _apply(self, record: Record) -> bool:
+        journal, store = self._journal, self._stores[record.target]
+        if self._is_late and journal.is_abandoned:
+            raise AbandonedError("it was abandoned")
+        if journal.begun is not None:
+            journal.begun.add(record.offset)
+        applier = Applier(store, journal.kept, self._is_late, lambda c: journal.revise(record, c))
+        with self._reserve(record):
+            change, is_clean = journal.change(record), True
+            if isinstance(change, Amendment):
+                applier.amend(change)
+            elif isinstance(change, Replacement):
+                is_clean = applier.replace(change)
             else:
-                conflicts.append(target.store.describe(record.key))
+                is_clean = applier.edit(change, self._array(record.target))
+        if is_clean:
+            journal.mark_done(record, applier.version)
+        return is_clean
 
-    waiting = [record for record in journal.records if record.offset not in journal.done]
-    waiting.sort(key=lambda record: record.order)
-    is_remote = any(target.store.is_remote for target in targets)
-    width = WAITING_THREADS if is_remote else _LOCAL_WRITERS
-    for _, records in itertools.groupby(waiting, key=lambda record: record.order):
-        engine.workers.run_all(apply, list(records), waits=True, width=width)
-        if conflicts:
-            break
-    for record in journal.records:
-        if record.key.rpartition("/")[2] == CLAIM and record.offset in journal.done:
-            targets[record.target].store.delete(record.key)
-    return sorted(conflicts)
+    def _begun(self) -> list[Record]:
+        journal = self._journal
+        if journal.begun is not None:
+            return [record for record in journal.records if record.offset in journal.begun]
+        waiting = [each.order for each in journal.records if each.offset not in journal.done]
+        return [each for each in journal.records if not waiting or each.order <= min(waiting)]
+
+    def _can_take_back(self, record: Record) -> bool:
+        outline = self._journal.outline(record)
+        if record.kind == "amend":
+            return "old" in outline or outline["how"] != "json"
+        is_whole = record.kind in ("object", "replace")
+        return not is_whole or outline["base"] is None or outline.get("old") is not None
+
+    def _let_go(self) -> None:
+        for record in self._begun():
+            if record.key.rpartition("/")[2] == CLAIM:
+                store, claim = self._stores[record.target], self._journal.outline(record)
+                found = store.read(record.key)
+                if found and bytes(found.data) == claim["arguments"][0].encode():
+                    store.delete(record.key)
+        self.marking.remove()
+
+    def _check_arrays(self, records: list[Record]) -> None:
+        """Before a marker is put in a folder that may be something else by now."""
+        for number in {record.target for record in records}:
+            if self._journal.header["targets"][number]["encoding"]:
+                self._array(number)
+
+    def _array(self, number: int) -> StoredArray:
+        """Opened at first need, as an earlier order may bring its metadata back."""
+        with self._opening:
+            if number not in self._arrays:
+                target, store = self._journal.header["targets"][number], self._stores[number]
+                self._arrays[number] = reopen(
+                    self._engine, store, target["path"], target["encoding"]
+                )
+            return self._arrays[number]
+
+    def _reserve(self, record: Record) -> AbstractContextManager[None]:
+        array = self._arrays.get(record.target)
+        is_streamed = record.kind == "object" and not record.size
+        is_streamed |= bool(array and array.is_sharded)
+        return self._engine.reserve_applying(2 * record.size + 2 * PIECE_BYTES * is_streamed)
+
+    def _run(self, work: Callable[[Record], object], records: list[Record]) -> None:
+        width = WAITING_THREADS if any(s.is_remote for s in self._stores) else _LOCAL_WRITERS
+        width = 1 if self._journal.summary.get("is_tight") else width
+        self._engine.workers.run_all(work, records, waits=True, width=width)
+
+
+def _by_order(records: list[Record]) -> list[list[Record]]:
+    in_order = sorted(records, key=lambda record: record.order)
+    return [list(same) for _, same in itertools.groupby(in_order, lambda record: record.order)]

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from fsmount.store.writing.transactions.journal import SEALED, Journal
+
 log = logging.getLogger(__name__)
 
 VERSION = 1
@@ -32,6 +34,23 @@ def set_aside(
     with contextlib.suppress(OSError):  # on a full disk the work matters more than its note
         (folder / NOTE).write_text(json.dumps(note, indent=2))
     return path
+
+
+def set_aside_journal(state_dir: Path, journal: Journal, facts: dict[str, Any]) -> Path | None:
+    """With the files that it names. On a full disk it only stops being a commit."""
+    name = journal.path.with_suffix(SEALED).name
+
+    def save(path: Path) -> None:
+        journal.move_to(path)
+        if journal.kept.folder.exists():
+            journal.kept.folder.rename(path.with_name("kept"))
+
+    kept = set_aside(state_dir, name, save, **facts)
+    if kept is None and journal.path.parent.name == "journal":
+        with contextlib.suppress(OSError):
+            journal.move_to(kept := journal.path.with_suffix(".set-aside"))
+    journal.close()
+    return kept
 
 
 def list_set_aside(state_dir: Path) -> Iterator[tuple[Path, dict[str, Any]]]:

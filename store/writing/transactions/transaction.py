@@ -7,21 +7,25 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from fsmount.store.arrays import ChunkIndex, Patch, Selection, StoredArray, shape_of
+from fsmount.store.arrays import Box, ChunkIndex, Patch, Selection, StoredArray, shape_of
 from fsmount.store.arrays.array import first_element, is_uniform
 from fsmount.store.arrays.multiscale.pyramid import Step
 from fsmount.store.arrays.selection import as_index
-from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.errors import NotWritableError
+from fsmount.store.kv.base import ANYTHING, Expected, KeyValueStore, check_key
 from fsmount.store.kv.values import Bytes
 from fsmount.store.kv.walking import are_one_place
 from fsmount.store.location import Location
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.runtime.memory import SteadyMapping
+from fsmount.store.writing.transactions import elements
 from fsmount.store.writing.transactions.amendments import Amendment
+from fsmount.store.writing.transactions.kept import Data
 
 _SPILL_FILE_BYTES = 256 * MIB
 _MAPPED_BYTES_BETWEEN_RELEASES = 16 * MIB
@@ -30,21 +34,47 @@ _Piece = tuple[Patch, tuple[Any, ...], tuple[Any, ...]]
 """A patch, the positions in the chunk that it sets, and where their values are in the patch."""
 
 
+class Edit(NamedTuple):
+    """Of one chunk."""
+
+    values: np.ndarray
+    mask: np.ndarray | None
+    """Which of them are set. None: all."""
+    guard: np.ndarray | None = None
+    """Which of those the store must still have as they were `read`, if any."""
+    read: np.ndarray | None = None
+
+
 @dataclass
 class StagedArray:
     array: StoredArray
     is_new: bool = False
     pieces: dict[ChunkIndex, list[_Piece]] = field(default_factory=lambda: defaultdict(list))
+    restored: dict[ChunkIndex, Callable[[], tuple[Bytes | None, Bytes | None]]] = field(
+        default_factory=dict
+    )
+    """For an undo, instead of `pieces`: gives the encoded chunk as it was found, and as left."""
+    is_restored: bool = False
+    """Its metadata is not the store's, but what an early document of this commit brings back."""
+
+    @property
+    def chunks(self) -> list[ChunkIndex]:
+        return sorted({*self.pieces, *self.restored})
 
 
 @dataclass(frozen=True)
 class StagedDocument:
     store: KeyValueStore
     key: str
-    change: Bytes | Amendment
-    replaces: str | None = None
+    change: Bytes | Path | Amendment | Callable[[], Data | None]
+    """A function gives the content when it is needed, or None to delete the object."""
+    replaces: Expected = None
     is_early: bool = False
     """It goes before the chunks, and not after them."""
+    order: int | None = None
+    """In the journal, for an undo, which mirrors the commit's."""
+    place: str | None = None
+    """The folder that it is removed or brought back with."""
 
 
 class Transaction:
@@ -56,6 +86,14 @@ class Transaction:
     def __init__(self, engine: Engine) -> None:
         self.arrays: dict[tuple[Location, str], StagedArray] = {}
         self.documents: list[StagedDocument] = []
+        self.removals: list[tuple[KeyValueStore, str]] = []
+        self.moves: list[tuple[KeyValueStore, str, str]] = []
+        self.as_read: Transaction | None = None
+        """What the author had read. Elements known in it count only where they differ from that,
+        and must not have been changed by anyone else."""
+        self.undoes: str | None = None
+        self.adjust_level: Callable[[Step, Box, np.ndarray], np.ndarray] | None = None
+        """Has the last word on the values computed for a box of a coarser level."""
         self.pyramids: dict[Location, list[Step]] = {}
         self.only_within: Location | None = None
         """A folder, if the documents change nothing about those around it."""
@@ -100,17 +138,57 @@ class Transaction:
                 self.staged(step.coarse)
 
     def put_document(
-        self, store: KeyValueStore, key: str, data: Bytes, *, replaces: str | None = None
+        self, store: KeyValueStore, key: str, data: Bytes, *, replaces: Expected = None
     ) -> None:
         """Write metadata after every chunk, in the order given, over that version or nothing."""
         self.documents.append(StagedDocument(store, key, data, replaces))
 
+    def put_file(
+        self, store: KeyValueStore, key: str, path: Path, *, replaces: Expected = ANYTHING
+    ) -> None:
+        """In turn with `put_document`. The file must not change until the commit has returned."""
+        self.documents.append(StagedDocument(store, key, path, replaces))
+
+    def remove(self, store: KeyValueStore, key: str) -> None:
+        """The object, or all that is in the folder. It goes before anything is written."""
+        if not check_key(key):
+            raise NotWritableError(f"{store.url} cannot be removed from within itself")
+        self.removals.append((store, key))
+
+    def discard(self, array: StoredArray, key: str) -> None:
+        """Delete one of an array's objects, along with the writing of its chunks."""
+        change = StagedDocument(array.store, key, lambda: None, ANYTHING, order=0, place=array.path)
+        self.documents.append(change)
+
+    def move(self, store: KeyValueStore, old: str, new: str) -> None:
+        """An object, which may replace another, or a folder, which may not."""
+        if not (check_key(old) and check_key(new)) or f"{new}/".startswith(f"{old}/"):
+            raise NotWritableError(f"{store.describe(old)} cannot be moved into itself")
+        self.moves.append((store, old, new))
+
     def amend(self, store: KeyValueStore, amendment: Amendment, *, is_early: bool = False) -> None:
-        """In turn with `put_document`."""
+        """In turn with `put_document` or, if early, before anything is removed or written."""
         self.documents.append(StagedDocument(store, amendment.key, amendment, is_early=is_early))
 
-    def merge(self, staged: StagedArray, index: ChunkIndex) -> tuple[np.ndarray, np.ndarray | None]:
-        """The chunk's new values, and a mask of those that are set (None: all)."""
+    def edit(self, staged: StagedArray, index: ChunkIndex) -> Edit:
+        array = staged.array
+        if restore := staged.restored.get(index):
+            values, read = (elements.decode(array, index, data) for data in restore())
+            return Edit(values, changed := elements.differing(values, read), changed, read)
+        values, mask = self._merge(staged, index)
+        base = self.as_read and self.as_read._by_route.get((array.location, array.encoding))
+        if not (self.as_read and base and index in base.pieces) or staged.is_new:
+            return Edit(values, mask)
+        read, is_known = self.as_read._merge(base, index)
+        guard = elements.differing(values, read)
+        wanted = guard if is_known is None else guard | ~is_known
+        mask = np.asarray(wanted if mask is None else wanted & mask)
+        guard = mask if is_known is None else np.asarray(mask & is_known)
+        return Edit(values, None if mask.all() else mask, guard if guard.any() else None, read)
+
+    def _merge(
+        self, staged: StagedArray, index: ChunkIndex
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         array = staged.array
         shape = shape_of(array.chunk_box(index))
         pieces = staged.pieces[index]

@@ -9,9 +9,11 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsmount.store.errors import NotWritableError, PendingCommitError
+from fsmount.store.errors import NotWritableError, PendingCommitError, StoreError
 from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.writing.transactions import committer
+from fsmount.store.writing.transactions.holds import Holds
+from fsmount.store.writing.transactions.replay import Replay
 from tests.support import volumes
 from tests.support.volumes import assert_levels, noise, open_array, pyramid_of, read, write
 
@@ -93,14 +95,14 @@ def test_two_mounts_that_write_in_one_block_leave_it_true(engine, tmp_path, monk
     values = np.zeros((1, 8, 8), "uint8")
     volumes.ome_image(path, pyramid_of(values))
     other = Engine(memory=64 * MIB, state_dir=tmp_path)
-    apply_journal = committer.apply_journal
+    apply_journal = Replay.apply
 
     def let_the_other_in_first(*arguments, **keywords):
         monkeypatch.undo()
         write(open_array(other, path, views="y_0/x_1"), 160)
         return apply_journal(*arguments, **keywords)
 
-    monkeypatch.setattr(committer, "apply_journal", let_the_other_in_first)
+    monkeypatch.setattr(Replay, "apply", let_the_other_in_first)
     write(open_array(engine, path, views="y_0/x_0"), 80)
     other.close()
     values[0, 0, :2] = 80, 160
@@ -110,16 +112,15 @@ def test_two_mounts_that_write_in_one_block_leave_it_true(engine, tmp_path, monk
 def test_an_interrupted_commit_is_finished_in_every_level(engine, tmp_path, monkeypatch):
     values = noise((1, 8, 8), "uint8")
     volumes.ome_image(tmp_path, pyramid_of(values))
-    apply_journal = committer.apply_journal
+    apply_journal = Replay.apply
 
-    def fail_unless_replaying(*arguments, is_replay):
-        if not is_replay:
-            raise OSError("the disk is full")
-        return apply_journal(*arguments, is_replay=True)
+    def fail_once(replay):
+        monkeypatch.setattr(Replay, "apply", apply_journal)
+        raise StoreError("the disk is unplugged")
 
-    monkeypatch.setattr(committer, "apply_journal", fail_unless_replaying)
+    monkeypatch.setattr(Replay, "apply", fail_once)
     monkeypatch.setattr(committer.Committer, "keep_retrying", committer.Committer.finish_pending)
-    monkeypatch.setattr(committer.Committer, "_holding", lambda _, held: nullcontext(held))
+    monkeypatch.setattr(Holds, "holding", lambda _, held: nullcontext(held))
     with pytest.raises(PendingCommitError):
         write(open_array(engine, tmp_path, views="y_3"), 200)
     values[0, 3] = 200
@@ -151,14 +152,14 @@ def test_no_commit_publishes_a_level_from_an_earlier_save(engine, tmp_path, monk
     """A float mean over a large block is cached on its way, and must not be found again."""
     levels = [np.zeros((1, 32, 32), "f4"), np.zeros((1, 1, 1), "f4")]
     volumes.ome_image(tmp_path, levels, scales=[[1, 1, 1], [1, 32, 32]], chunk=32)
-    apply_journal, published = committer.apply_journal, []
+    apply_journal, published = Replay.apply, []
 
     def look_after(*arguments, **keywords):
         conflicts = apply_journal(*arguments, **keywords)
         published.append(zarr.open_array(tmp_path / "1")[0, 0, 0])
         return conflicts
 
-    monkeypatch.setattr(committer, "apply_journal", look_after)
+    monkeypatch.setattr(Replay, "apply", look_after)
     for value in range(1, 41):
         write(open_array(engine, tmp_path), value)
     assert published == list(range(1, 41))

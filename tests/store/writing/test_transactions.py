@@ -109,9 +109,9 @@ def test_a_damaged_journal_is_set_aside_unused(engine, tmp_path, damage):
 def test_a_journal_of_a_later_version_is_left_for_that_version(engine, tmp_path):
     create(tmp_path, None, noise(SHAPE))
     path = abandoned_journal(engine, tmp_path, noise(SHAPE, 1))
-    path.write_bytes(path.read_bytes().replace(b"\n\2\0\0\0", b"\n\3\0\0\0", 1))
+    path.write_bytes(path.read_bytes().replace(b"\n\3\0\0\0", b"\n\4\0\0\0", 1))
     (problem,) = recover(engine)
-    assert "version 3" in problem
+    assert "version 4" in problem
     assert path.exists()
 
 

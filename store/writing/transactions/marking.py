@@ -1,0 +1,132 @@
+"""Putting a commit's marks in its datasets, keeping them alive, and taking them out."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from fsmount.store.arrays import Box
+from fsmount.store.arrays import marks as marker
+from fsmount.store.arrays.marks import MARKER, Mark, Marks, Region
+from fsmount.store.errors import ConflictError, EngineError, PermanentError
+from fsmount.store.kv.base import KeyValueStore, attempts
+from fsmount.store.location import join
+from fsmount.store.runtime.engine import Engine
+from fsmount.store.runtime.jobs import Job
+from fsmount.store.writing.transactions.changes import fingerprint
+
+
+def wait_until_clear(
+    engine: Engine, store: KeyValueStore, path: str, boxes: Sequence[Box] | None
+) -> None:
+    """Until no other commit is half made there."""
+    news = engine.news_of(store.location(path))
+    marker.wait_for_marks(store, path, news, lambda _, mark: mark.covers(boxes))
+
+
+def unmark(store: KeyValueStore, path: str, commit: str) -> bool:
+    """False if the commit had no mark there."""
+    key, was_there = join(path, MARKER), False
+    for _ in attempts(store.describe(key)):
+        marks, stat = marker.read_marks(store, path)
+        if (ours := marks.pop(commit, None)) is None:
+            break
+        was_there, version = True, fingerprint(stat)
+        with contextlib.suppress(ConflictError):
+            if marks:
+                store.write(key, marker.encode_marks(marks), expect=version)
+            elif store.deletes_by_version:
+                store.delete(key, expect=version)
+            else:
+                closing = replace(_renewed(ours), region=[], is_closing=True, adds=None)
+                store.write(key, marker.encode_marks({commit: closing}), expect=version)
+                try:
+                    store.delete(key)
+                except PermanentError:  # some may write but not delete
+                    store.write(key, marker.encode_marks({}))
+            break
+    return was_there
+
+
+class Marking:
+    """One commit's marks. Each also keeps other commits out of its region."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        commit: str,
+        places: Sequence[tuple[KeyValueStore, str, Region, str | None]],
+    ) -> None:
+        """Each place is a store, a dataset in it, and a mark's `region` and `adds`."""
+        self._engine, self._commit = engine, commit
+        # Two commits take their datasets in the same order, so neither can wait for the other.
+        self._places = sorted(places, key=lambda place: place[0].describe(place[1]))
+
+    @contextlib.contextmanager
+    def alive(self) -> Iterator[None]:
+        """Others wait for our marks only while those keep being renewed."""
+        is_over, beating = threading.Event(), threading.Lock()
+
+        def beat() -> None:
+            while not is_over.wait(marker.BEAT_SECONDS):
+                with beating:
+                    if not is_over.is_set():
+                        self._change_all(_renewed)
+
+        if self._places:
+            self._engine.workers.spawn("renewing marks", beat, Job())
+        try:
+            yield
+        finally:
+            with beating:
+                is_over.set()
+
+    def place(self) -> None:
+        for place in self._places:
+            self._place(*place)
+
+    def note_stopped(self) -> None:
+        self._change_all(lambda mark: replace(mark, is_stopped=True))
+
+    def remove(self) -> None:
+        run_all = self._engine.workers.run_all
+        run_all(lambda place: unmark(*place[:2], self._commit), self._places, waits=True)
+
+    def _place(self, store: KeyValueStore, path: str, region: Region, adds: str | None) -> None:
+        news, key = self._engine.news_of(store.location(path)), join(path, MARKER)
+        boxes = None if region is None else [tuple(range(*ends) for ends in box) for box in region]
+
+        def is_in_the_way(name: str, mark: Mark) -> bool:
+            if name == self._commit:
+                return False
+            # There, adding to a marker that has just been deleted would bring its marks back.
+            must_be_alone = mark.is_closing or store.swaps_absent_objects
+            overlaps = region != [] and mark.covers(boxes)
+            return overlaps or (must_be_alone and marker.is_moving(news, name, mark))
+
+        for attempt in attempts(store.describe(key)):
+            marks: Marks = {}
+            stat = None
+            if attempt or store.ignores_conditions:
+                marks, stat = marker.wait_for_marks(store, path, news, is_in_the_way)
+            marks = {name: mark for name, mark in marks.items() if not mark.is_closing}
+            marks[self._commit] = _renewed(Mark(region, 0, "", 0, adds=adds))
+            with contextlib.suppress(ConflictError):
+                store.write(key, marker.encode_marks(marks), expect=fingerprint(stat))
+                return
+
+    def _change_all(self, change: Callable[[Mark], Mark]) -> None:
+        """If it fails, others give up on us a little sooner or later."""
+        for store, path, *_ in self._places:
+            with contextlib.suppress(EngineError):
+                marks, stat = marker.read_marks(store, path)
+                if (ours := marks.get(self._commit)) and (changed := change(ours)) != ours:
+                    content = marker.encode_marks(marks | {self._commit: changed})
+                    store.write(join(path, MARKER), content, expect=fingerprint(stat))
+
+
+def _renewed(mark: Mark) -> Mark:
+    machine, pid = marker.this_machine(), os.getpid()
+    return replace(mark, time=time.time(), machine=machine, pid=pid, is_stopped=False)

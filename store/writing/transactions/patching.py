@@ -1,0 +1,172 @@
+"""From the staged elements of one object's chunks to its change. Reads, but writes nothing."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fsmount.store.arrays import ChunkIndex
+from fsmount.store.errors import ConflictError, CorruptDataError
+from fsmount.store.kv.base import KeyValueStore, attempts
+from fsmount.store.kv.values import Bytes
+from fsmount.store.writing.transactions import elements
+from fsmount.store.writing.transactions.changes import (
+    ALL,
+    DIFFERING,
+    ChunkPatch,
+    ObjectPatch,
+    Replacement,
+    fingerprint,
+    found_ns,
+)
+from fsmount.store.writing.transactions.elements import differing, pack_mask, same_bytes
+from fsmount.store.writing.transactions.kept import KeptFiles
+from fsmount.store.writing.transactions.objects import StoredObject
+from fsmount.store.writing.transactions.transaction import Edit, StagedArray, Transaction
+
+
+@dataclass
+class Prepared:
+    change: Replacement | ObjectPatch | None = None
+    """None if no value changes."""
+    indices: list[ChunkIndex] = field(default_factory=list)
+    """Of the chunks that change."""
+    size: int = 0
+    """About that of the object afterwards."""
+    freed: int = 0
+    clashes: list[tuple[tuple[int, ...], int]] = field(default_factory=list)
+    """For each chunk that has any, a position and their number."""
+
+
+def prepare(
+    transaction: Transaction,
+    staged: StagedArray,
+    indices: Sequence[ChunkIndex],
+    store: KeyValueStore,
+    kept: KeptFiles,
+) -> Prepared:
+    """The change to the object that holds these chunks."""
+    for _ in attempts(store.describe(staged.array.object_key(indices[0]))):
+        try:
+            return _Preparation(transaction, staged, indices, store).run(kept)
+        except ConflictError:  # a large shard was replaced between two reads of it
+            continue
+    raise AssertionError("`attempts` raises after the last")
+
+
+class _Preparation:
+    def __init__(
+        self,
+        transaction: Transaction,
+        staged: StagedArray,
+        indices: Sequence[ChunkIndex],
+        store: KeyValueStore,
+    ) -> None:
+        self._transaction, self._staged, self._array = transaction, staged, staged.array
+        self._indices, self._store = indices, store
+        self._found: StoredObject | None = None
+        self._old: dict[ChunkIndex, Bytes] = {}
+        self._damage: CorruptDataError | None = None
+        self._reading = threading.Lock()
+        self._patches: list[ChunkPatch] = []
+        self._result = Prepared()
+
+    def run(self, kept: KeptFiles) -> Prepared:
+        array, result = self._array, self._result
+        array.engine.workers.run_all(self._patch, self._indices, waits=False)
+        if not (patches := sorted(self._patches, key=lambda patch: patch.index)):
+            return result
+        found, first = self._found, patches[0].index
+        stat, key = found.stat if found else None, array.object_key(first)
+        result.indices = [patch.index for patch in patches]
+        result.freed = stat.size if stat else 0
+        result.size = sum(len(patch.data or b"") for patch in patches)
+        if self._staged.is_new or self._damage:
+            if self._damage and len(patches) < array.chunks_in_object(first):
+                raise self._damage
+            data = array.pack_object({patch.index: patch.data or b"" for patch in patches})
+            old = kept.keep_object(self._store, key, stat) if stat else None
+            base, is_strict = fingerprint(stat), self._staged.is_new
+            result.change = Replacement(key, base, data, is_strict, old, found_ns(stat))
+            return result
+        if array.is_sharded:
+            result.size += result.freed - sum(len(patch.old or b"") for patch in patches)
+        is_bare = found and stat and patches[0].old is found.head
+        if stat and is_bare and (link := kept.link(self._store, key, stat)):
+            patches[0].old, result.freed = link, 0
+        result.change = ObjectPatch(key, fingerprint(stat), patches, found_ns(stat))
+        return result
+
+    def _patch(self, index: ChunkIndex) -> None:
+        array, wanted = self._array, None
+        if restore := self._staged.restored.get(index):
+            wanted, left = restore()
+            if same_bytes(old := self._old_chunk(index), left):
+                self._patches.append(
+                    ChunkPatch(index, DIFFERING, self._or_blank(index, wanted), old, DIFFERING)
+                )
+                return
+        edit = self._transaction.edit(self._staged, index)
+        if edit.mask is not None and not edit.mask.any():
+            return
+        old = self._old_chunk(index)
+        if (values := self._merged(index, edit, old)) is None:
+            return
+        if restore:
+            is_exact = not differing(values, edit.values).any()
+            data = (
+                self._or_blank(index, wanted) if is_exact else elements.encode(array, index, values)
+            )
+            self._patches.append(ChunkPatch(index, DIFFERING, data, old, DIFFERING))
+            return
+        mask = pack_mask(edit.mask)
+        guard = None if edit.guard is None else mask
+        if edit.guard is not None and edit.guard is not edit.mask:
+            guard = ALL if edit.guard.all() else pack_mask(edit.guard)
+        self._patches.append(
+            ChunkPatch(index, mask, elements.encode(array, index, values), old, guard)
+        )
+
+    def _merged(self, index: ChunkIndex, edit: Edit, old: Bytes | None) -> np.ndarray | None:
+        """The chunk's values afterwards. None if those are what it has."""
+        array, is_blind = self._array, edit.mask is None and edit.guard is None
+        if is_blind and (self._staged.is_new or self._damage):
+            return edit.values
+        if self._damage:
+            raise self._damage
+        try:
+            current = elements.decode(array, index, old)
+        except CorruptDataError:
+            if is_blind:  # writing all of a damaged chunk mends it
+                return edit.values
+            raise
+        changed = differing(edit.values, current)
+        if edit.guard is not None and edit.read is not None:
+            clashing = edit.guard & changed & differing(current, edit.read)
+            if clashing.any():
+                position = elements.first_position(array, index, clashing)
+                self._result.clashes.append((position, int(clashing.sum())))
+                return None
+        if edit.mask is None:
+            return edit.values if changed.any() else None
+        is_needed = self._staged.is_new or (changed & edit.mask).any()
+        return np.where(edit.mask, edit.values, current) if is_needed else None
+
+    def _or_blank(self, index: ChunkIndex, data: Bytes | None) -> Bytes | None:
+        """Where a deletion cannot be conditional, it could take another writer's work with it."""
+        if data is not None or self._store.deletes_by_version:
+            return data
+        return elements.encode(self._array, index, elements.decode(self._array, index, None))
+
+    def _old_chunk(self, index: ChunkIndex) -> Bytes | None:
+        """The object is read at first need: a merge may leave nothing to set in it."""
+        with self._reading:
+            if self._found is None and not self._staged.is_new:
+                found = StoredObject(self._array, self._store, index)
+                try:
+                    self._old = found.chunks(self._indices)
+                except CorruptDataError as error:
+                    self._damage = error
+                self._found = found
+        return self._old.get(index)
