@@ -117,6 +117,11 @@ install_bioformats() {
     install_python_packages --no-deps python-bioformats==4.1.0
 }
 
+# Without s3fs, which would hold botocore back. What its reader imports is in the test extra.
+install_ome_zarr() {
+    install_python_packages --no-deps ome-zarr==0.18.0
+}
+
 # Through pip, which may be set up to find a CPU build. uv adds its dependencies afterwards.
 install_torch_alone() {
     "$VENV/bin/pip" install --quiet --no-compile --no-deps "$TORCH"

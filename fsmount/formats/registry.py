@@ -2,15 +2,17 @@
 
 import pkgutil
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from fsmount.formats import mrc, nifti, npy, nrrd
-from fsmount.formats.layout import Layout
+from fsmount.formats.first_bytes import Outline
+from fsmount.formats.layout import Content, Layout
 from fsmount.formats.netcdf import file as netcdf
 from fsmount.formats.netcdf import model as netcdf_model
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
+from fsmount.formats.stated import Annotations, Stated
 from fsmount.formats.tiff import imagej, ome_tiff
 from fsmount.store.arrays import Array
 
@@ -31,22 +33,32 @@ class Format:
     is_listed: bool = True
     check: Callable[[Array], object] | None = None
     """Refuses the same arrays as `layout`. A listing calls it instead, where that saves work."""
+    outline: Callable[[Spool, Array], Outline | None] | None = None
+    """Of a file that is still arriving. Raises if its header shows that it cannot fit."""
+    annotated: Callable[[Array, Annotations], Layout] | None = None
+    """As `layout`, with ImageJ's overlay."""
 
 
-def _on_first_use(name: str) -> Callable[[Any], Any]:
+def _on_first_use(name: str) -> Callable[..., Any]:
     """tifffile and pyarrow are slow to import, and most mounts need neither."""
-    return lambda argument: pkgutil.resolve_name(f"fsmount.formats.{name}")(argument)
+    return lambda *arguments: pkgutil.resolve_name(f"fsmount.formats.{name}")(*arguments)
 
 
-_parse_tiff = _on_first_use("tiff.saved:SavedTiff")
+_TIFF = Format(
+    parse=_on_first_use("tiff.saved:SavedTiff"), outline=_on_first_use("tiff.arriving:outline")
+)
 
 FORMATS = {
-    "npy": Format(npy.npy_layout, npy.SavedNpy),
+    "npy": Format(npy.npy_layout, npy.parse, outline=npy.outline),
     "raw": Format(npy.raw_layout),
-    "tif": Format(imagej.layout, _parse_tiff, check=imagej.stack_that_fits),
-    "ome.tif": Format(ome_tiff.layout, _parse_tiff, check=ome_tiff.stack_that_fits),
-    "tiff": Format(parse=_parse_tiff),
-    "ome.tiff": Format(parse=_parse_tiff),
+    "tif": replace(
+        _TIFF, layout=imagej.layout, check=imagej.stack_that_fits, annotated=imagej.layout
+    ),
+    "ome.tif": replace(
+        _TIFF, layout=ome_tiff.layout, check=ome_tiff.stack_that_fits, annotated=ome_tiff.layout
+    ),
+    "tiff": _TIFF,
+    "ome.tiff": _TIFF,
     "nrrd": Format(nrrd.layout, check=nrrd.dtype_that_fits),
     "nii": Format(nifti.layout, check=nifti.stack_that_fits),
     "mrc": Format(mrc.layout),
@@ -66,3 +78,9 @@ def formats_with(part: Literal["layout", "parse", "render"]) -> dict[str, Any]:
 
 def is_listed(suffix: str, chosen: Collection[str] | None) -> bool:
     return FORMATS[suffix].is_listed and (chosen is None or suffix in chosen)
+
+
+def stated_by(content: Content) -> Stated:
+    """What the header says of the first image. Only a TIFF's says anything."""
+    is_tiff = bytes(content.read(0, min(2, content.size), wait=True) or b"") in (b"II", b"MM")
+    return _on_first_use("tiff.saved_header:stated_by")(content) if is_tiff else Stated()

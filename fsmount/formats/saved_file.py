@@ -1,88 +1,148 @@
-"""A saved file, parsed afresh: what its pixels are, and where."""
+"""A saved file, parsed afresh: what its values are, and where."""
 
 import abc
-import functools
 import math
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fsmount.errors import RefusedSaveError
-from fsmount.formats.layout import Layout, Literal, Pixels
+from fsmount.formats import skeleton
+from fsmount.formats.georeference import runs_backwards
+from fsmount.formats.layout import Layout
+from fsmount.formats.skeleton import Form, Part, Skeleton
 from fsmount.formats.spool import Spool
-from fsmount.store.arrays import Array, Axis, Patch, everything
+from fsmount.formats.stated import Stated
+from fsmount.store.arrays import Array, Patch, everything
 from fsmount.store.arrays.array import Staging
-from fsmount.store.arrays.casts import exact_cast, holds
-from fsmount.store.arrays.views.values import ValueView
 
+UNNAMED = "Q"
 _MOST_HEADER_BYTES = 4 << 20
 
+Matching = Mapping[int, int]
+"""The array's axis for each of a file's. Axes of one position may be left out."""
 
-class SavedFile(abc.ABC):
+
+class SavedArray(abc.ABC):
+    """The values of a file, or of one series in it."""
+
     spool: Spool
     shape: tuple[int, ...]
     dtype: np.dtype
     """Of the values that the file means, little-endian."""
-    offset: int | None = None
-    """Where the pixels start, if they are one uncompressed run."""
-    is_big_endian = False
+    letters: str
+    """Each axis's role as tifffile spells it, in the picture as it is meant to be seen."""
+    runs: Sequence[range] | None = None
+    """Where the values lie, if they are uncompressed."""
+    is_big_endian = is_shifted = is_fortran = False
+    backward_letters = ""
+    """The axes that are stored from their last position to their first."""
+    stated = Stated()
+
+    @property
+    def upright(self) -> list[int]:
+        """Its axes, in the order in which they are meant."""
+        return list(range(len(self.shape)))
 
     @abc.abstractmethod
-    def arranged(self, array: Array) -> Array:
-        """`array` with its elements in the order of this file's. Raises if it does not fit."""
+    def matching(self, array: Array) -> Matching:
+        """Raises if it does not fit."""
 
-    def axes(self) -> tuple[Axis, ...] | None:
-        """Names and calibration, if the file has any."""
-        return None
+    def form(self, array: Array, matching: Matching | None = None) -> Form:
+        matching = self.matching(array) if matching is None else matching
+        order, flipped = [matching[axis] for axis in sorted(matching)], []
+        for axis, its in matching.items():
+            letter, grids = self.letters[axis], self.stated.grids
+            is_backward = None
+            if grids is not None and letter in "YX":
+                is_backward = runs_backwards(grids.get(letter), array.description.axes[its])
+            if letter in self.backward_letters if is_backward is None else is_backward:
+                flipped.append(its)
+        others = [axis for axis in range(len(array.shape)) if axis not in order]
+        return Form(
+            (*others, *order[:: -1 if self.is_fortran else 1]),
+            tuple(flipped),
+            None if self.dtype == array.dtype else self.dtype.str,
+            self.is_shifted,
+            self.is_big_endian,
+        )
 
-    def encoded(self, array: Array) -> Array:
-        """`array` with its values as this file stores them."""
-        if array.dtype == self.dtype:
-            return array
-        described = replace(array.description, dtype=self.dtype)
-        there, back = (functools.partial(exact_cast, dtype=to) for to in (self.dtype, array.dtype))
-        return ValueView(array, described, ("saved as", self.dtype.descr), there, back)
+    def require_values(self) -> None:
+        """Raises `IncompleteError` if some are yet to be written."""
+        if self.runs:
+            edges = [edge for run in self.runs for edge in (run.start, run.stop)]
+            self.spool.require_pixels(min(edges), max(edges))
 
-    def pixels(self, like: Array) -> np.ndarray:
-        assert self.offset is not None
-        dtype = like.dtype.newbyteorder(">") if self.is_big_endian else like.dtype
-        self.spool.require_pixels(self.offset, self.offset + like.description.nbytes)
-        return self.spool.mapped(self.offset, like.shape, dtype)
+    def values(self) -> np.ndarray:
+        """As they are stored, in one row. They lie on disk, as they may not fit in memory."""
+        assert self.runs
+        (run,) = self.runs
+        self.require_values()
+        return self.spool.mapped(run.start, [math.prod(self.shape)], self.stored_dtype)
 
-    def stage(self, array: Array, transaction: Staging) -> Layout | None:
-        """Set every element of `array`. Gives a layout that shows it as this file, if any can."""
-        as_saved = self.encoded(self.arranged(array))
+    @property
+    def stored_dtype(self) -> np.dtype:
+        dtype = np.dtype("<u2") if self.is_shifted else self.dtype
+        return dtype.newbyteorder(">") if self.is_big_endian else dtype
+
+    def stage(self, array: Array, form: Form, transaction: Staging) -> None:
+        """Set every element of `array`."""
         if math.prod(array.shape):
-            as_saved.write(transaction, everything(as_saved.shape), Patch(self.pixels(as_saved)))
-        if self.offset is None or not holds(self.dtype, array.dtype):
-            return None
-        pixels = Pixels(as_saved, big_endian=self.is_big_endian)
-        if self.spool.size - pixels.size > _MOST_HEADER_BYTES:
-            return None
-        before = self.spool.read(0, self.offset)
-        after = self.spool.read(self.offset + pixels.size, self.spool.size)
-        return Layout(Literal(before), pixels, Literal(after))
+            as_saved = form.of(array)
+            patch = Patch(self.values().reshape(as_saved.shape))
+            as_saved.write(transaction, everything(as_saved.shape), patch)
 
     def wrong_shape(self, array: Array) -> RefusedSaveError:
-        axes = ", ".join(f"{axis.name} {axis.size}" for axis in array.description.axes)
-        return RefusedSaveError(f"its shape is {self.shape}, but the view's is ({axes})")
+        return wrong_shape(self.shape, array)
 
 
-class SavedCopy(SavedFile):
+def wrong_shape(shape: Sequence[int], array: Array) -> RefusedSaveError:
+    axes = ", ".join(f"{axis.name} {axis.size}" for axis in array.description.axes)
+    return RefusedSaveError(f"its shape is {tuple(shape)}, but the view's is ({axes})")
+
+
+class SavedFile:
+    def __init__(self, *series: SavedArray) -> None:
+        self.spool, self.series = series[0].spool, series
+
+    def as_one(self) -> SavedArray:
+        """All of its values, for a place that has room for just one array."""
+        return self.series[0]
+
+    def shown_from(self, saved: SavedArray, array: Array, form: Form) -> Layout | None:
+        """Shows `array`, into which `as_one` went, as this very file, if any layout can."""
+        if saved.runs is None or not form.holds_all_of(array):
+            return None
+        found = Skeleton.cut_from(self.spool, [Part(form, saved.runs)], _MOST_HEADER_BYTES)
+        return found.layout([array]) if found else None
+
+    def exact_skeleton(
+        self, series: Sequence[SavedArray], forms: Sequence[Form]
+    ) -> Skeleton | None:
+        parts = [Part(form, one.runs) for one, form in zip(series, forms, strict=True) if one.runs]
+        is_whole = len(parts) == len(series)
+        return Skeleton.cut_from(self.spool, parts, skeleton.MOST_BYTES) if is_whole else None
+
+    def equivalent_skeleton(self, series: Sequence[SavedArray], forms: Sequence[Form]) -> Skeleton:
+        """Of a file with the same values and metadata. Raises if something would be lost."""
+        raise RefusedSaveError("most of it is not values")
+
+
+class SavedCopy(SavedArray):
     """A file of a format that we do not parse: it must be laid out exactly as we serve it."""
 
     def __init__(self, spool: Spool, layout: Layout) -> None:
-        ((self.offset, self._served),) = layout.pixels()
-        self.spool, served = spool, self._served.array
-        self.shape, self.dtype = served.shape, served.dtype
-        self.is_big_endian = self._served.dtype != self.dtype
-        stop = self.offset + self._served.size
-        spool.require_pixels(self.offset, stop)
+        ((offset, served),) = layout.pixels()
+        self.spool, self.array = spool, served.array
+        self.shape, self.dtype = self.array.shape, self.array.dtype
+        self.letters, self.is_big_endian = UNNAMED * len(self.shape), served.dtype != self.dtype
+        self.runs = [range(offset, stop := offset + served.size)]
+        spool.require_pixels(offset, stop)
         if spool.size != layout.size:
             raise RefusedSaveError(f"it has {spool.size} bytes instead of {layout.size}")
-        for first, last in ((0, self.offset), (stop, layout.size)):
+        for first, last in ((0, offset), (stop, layout.size)):
             if first < last and spool.read(first, last) != layout.read(first, last, wait=True):
                 raise RefusedSaveError("its header differs; save as .npy or .tif instead")
 
-    def arranged(self, array: Array) -> Array:
-        return self._served.array
+    def matching(self, array: Array) -> Matching:
+        return {axis: axis for axis in range(len(self.shape))}

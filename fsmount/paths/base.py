@@ -8,9 +8,13 @@ from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError
 from fsmount.paths.array_views import apply_view
 from fsmount.store.arrays import Array
+from fsmount.store.arrays.multiscale.image import MultiscaleImage
+from fsmount.store.arrays.placement import Placement, lies_over, placement_of
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.ome.members import LABELS, takes_labels
 from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import ViewError
+from fsmount.store.location import OURS, is_plain_name, join
 
 _LONGEST_NAME = 4096  # no path is longer, and `int` refuses more than 4300 digits
 
@@ -67,8 +71,56 @@ class ArrayPath(DatasetPath):
     def array(self) -> Array:
         return self._array
 
+    def members(self) -> Mapping[str, Blob | None]:
+        """labels/ is listed wherever labels can be saved, for a file dialog to reach."""
+        labels = self._labels() if self.source.options.can_write else None
+        return {LABELS: None} if labels and not labels.placement.repeats else {}
+
+    def member(self, name: str) -> "DatasetPath | Blob | None":
+        return self._labels() if name == LABELS else None
+
     def view(self, name: str) -> "ArrayPath":
         return ArrayPath(self.source, apply_view(self.array, name))
+
+    def _labels(self) -> "ViewLabelsPath | None":
+        placement = None if self.is_column else placement_of(self.array)
+        if (
+            placement
+            and isinstance(placement.base, MultiscaleImage)
+            and takes_labels(placement.base)
+        ):
+            return ViewLabelsPath(self.source, self.array, placement)
+        return None
+
+
+class ViewLabelsPath(DatasetPath):
+    """`labels/` in a view of an image: that view of each of the image's label images."""
+
+    source: Source
+
+    def __init__(self, source: Source, of: Array, placement: Placement) -> None:
+        self.source, self.of, self.placement = source, of, placement
+        self.stored_key = join(placement.base.path, LABELS)
+
+    def members(self) -> Mapping[str, Blob | None]:
+        listing = self.source.catalog.list(self.stored_key)
+        return {
+            name: None for name in sorted(listing.folders if listing else ()) if self.member(name)
+        }
+
+    def member(self, name: str) -> ArrayPath | None:
+        catalog, key = self.source.catalog, join(self.stored_key, name)
+        if not is_plain_name(name) or name.startswith(OURS):
+            return None
+        listing = catalog.list(self.stored_key)
+        is_there = (listing is None or name in listing.folders) and catalog.neighbour(key)
+        labels = catalog.open(key) if is_there else None
+        if not isinstance(labels, Array) or not lies_over(labels, self.placement.base):
+            return None
+        return ArrayPath(self.source, self.placement.applied_to(labels, self.of))
+
+    def view(self, name: str) -> DatasetPath:
+        raise NoSuchPathError("the image has no labels of that name that cover its finest level")
 
 
 class UnreadablePath(DatasetPath):

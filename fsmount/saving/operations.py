@@ -13,7 +13,8 @@ from fsmount.paths.base import Source
 from fsmount.saving import rules
 from fsmount.saving.closing import Closing
 from fsmount.saving.commit_log import CommitLog
-from fsmount.saving.destinations.new_datasets import NewArray, stage_group
+from fsmount.saving.destinations.named import NamedOutput
+from fsmount.saving.destinations.new_datasets import stage_group
 from fsmount.saving.drafts.draft import Draft, DraftHandle
 from fsmount.saving.drafts.draft_names import REOPEN_SECONDS, DraftNames
 from fsmount.saving.in_place.edits import Edit, EditHandle
@@ -239,7 +240,11 @@ class Saving:
             override = self._names.get(parent, f"{name}.{suffix}")
             if override and isinstance(override.file, Draft):
                 destination = override.file.destination
-                return isinstance(destination, NewArray) and not override.file.is_committed
+                return (
+                    isinstance(destination, NamedOutput)
+                    and not destination.changes
+                    and not override.file.is_committed
+                )
         return False
 
     def _changed(self, event: CommitEvent) -> None:

@@ -10,8 +10,9 @@ from fsmount.formats.registry import FORMATS, formats_with
 from fsmount.paths.base import ArrayPath, Source
 from fsmount.paths.stored import GroupPath
 from fsmount.saving.destinations.base import Destination
-from fsmount.saving.destinations.new_datasets import NewArray
+from fsmount.saving.destinations.outputs import output_in
 from fsmount.saving.destinations.over_files import OverFile
+from fsmount.store.arrays.placement import placement_of
 from fsmount.store.errors import ViewError
 from fsmount.store.location import Location
 from fsmount.tree.arrays.files import ArrayFile
@@ -37,7 +38,7 @@ class Rules:
             return "only the data files of arrays can be written"
         if not node.source.options.can_write:
             return "its dataset is not mounted writable"
-        if node.is_alias_of_stored and not node.sources <= self.created:
+        if node.is_alias and (at := placement_of(node.array)) and at.is_whole:
             return "it is an alias that ls does not show; save over the array's own data file"
         if node.suffix not in formats_with("parse") and len(node.layout.pixels()) != 1:
             return "its format cannot be written"
@@ -61,17 +62,13 @@ class Rules:
             if is_temporary(name, in_group=True):  # `temperatures.csv` is data
                 return None
             return NewRows(source, folder.table, name.rpartition(".")[2].lower())
+        if not is_temporary(name, in_group=True) and (output := output_in(folder, name)):
+            return output
         if node := self.existing(folder, name):
             return OverFile(self.require_writable(node))
         if is_temporary(name, in_group=bool(group)):
             return None
-        stem, suffix = split_parsed_suffix(name)
-        if not (group and suffix):
-            raise ForbiddenError("new files are taken only in a group, as NAME.tif or NAME.npy")
-        require_writable_key(source, group.key)
-        if group.member(stem) or stem in ("zarr.json", "info.json"):
-            raise ForbiddenError(f"{stem} exists already")
-        return NewArray(group, stem, suffix)
+        raise ForbiddenError("new files are taken only in a group, as NAME.tif or NAME.npy")
 
     @staticmethod
     def existing(folder: Folder, name: str) -> Node | None:
@@ -82,7 +79,7 @@ class Rules:
         if not (suffix and group and isinstance(stored := group.member(stem), ArrayPath)):
             return None
         alias = ArrayFile(stored.source, stored.array, suffix, Layout())
-        alias.is_alias_of_stored = True
+        alias.is_alias = True
         return alias
 
 

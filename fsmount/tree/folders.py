@@ -10,24 +10,33 @@ from typing import Any
 from fsmount import names
 from fsmount.errors import NoSuchPathError, UsageError
 from fsmount.formats.registry import FORMATS
-from fsmount.paths.base import ArrayPath, DatasetPath, UnreadablePath
+from fsmount.paths.base import ArrayPath, DatasetPath, UnreadablePath, ViewLabelsPath
 from fsmount.paths.mount_file import MountFilePath
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
 from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import EngineError, ViewError
 from fsmount.store.runtime.workers import Workers
+from fsmount.tree import outputs
 from fsmount.tree.arrays.contents import ArrayContents
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.groups import GroupContents, VariablesContents, plain_file
-from fsmount.tree.nodes import Contents, FixedContents, Folder, Node, json_file, text_file
+from fsmount.tree.nodes import (
+    Contents,
+    FixedContents,
+    Folder,
+    ListedFile,
+    Node,
+    json_file,
+    text_file,
+)
 from fsmount.tree.readme import README, introduce_datasets
 
 log = logging.getLogger(__name__)
 
 
 class DatasetFolder(Folder):
-    """A name can be a stored member, a file of ours, an alias or a view: the first that fits.
+    """A name can be a stored member, a file of ours, an output, an alias or a view, in that order.
 
     The alias `X.tif` means `X/data.tif`, for programs that take a window's title from the name.
     """
@@ -39,12 +48,13 @@ class DatasetFolder(Folder):
     def entries(self) -> Iterator[tuple[str, Node]]:
         members = self.path.members()
         yield from (entry for entry in self.own.entries() if entry[0] not in members)
+        yield from ((n, ListedFile()) for n in outputs.listed_in(self.path) if n not in members)
         for name, blob in members.items():
             yield name, plain_file(blob) if blob else Folder()
 
     def child(self, name: str) -> Node:
         finders = [self.member, self.own.find][:: -1 if self.own.hides_members else 1]
-        for find in (*finders, self._alias):
+        for find in (*finders, self._output, self._alias):
             if node := find(name):
                 return node
         return DatasetFolder(self.path.view(name))
@@ -60,17 +70,17 @@ class DatasetFolder(Folder):
     def explain(self) -> dict[str, Any]:
         return self.own.explain()
 
+    def _output(self, name: str) -> Node | None:
+        return outputs.find(self.path, name)
+
     def _alias(self, name: str) -> Node | None:
         stem, suffix = names.split_suffix(name, FORMATS)
         beside = self.member(stem) if suffix else None
         if isinstance(beside, DatasetFolder) and suffix in beside.own.suffixes:
-            file = beside.own.find(f"data.{suffix}")
-            if isinstance(file, ArrayFile):
-                file.is_alias_of_stored = not isinstance(self.path, VariablesPath)
-            return file
+            return _as_alias(beside.own.find(f"data.{suffix}"))
         if suffix in self.own.suffixes:
             try:
-                return _contents_of(self.path.view(stem)).find(f"data.{suffix}")
+                return _as_alias(_contents_of(self.path.view(stem)).find(f"data.{suffix}"))
             except ViewError:
                 with contextlib.suppress(ViewError):  # an axis's name may end in a suffix
                     return DatasetFolder(self.path.view(name))
@@ -115,7 +125,15 @@ class MountFileFolder(DatasetFolder):
         return super()._alias(name) if self.path.is_connected(stem) else None
 
 
+def _as_alias(file: Node | None) -> Node | None:
+    if isinstance(file, ArrayFile):
+        file.is_alias = True
+    return file
+
+
 def _contents_of(path: DatasetPath) -> Contents:
+    if isinstance(path, ViewLabelsPath):
+        return FixedContents({}, {"kind": "this view of the image's labels"})
     if isinstance(path, GroupPath):
         return GroupContents(path)
     if isinstance(path, VariablesPath):

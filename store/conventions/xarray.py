@@ -15,7 +15,7 @@ from fsmount.store.location import is_plain_name, join
 MOST_VARIABLES = 1000
 _CHILDREN_SAMPLED = 4
 _VARIABLE_BYTES = 8192
-_VOXEL_AXES = frozenset("tczyx")
+VOXEL_AXES = frozenset("tczyx")
 
 
 def with_coordinates(catalog: Catalog, path: str, description: Description) -> Description:
@@ -46,7 +46,7 @@ def _with_coordinate(catalog: Catalog, path: str, axis: Axis) -> Axis:
 
     Where one may exist but is out of reach, positions must not pass for coordinates.
     """
-    if not path and axis.name.lower() not in _VOXEL_AXES:
+    if not path and axis.name.lower() not in VOXEL_AXES:
         return replace(axis, voxel_width=0)
     if not is_plain_name(axis.name):
         return axis

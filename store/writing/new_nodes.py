@@ -1,41 +1,25 @@
 """New Zarr arrays and groups, staged in a transaction so that they appear only once complete."""
 
+import itertools
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from fsmount.store.arrays import Axis, StoredArray
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr import documents as zarr
 from fsmount.store.errors import ConflictError
 from fsmount.store.group import Group
 from fsmount.store.kv.values import Listing
 from fsmount.store.kv.walking import require_listing
-from fsmount.store.location import join
+from fsmount.store.location import OURS, join
 from fsmount.store.writing.transactions.amendments import CLAIM, Amendment, JsonEdit, encode_json
 from fsmount.store.writing.transactions.transaction import Transaction
 
-
-def create_array(
-    transaction: Transaction,
-    catalog: Catalog,
-    path: str,
-    shape: Sequence[int],
-    dtype: np.dtype,
-    axes: Sequence[Axis] | None,
-) -> StoredArray:
-    """In its parent's version of Zarr. Write its values into the same transaction."""
-    version = _prepare_parent(transaction, catalog, path)
-    documents = zarr.array_documents(version, shape, dtype, axes, None)
-    put_new_nodes(transaction, catalog, {path: documents})
-    array = zarr.open_new_array(catalog, path, documents)
-    transaction.create(array)
-    return array
+_V3_COPIES, _V2_COPIES = ["consolidated_metadata", "metadata"], ["metadata"]
 
 
 def create_group(transaction: Transaction, catalog: Catalog, path: str) -> None:
-    version = _prepare_parent(transaction, catalog, path)
+    version = prepare_parent(transaction, catalog, path, require_free(catalog, path))
     put_new_nodes(transaction, catalog, {path: zarr.group_documents(version)})
 
 
@@ -49,11 +33,11 @@ def require_free(catalog: Catalog, path: str) -> Listing:
     return listing
 
 
-def _prepare_parent(transaction: Transaction, catalog: Catalog, path: str) -> int:
-    """The version of Zarr to use there. An empty folder becomes a group."""
-    listing, folder = require_free(catalog, path), path.rpartition("/")[0]
+def prepare_parent(transaction: Transaction, catalog: Catalog, path: str, listing: Listing) -> int:
+    """The version of Zarr to use, given what is beside `path`. An empty folder becomes a group."""
+    folder, names = path.rpartition("/")[0], (*listing.folders, *listing.files)
     parent = catalog.open(folder)
-    if parent is None and not listing.folders and not listing.files:
+    if parent is None and all(name.startswith(OURS) for name in names):
         edits: list[JsonEdit] = [("default", [], zarr.group_documents(3)["zarr.json"])]
         amend_node(transaction, catalog, folder, "zarr.json", edits)
     is_v2 = isinstance(parent, Group) and ".zgroup" in listing.files
@@ -81,6 +65,21 @@ def put_new_nodes(
     amend_copies(transaction, catalog, [(p, name, ("put", [], doc)) for p, name, doc in files])
 
 
+def consolidated_below(catalog: Catalog, path: str) -> dict[tuple[str, str], Any]:
+    """The documents at or below `path` that a group above it has copied, by path and name."""
+    found, steps = {}, path.split("/")
+    for depth, name in itertools.product(range(len(steps)), ("zarr.json", ".zmetadata")):
+        root, is_v3 = "/".join(steps[:depth]), name == "zarr.json"
+        copies: Any = (document := catalog.document(root, name)) and document.content
+        for step in _V3_COPIES if is_v3 else _V2_COPIES:
+            copies = copies.get(step) if isinstance(copies, dict) else None
+        for entry, content in copies.items() if isinstance(copies, dict) else ():
+            node, _, file = join(root, join(entry, name * is_v3)).rpartition("/")
+            if f"{node}/".startswith(f"{path}/"):
+                found[node, file] = content
+    return found
+
+
 def amend_node(
     transaction: Transaction, catalog: Catalog, path: str, name: str, edits: list[JsonEdit]
 ) -> None:
@@ -98,7 +97,7 @@ def amend_copies(
     by_key: dict[str, list[JsonEdit]] = {}
     for path, name, (verb, within, value) in edits:
         steps, is_v3 = path.split("/") if path else [], name == "zarr.json"
-        holder = ["consolidated_metadata", "metadata"] if is_v3 else ["metadata"]
+        holder = _V3_COPIES if is_v3 else _V2_COPIES
         for depth in range(len(steps)):
             root, below = "/".join(steps[:depth]), "/".join(steps[depth:])
             document = catalog.document(root, name if is_v3 else ".zmetadata")

@@ -31,12 +31,14 @@ def test_cp_uploads_a_stack_to_an_empty_bucket_as_zarr(mount, bucket, tmp_path, 
     )
     mounted = mount(f"{bucket.url}/new/prefix", bucket.options, "writable")
     shell('cp "$1" "$2"/', tmp_path / "stack.tif", mounted.path)
-    array = zarr.open_group(bucket.zarr_store("new/prefix"), mode="r")["stack"]
-    np.testing.assert_array_equal(array[...], stack)
+    array = zarr.open_group(bucket.zarr_store("new/prefix"), mode="r")["stack/0"]
+    np.testing.assert_array_equal(array[...], stack.swapaxes(1, 2))
     assert array.metadata.zarr_format == 3
-    assert array.metadata.dimension_names == tuple("tzcyx")
-    assert array.attrs["dimension_units"] == ["2.5 s", "40.0 nm", None, "8.0 nm", "4.0 nm"]
-    assert sorted(os.listdir(mounted.path)) == ["README.txt", "dataset.nc", "info.json", "stack"]
+    assert array.metadata.dimension_names == tuple("tczyx")
+    described = json.loads((mounted / "stack/info.json").read_text())
+    assert described["scale"] == [2.5, 1, 40, 8, 4]
+    assert described["units"] == ["second", None, *["nanometer"] * 3]
+    assert sorted(os.listdir(mounted.path)) == ["README.txt", "info.json", "stack", "stack.tif"]
     facts = imagej.open(mounted / "stack/data.tif")
     sizes = [facts[name] for name in ("pixel_width", "pixel_height", "pixel_depth")]
     assert sizes == pytest.approx([0.004, 0.008, 0.04])
@@ -67,7 +69,7 @@ def test_imagej_saves_signed_pixels_under_a_new_name(mounted, store, imagej):
     create(store, "signed", values, dimension_names=list("zyx"))
     imagej.open(mounted / "signed/data.tif")
     imagej.save(mounted / "signed copy.tif", ">")
-    copy = zarr.open_array(store / "signed copy")
+    copy = zarr.open_array(store / "signed copy/0")
     assert copy.dtype == np.int16
     np.testing.assert_array_equal(copy[...], values)
 
@@ -84,7 +86,7 @@ def test_a_new_array_appears_only_once_complete(mounted, store, tmp_path):
     np.testing.assert_array_equal(np.load(mounted / "late/data.npy"), noise(SHAPE))
 
 
-def test_this_mount_may_save_again_over_what_it_made(mounted, store, mount, tmp_path):
+def test_any_mount_may_save_again_over_what_a_save_made(mounted, store, mount, tmp_path):
     mapped = np.lib.format.open_memmap(mounted / "again.npy", "w+", "u2", SHAPE)
     for value in (1, 2):
         mapped[...] = value
@@ -96,15 +98,15 @@ def test_this_mount_may_save_again_over_what_it_made(mounted, store, mount, tmp_
         zarr.open_array(store / "again")[...] = 0
         shell(f'{command} "$1" "$2"/', tmp_path / "again.npy", mounted.path)
         np.testing.assert_array_equal(zarr.open_array(store / "again")[...], noise(SHAPE))
-    with pytest.raises(PermissionError):
-        np.save(mount(store, "writable") / "again.npy", noise(SHAPE, seed=1))
+    np.save(mount(store, "writable") / "again.npy", noise((3, 4), seed=1))
+    np.testing.assert_array_equal(zarr.open_array(store / "again")[...], noise((3, 4), seed=1))
 
 
-def test_of_two_who_create_one_name_the_later_is_refused(mounted, store, mount):
-    with (mount(store, "writable") / "raced.npy").open("wb") as slow:
+def test_a_save_does_not_replace_an_array_that_was_made_meanwhile(mounted, store):
+    with (mounted / "raced.npy").open("wb") as slow:
         np.save(slow, noise(SHAPE, seed=1))
-        np.save(mounted / "raced.npy", noise(SHAPE))
-        with pytest.raises(OSError, match="Input/output"):
+        create(store, "raced", noise(SHAPE))
+        with pytest.raises(OSError, match="Errno"):
             slow.close()
     np.testing.assert_array_equal(zarr.open_array(store / "raced")[...], noise(SHAPE))
 
@@ -118,7 +120,7 @@ def test_new_nodes_follow_their_group_and_its_consolidated_metadata(mounted, sto
     (mounted / root.name / "day 1/cells").mkdir(parents=True)
     path = mounted / root.name / "day 1/cells/a.tif"
     tifffile.imwrite(path, noise(SHAPE), imagej=True, metadata={"axes": "TYX"})
-    array = zarr.open_consolidated(root, mode="r")["day 1/cells/a"]
+    array = zarr.open_consolidated(root, mode="r")["day 1/cells/a/0"]
     assert array.metadata.zarr_format == version
     np.testing.assert_array_equal(array[...], noise(SHAPE))
     assert json.loads((path.parent / "a/info.json").read_text())["axes"] == ["t", "y", "x"]
@@ -142,6 +144,7 @@ def test_a_name_keeps_the_saved_header_until_the_array_changes_another_way(
     np.testing.assert_array_equal(array[...], expected)
     assert path.stat().st_size == 128 + expected.nbytes
 
+    expected[0] += 1
     np.save(mounted / "kept/z_0/data.npy", expected[0])
     assert path.stat().st_size == served_size
     np.testing.assert_array_equal(np.load(path), expected)

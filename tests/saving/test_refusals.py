@@ -85,7 +85,7 @@ BAD_FILES = {
     "half a tiff": ("data.tif", lambda: tiff_bytes(NEW)[:20000], "complete"),
     "half an imagej tiff": ("data.tif", lambda: tiff_bytes(NEW, imagej=True)[:20000], "complete"),
     "cut compressed": ("data.tif", lambda: tiff_bytes(NEW, compression="zlib")[:-9], "complete"),
-    "not a tiff": ("data.tif", lambda: b"hello\n" * 9, "not a complete TIFF"),
+    "not a tiff": ("data.tif", lambda: b"hello\n" * 9, "not a TIFF"),
     "short raw": ("data.raw", lambda: NEW.tobytes()[:-2], "incomplete"),
     "npy shape": ("data.npy", lambda: npy_bytes(NEW.reshape(40, 10, 50)), "its shape is"),
     "tiff shape": ("data.tif", lambda: tiff_bytes(NEW[:, :, :49]), "its shape is"),

@@ -92,7 +92,8 @@ def test_a_stack_saved_under_labels_is_a_registered_label_image(place, version):
     assert "labels" in os.listdir(mounted)
     tifffile.imwrite(mounted / "labels/cells.tif", LABELS, imagej=True, metadata={"axes": "ZYX"})
     np.save(mounted / "labels/mask.npy", LABELS > 100)
-    assert sorted(os.listdir(mounted / "labels")) == ["cells", "info.json", "mask"]
+    listed = ["cells", "cells.tif", "info.json", "mask", "mask.npy"]
+    assert sorted(os.listdir(mounted / "labels")) == listed
     for consolidated in (True, False):
         group = zarr.open_group(stored, mode="r", use_consolidated=consolidated)["labels"]
         assert group.attrs.get("ome", group.attrs)["labels"] == ["cells", "mask"]

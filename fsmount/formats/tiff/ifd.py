@@ -1,4 +1,4 @@
-"""Little-endian TIFF directories, classic and BigTIFF, for any number of planes."""
+"""TIFF directories, classic and BigTIFF, for any number of planes."""
 
 import functools
 import struct
@@ -21,8 +21,17 @@ class TagValues:
     address: int
 
 
-Tags = dict[int, tuple[int, bytes | Sequence[int] | TagValues]]
-"""Each tag's type and values, by its code."""
+@dataclass(frozen=True)
+class Packed:
+    """A tag's values, in the file's byte order."""
+
+    count: int
+    data: bytes
+
+
+Tags = dict[int, tuple[int, bytes | Sequence[int] | TagValues | Packed]]
+"""Each tag's type and values, by its code. A second tag of one code has `AGAIN` added to it."""
+AGAIN = 1 << 16
 
 PackPlane = Callable[[int, int, int], bytes]
 """A plane's directories, given its number, their address and that of the next plane's."""
@@ -34,24 +43,27 @@ class Variant:
     """It points at the byte that follows it."""
     count_format: str
     address_format: str
+    order: str = "<"
 
     def directory(self, tags: Tags, address: int, following: int) -> bytes:
         """The entries, then the values that are too long for them."""
-        word = struct.Struct(f"<{self.address_format}")
-        entry = struct.Struct(f"<HH{self.address_format}{word.size}s")
-        parts = [struct.pack(f"<{self.count_format}", len(tags))]
+        word = struct.Struct(f"{self.order}{self.address_format}")
+        entry = struct.Struct(f"{self.order}HH{self.address_format}{word.size}s")
+        parts = [struct.pack(f"{self.order}{self.count_format}", len(tags))]
         long_start = address + len(parts[0]) + entry.size * len(tags) + word.size
         long_values = b""
-        for code, (kind, values) in sorted(tags.items()):
+        for code, (kind, values) in sorted(tags.items(), key=lambda tag: tag[0] % AGAIN):
             if isinstance(values, TagValues):
                 count, field = values.count, word.pack(values.address)
+            elif isinstance(values, Packed):
+                count, field = values.count, values.data
             else:
                 count = len(values) // 2 if kind == RATIONAL else len(values)
-                field = _pack(kind, values)
+                field = _pack(kind, values, self.order)
             if len(field) > word.size:
                 data, field = field, word.pack(long_start + len(long_values))
                 long_values += data + bytes(len(data) % 2)
-            parts.append(entry.pack(code, kind, count, field))
+            parts.append(entry.pack(code % AGAIN, kind, count, field))
         return b"".join([*parts, word.pack(following), long_values])
 
     def chain(self, planes: int, pack: PackPlane) -> list[Content]:
@@ -93,6 +105,15 @@ class Variant:
 
 CLASSIC = Variant(b"II*\0" + struct.pack("<I", 8), "H", "I")
 BIG = Variant(b"II+\0" + struct.pack("<HHQ", 8, 0, 16), "Q", "Q")
+VARIANTS = {
+    each.header[:4]: each
+    for each in (
+        *(CLASSIC, BIG),
+        Variant(b"MM\0*" + struct.pack(">I", 8), "H", "I", ">"),
+        Variant(b"MM\0+" + struct.pack(">HHQ", 8, 0, 16), "Q", "Q", ">"),
+    )
+}
+"""By a file's first four bytes."""
 
 
 def image_tags(height: int, width: int, samples: int, dtype: np.dtype) -> Tags:
@@ -109,7 +130,7 @@ def image_tags(height: int, width: int, samples: int, dtype: np.dtype) -> Tags:
     }
 
 
-def _pack(kind: int, values: bytes | Sequence[int]) -> bytes:
+def _pack(kind: int, values: bytes | Sequence[int], order: str) -> bytes:
     if isinstance(values, bytes):
         return values
-    return struct.pack(f"<{len(values)}{_ITEM_FORMATS[kind]}", *values)
+    return struct.pack(f"{order}{len(values)}{_ITEM_FORMATS[kind]}", *values)

@@ -9,8 +9,9 @@ import numpy as np
 from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
 from fsmount.formats.layout import Layout, NotOfferedError, Pixels, padding, round_up
 from fsmount.formats.limits import crops
+from fsmount.formats.stated import Annotations
 from fsmount.formats.tiff import imagej_metadata
-from fsmount.formats.tiff.ifd import ASCII, BYTE, CLASSIC, LONG, RATIONAL, SHORT, Tags, image_tags
+from fsmount.formats.tiff.ifd import ASCII, CLASSIC, LONG, RATIONAL, SHORT, Tags, image_tags
 from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.views.values import exact
@@ -33,14 +34,28 @@ _SUGGESTED_EDGE = 8192
 _CLASSIC_LIMIT = 1 << 32
 
 
-def layout(array: Array) -> Layout:
+def layout(array: Array, annotations: Annotations | None = None) -> Layout:
     stack = stack_that_fits(array)
-    pixels = Pixels(exact(stack.ordered(ROLE_ORDER), np.dtype(_FILE_DTYPES[array.dtype.name])))
+    return _layout(stack, np.dtype(_FILE_DTYPES[array.dtype.name]), annotations)
+
+
+def layout_in_any_type(array: Array, annotations: Annotations | None) -> Layout:
+    """For values that came from a TIFF, even if ImageJ itself could not hold them."""
+    if array.dtype.name in _FILE_DTYPES or array.dtype.kind not in "iuf":
+        return layout(array, annotations)
+    stack = as_hyperstack(array)
+    if _plane_elements(stack) * array.dtype.itemsize >= _PLANE_LIMIT:
+        raise NotOfferedError("a plane of this kind of TIFF is smaller than 2 GiB")
+    return _layout(stack, array.dtype, annotations)
+
+
+def _layout(stack: Hyperstack, dtype: np.dtype, annotations: Annotations | None) -> Layout:
+    pixels = Pixels(exact(stack.ordered(ROLE_ORDER), dtype))
     plane_bytes = pixels.size // stack.planes
     tags = _plane_tags(stack, pixels.dtype, plane_bytes)
     first_tags = tags | {270: (ASCII, imagej_metadata.description(stack))}
-    if blocks := imagej_metadata.channel_blocks(stack):
-        first_tags |= {50838: (LONG, [*map(len, blocks)]), 50839: (BYTE, b"".join(blocks))}
+    blocks = imagej_metadata.channel_blocks(stack) | dict(annotations or {})
+    first_tags |= imagej_metadata.block_tags(blocks)
 
     def directories(count: int, pixel_start: int) -> Layout:
         def pack(plane: int, address: int, following: int) -> bytes:

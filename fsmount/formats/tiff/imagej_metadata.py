@@ -7,8 +7,14 @@ from fractions import Fraction
 import numpy as np
 
 from fsmount.formats.hyperstack import Hyperstack
+from fsmount.formats.stated import Annotations
+from fsmount.formats.tiff.ifd import BYTE, LONG, Tags
 from fsmount.store.arrays import Axis
 from fsmount.store.arrays.units import microns_per, seconds_per
+
+BLOCK_LENGTHS, BLOCKS = 50838, 50839
+SIGNED_SHIFT = 32768.0
+"""ImageJ holds signed pixels, and so their ranges, this much higher."""
 
 _MOST_COMPOSITE_CHANNELS = 7
 _MOST_LABELS = 10_000
@@ -40,34 +46,39 @@ def resolution(axis: Axis | None) -> tuple[int, int]:
     return (large, small) if size < 1 else (small, large)
 
 
-def channel_blocks(stack: Hyperstack) -> list[bytes]:
-    """The contents of tag 50839: an index, then labels, display ranges and colour tables."""
+def block_tags(kinds: Annotations) -> Tags:
+    """The blocks' lengths, and the blocks themselves after an index."""
+    if not kinds:
+        return {}
+    # The four-letter codes are 32-bit numbers, so a little-endian file holds them reversed.
+    counts = (code.encode()[::-1] + struct.pack("<I", len(kinds[code])) for code in kinds)
+    blocks = [b"JIJI" + b"".join(counts), *(block for each in kinds.values() for block in each)]
+    return {BLOCK_LENGTHS: (LONG, [*map(len, blocks)]), BLOCKS: (BYTE, b"".join(blocks))}
+
+
+def channel_blocks(stack: Hyperstack) -> dict[str, tuple[bytes, ...]]:
+    """Labels, display ranges and colour tables."""
     channels = stack.channels
-    kinds: dict[bytes, list[bytes]] = {}
+    kinds: dict[str, tuple[bytes, ...]] = {}
     repeats = stack.size("T") * stack.size("Z")
     if any(channel.name for channel in channels) and repeats * len(channels) <= _MOST_LABELS:
         names = [(channel.name or "").encode("utf-16-le", "replace") for channel in channels]
-        kinds[b"labl"] = names * repeats
+        kinds["labl"] = tuple(names * repeats)
     if len(ranges := _display_ranges(stack)) > 1:
-        kinds[b"rang"] = [np.array(ranges, "<f8").tobytes()]
+        kinds["rang"] = (np.array(ranges, "<f8").tobytes(),)
     if channels and all(channel.colour for channel in channels):
         ramp = np.arange(256) / 255
-        kinds[b"luts"] = [
+        kinds["luts"] = tuple(
             np.rint(np.outer(channel.colour or (), ramp)).astype(np.uint8).tobytes()
             for channel in channels
-        ]
-    if not kinds:
-        return []
-    # The four-letter codes are 32-bit numbers, so a little-endian file holds them reversed.
-    index = b"JIJI" + b"".join(code[::-1] + struct.pack("<I", len(kinds[code])) for code in kinds)
-    return [index, *(block for blocks in kinds.values() for block in blocks)]
+        )
+    return kinds
 
 
 def _display_ranges(stack: Hyperstack) -> list[tuple[float, float]]:
     channels = stack.channels
     ranges = [channel.display_range for channel in channels if channel.display_range]
-    # ImageJ holds signed pixels, and so their ranges, shifted up.
-    shift = 32768.0 if stack.array.dtype.kind == "i" else 0.0
+    shift = SIGNED_SHIFT if stack.array.dtype.name in ("int8", "int16") else 0.0
     shifted = [(low + shift, high + shift) for low, high in ranges]
     return shifted if len(ranges) == len(channels) else []
 

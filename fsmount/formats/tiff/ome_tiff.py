@@ -13,7 +13,8 @@ from fsmount.formats import limits
 from fsmount.formats.calibration import MICRONS, spacing_in
 from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
 from fsmount.formats.layout import Content, Layout, NotOfferedError, padding, round_up
-from fsmount.formats.tiff import ifd, ome_xml, pyramid
+from fsmount.formats.stated import Annotations
+from fsmount.formats.tiff import ifd, imagej_metadata, ome_xml, pyramid
 from fsmount.formats.tiff.ifd import ASCII, IFD8, LONG, LONG8, RATIONAL, SHORT, Tags, TagValues
 from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH, Tiles
 from fsmount.store.arrays import Array
@@ -27,10 +28,12 @@ _SMALLEST_GAP = 16 << 10
 _MICRONS_PER_CENTIMETRE = 10_000
 
 
-def layout(array: Array) -> Layout:
+def layout(array: Array, annotations: Annotations | None = None) -> Layout:
     dtype, stack = stack_that_fits(array)
     levels = [Tiles(level, dtype) for level in pyramid.levels(stack)]
-    directories = _Directories(levels, dtype, ome_xml.document(stack, dtype))
+    first_tags = imagej_metadata.block_tags(annotations or {})
+    first_tags[270] = (ASCII, ome_xml.document(stack, dtype) + b"\0")
+    directories = _Directories(levels, dtype, first_tags)
 
     # No part's size depends on an address, so they are measured first and addressed after.
     chain_end = directories.size()
@@ -73,9 +76,9 @@ def _check_size(stack: Hyperstack, dtype: np.dtype) -> None:
 
 
 class _Directories:
-    def __init__(self, levels: list[Tiles], dtype: np.dtype, xml: bytes) -> None:
+    def __init__(self, levels: list[Tiles], dtype: np.dtype, first_tags: Tags) -> None:
         self._levels = levels
-        self._xml = xml
+        self._first_tags = first_tags
         self._tags = [_level_tags(tiles, dtype) for tiles in levels]
         self._planes = levels[0].level.full.planes
 
@@ -105,7 +108,7 @@ class _Directories:
         def pack(plane: int, address: int, following: int) -> bytes:
             tags = tags_of(0, plane)
             if plane == 0:
-                tags[270] = (ASCII, self._xml + b"\0")
+                tags |= self._first_tags
             if not coarser:
                 return ifd.BIG.directory(tags, address, following)
             tags[_SUB_IFDS] = (IFD8, [0] * len(coarser))

@@ -1,10 +1,13 @@
 """Saving over one of an array's files."""
 
+from fsmount.formats.first_bytes import Arrival, Outline
 from fsmount.formats.layout import Content
-from fsmount.formats.registry import formats_with
-from fsmount.formats.saved_file import SavedCopy
+from fsmount.formats.registry import FORMATS, stated_by
+from fsmount.formats.saved_file import SavedCopy, SavedFile
 from fsmount.formats.spool import Spool
 from fsmount.saving.destinations.base import Destination, Staged
+from fsmount.saving.destinations.calibration import stage_calibration
+from fsmount.saving.destinations.overlays import stage_overlay
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.arrays.files import ArrayFile
 
@@ -12,9 +15,29 @@ from fsmount.tree.arrays.files import ArrayFile
 class OverFile(Destination):
     def __init__(self, file: ArrayFile) -> None:
         self.source, self.changes, self._file = file.source, file.array.origin.sources, file
+        self._format = FORMATS[file.suffix]
+        # Without a parser, the file's values are those of the layout, in its order and type.
+        self._array = file.array if self._format.parse else file.layout.pixels()[0][1].array
+        self._arrival = Arrival(self._array, self._outline)
+
+    def check(self, spool: Spool, written: range) -> None:
+        self._arrival.check(spool, written)
 
     def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
-        file = self._file
-        parse = formats_with("parse").get(file.suffix)
-        saved = parse(spool) if parse else SavedCopy(spool, file.layout)
-        return Staged(file.array, saved.stage(file.array, transaction))
+        file, parse, array = self._file, self._format.parse, self._array
+        whole = parse(spool) if parse else SavedFile(SavedCopy(spool, file.layout))
+        saved = whole.as_one()
+        form = saved.form(array)
+        saved.stage(array, form, transaction)
+        if saved.stated.calibration or saved.stated.annotations is not None:
+            catalog, before = self.source.catalog, stated_by(as_read) if as_read else None
+            stage_calibration(transaction, catalog, file.as_stated, saved.stated, before)
+            stage_overlay(transaction, catalog, array, saved.stated.annotations, before)
+        return Staged(file.array, whole.shown_from(saved, array, form))
+
+    def _outline(self, spool: Spool) -> Outline | None:
+        if self._format.outline:
+            return self._format.outline(spool, self._array)
+        layout = self._file.layout
+        ((offset, pixels),) = layout.pixels()
+        return Outline(range(0), pixels.dtype, range(offset, offset + pixels.size), layout.size)

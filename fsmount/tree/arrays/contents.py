@@ -16,6 +16,7 @@ from fsmount.store.errors import CancelledError, EngineError
 from fsmount.tree.arrays.advice import view_that_fits
 from fsmount.tree.arrays.facts import fetch_cost, info, summary
 from fsmount.tree.arrays.files import ArrayFile, PreviewFile
+from fsmount.tree.arrays.overlays import Overlay, overlay_of
 from fsmount.tree.arrays.planes import Planes
 from fsmount.tree.nodes import Contents, File, Folder, ListedFile, Node, json_file
 from fsmount.tree.numbered import NumberedFolder
@@ -71,9 +72,15 @@ class ArrayContents(Contents):
         if name == PLANES:
             return NumberedFolder(Planes(self.source, array))
         suffix = name.removeprefix("data.")
-        layout = self._layouts[suffix](array)
+        annotated = FORMATS[suffix].annotated
+        overlay = overlay_of(self.source, array) if annotated else Overlay()
+        layout = (
+            annotated(array, overlay.annotations) if annotated else self._layouts[suffix](array)
+        )
         limits.require_file_size(layout, array)
-        return ArrayFile(self.source, array, suffix, layout)
+        file = ArrayFile(self.source, array, suffix, layout)
+        file.modified_ns = max(file.modified_ns, overlay.modified_ns)
+        return file
 
     def _check(self, name: str, array: Array) -> Node:
         """Refuses what `_make` would, with less work."""

@@ -12,8 +12,8 @@ from fsmount.tree.nodes import File
 
 
 class ArrayFile(File):
-    is_alias_of_stored = False
-    """Reached as `NAME.tif` beside a stored array, where `ls` does not show it."""
+    is_alias = False
+    """Reached as `NAME.tif` beside the array or view `NAME`, where `ls` does not show it."""
 
     def __init__(self, source: Source, array: Array, suffix: str, layout: Layout) -> None:
         self.source, self.array, self.suffix, self.layout = source, array, suffix, layout
@@ -25,6 +25,11 @@ class ArrayFile(File):
         self.modified_ns = array.origin.modified_ns
         self.sources = frozenset().union(*(each.origin.sources for each in arrays))
         self.generations = frozenset().union(*(each.origin.generations for each in arrays))
+
+    @property
+    def as_stated(self) -> Array:
+        """The array as the file's header describes it."""
+        return self.array
 
     def content(self) -> Layout:
         return self.layout

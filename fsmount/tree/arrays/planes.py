@@ -15,6 +15,7 @@ from fsmount.store.arrays import Array
 from fsmount.store.arrays.views import index
 from fsmount.store.location import derive_key
 from fsmount.tree.arrays.files import ArrayFile
+from fsmount.tree.arrays.overlays import Overlay, may_have_overlay, overlay_of
 from fsmount.tree.nodes import ListedFile
 
 
@@ -61,7 +62,14 @@ class Planes:
             array = index.take(array, axis, at)
         return array
 
-    def layout(self, number: int) -> Layout:
+    def layout(self, number: int, overlay: Overlay | None = None) -> Layout:
+        return imagej.layout(self.as_stated(number), overlay.annotations if overlay else None)
+
+    def overlay(self, number: int) -> Overlay:
+        is_possible = may_have_overlay(self.stack.array)
+        return overlay_of(self.source, self.view(number)) if is_possible else Overlay()
+
+    def as_stated(self, number: int) -> Array:
         """Keeps the other axes, one position long, for the z spacing and the channel's colour."""
         array, fixed = self.stack.array, dict(self._fixed_axes(number))
         for axis, at in fixed.items():
@@ -69,7 +77,7 @@ class Planes:
         # Without their origins, the headers of one channel's planes are all the same.
         axes = enumerate(array.description.axes)
         unplaced = tuple(replace(axis, origin=None) if at in fixed else axis for at, axis in axes)
-        return imagej.layout(index.redescribe(array, replace(array.description, axes=unplaced)))
+        return index.redescribe(array, replace(array.description, axes=unplaced))
 
     def file_size(self, number: int) -> int:
         alike = number % self.stack.size("C") if self._has_channel_details else 0
@@ -95,8 +103,9 @@ class PlaneFile(ArrayFile):
         self._planes = planes
         self._number = number
         self.source = planes.source
-        self.identity = f"{planes.key}-{number}"
-        self.modified_ns = planes.stack.array.origin.modified_ns
+        self._overlay = overlay = planes.overlay(number)
+        self.identity = f"{planes.key}-{number}" + f"-{overlay.digest}" * bool(overlay.annotations)
+        self.modified_ns = max(planes.stack.array.origin.modified_ns, overlay.modified_ns)
         self.sources = planes.stack.array.origin.sources
         self.generations = planes.stack.array.origin.generations
 
@@ -106,7 +115,13 @@ class PlaneFile(ArrayFile):
 
     @functools.cached_property
     def layout(self) -> Layout:  # type: ignore[override]
-        return self._planes.layout(self._number)
+        return self._planes.layout(self._number, self._overlay)
+
+    @property
+    def as_stated(self) -> Array:
+        return self._planes.as_stated(self._number)
 
     def size_nowait(self) -> int:
-        return self._planes.file_size(self._number)
+        return (
+            self.layout.size if self._overlay.annotations else self._planes.file_size(self._number)
+        )

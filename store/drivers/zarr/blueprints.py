@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Channel, Description, Role, units
+from fsmount.store.arrays import Array, Axis, Description, Role, units
 from fsmount.store.arrays.blocks import chunks_for, extents
 from fsmount.store.arrays.description import MAX_CHUNK_BYTES
+from fsmount.store.conventions.ome import stating
 from fsmount.store.drivers import blueprint
 from fsmount.store.drivers.blueprint import Blueprint, Choices, NewLevel
 from fsmount.store.drivers.zarr.documents import Documents, array_documents, group_documents
@@ -18,8 +19,6 @@ from fsmount.store.location import join
 
 _COARSEST_EDGE = 256
 _MOST_LEVELS = 32
-_OME_LENGTHS = ("angstrom", *(f"{p}meter" for p in ("pico", "nano", "micro", "milli", "centi", "")))
-_OME_TIMES = (*(f"{p}second" for p in ("pico", "nano", "micro", "milli", "")), "minute", "hour")
 
 
 def plain(array: Array, choices: Choices, version: int = 3) -> Blueprint:
@@ -53,31 +52,35 @@ def pyramid(array: Array, choices: Choices) -> Blueprint:
     description = array.description
     axes = tuple(map(_calibrated, description.axes))
     choices = replace(choices, chunks=chunks_for(description, choices.chunks))
-    levels, datasets = [NewLevel("0")], []
+    shrinking = pyramid_levels(axes, choices.levels)
     documents: Documents = {}
-    while True:
-        path = levels[-1].path
-        own = _array(replace(description, axes=axes), choices, 3)
-        documents |= {join(path, name): content for name, content in own.items()}
-        steps = [
-            {"type": "scale", "scale": [axis.scale for axis in axes]},
-            {"type": "translation", "translation": [axis.origin for axis in axes]},
-        ]
-        datasets.append({"path": path, "coordinateTransformations": steps})
-        longest = max(axis.size for axis in axes if axis.role is Role.SPACE)
-        if longest <= (1 if choices.levels else _COARSEST_EDGE) or len(levels) == choices.levels:
-            break
-        levels.append(NewLevel(str(len(levels)), _next_factors(axes)))
-        axes = tuple(map(Axis.bin, axes, levels[-1].factors))
+    for number, (_, level) in enumerate(shrinking):
+        own = _array(replace(description, axes=level), choices, 3)
+        documents |= {join(str(number), name): content for name, content in own.items()}
     method = "mode" if description.is_label else "mean"
-    multiscale = {"axes": [*map(_ome_axis, axes)], "datasets": datasets, "type": method}
-    ome: dict[str, Any] = {"version": "0.5", "multiscales": [multiscale]}
+    multiscale = stating.multiscale([level for _, level in shrinking], method, states_zero=True)
+    ome: dict[str, Any] = {"multiscales": [multiscale]}
     if description.is_label:
         ome["image-label"] = {}
     if channels := next((axis.channels for axis in axes if axis.channels), None):
-        ome["omero"] = {"channels": [_ome_channel(channel, array.dtype) for channel in channels]}
-    documents |= group_documents(3, {"ome": ome})
+        ome["omero"] = stating.omero(channels, array.dtype)
+    levels = [NewLevel(str(number), factors) for number, (factors, _) in enumerate(shrinking)]
+    documents |= group_documents(3, stating.as_attributes(3, ome))
     return Blueprint(blueprint.encode_documents(documents), tuple(levels), method)
+
+
+def pyramid_levels(
+    axes: tuple[Axis, ...], count: int | None = None
+) -> list[tuple[tuple[int, ...], tuple[Axis, ...]]]:
+    """For each level, the factors that make it of the one before, and its axes."""
+    levels: list[tuple[tuple[int, ...], tuple[Axis, ...]]] = [((), axes)]
+    while len(levels) != count:
+        longest = max(axis.size for axis in axes if axis.role is Role.SPACE)
+        if longest <= (1 if count else _COARSEST_EDGE):
+            break
+        factors = _next_factors(axes)
+        levels.append((factors, axes := tuple(map(Axis.bin, axes, factors))))
+    return levels
 
 
 def _array(description: Description, choices: Choices, version: int) -> Documents:
@@ -100,7 +103,9 @@ def _array(description: Description, choices: Choices, version: int) -> Document
             raise ViewError(f"a decoded shard of {list(shards)} is over the limit of 2 GiB")
     shape, axes = description.shape, tuple(map(_calibrated, description.axes))
     try:
-        return array_documents(version, shape, dtype, axes, attributes, codec, fill, **layout)
+        return array_documents(
+            version, shape, dtype, axes or None, attributes, codec, fill, **layout
+        )
     except MetadataError as error:
         raise ViewError(str(error)) from None
 
@@ -121,20 +126,3 @@ def _next_factors(axes: tuple[Axis, ...]) -> tuple[int, ...]:
     }
     finest = min(sizes.values())
     return tuple(2 if sizes.get(at, math.inf) < 2 * finest else 1 for at in range(len(axes)))
-
-
-def _ome_axis(axis: Axis) -> dict[str, str]:
-    stated = {"name": axis.name, "type": (Role.TIME if axis.role is Role.ROW else axis.role).value}
-    for size_of, names in ((units.microns_per, _OME_LENGTHS), (units.seconds_per, _OME_TIMES)):
-        if name := {size_of(name): name for name in names}.get(size_of(axis.unit)):
-            return stated | {"unit": name}
-    return stated | ({"unit": axis.unit} if axis.unit else {})
-
-
-def _ome_channel(channel: Channel, dtype: np.dtype) -> dict[str, Any]:
-    """The specification wants a colour and a window for each."""
-    least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
-    start, end = channel.display_range or (least, most)
-    window = {"min": min(least, start), "max": max(most, end), "start": start, "end": end}
-    stated = {"color": bytes(channel.colour or (255, 255, 255)).hex().upper(), "window": window}
-    return stated | ({"label": channel.name} if channel.name else {})

@@ -45,10 +45,10 @@ def array_documents(
 ) -> Documents:
     """`layout` may give `chunks` and `shards`. In v2, `fill` means "missing" to xarray."""
     stated = dict(attributes or {})
-    names = [axis.name for axis in axes] if axes else None
+    names = None if axes is None else [axis.name for axis in axes]
     if axes and any(axis.unit for axis in axes):
         stated["dimension_units"] = [axis.unit and f"{axis.scale} {axis.unit}" for axis in axes]
-    if version == 2 and names:
+    if version == 2 and names is not None:
         stated["_ARRAY_DIMENSIONS"], names = names, None
     layout.setdefault("chunks", default_chunks(axes or make_axes(shape, shape)))
     settings = {"dtype": dtype, "fill_value": fill, "dimension_names": names, **layout}

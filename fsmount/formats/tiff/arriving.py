@@ -1,0 +1,117 @@
+"""What the first directory of a TIFF shows, while the rest is still being written.
+
+Writers add pages and then patch the description, so what it states may be only part of the shape.
+"""
+
+import json
+import math
+import struct
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from fsmount.formats.first_bytes import Outline
+from fsmount.formats.hyperstack import Hyperstack
+from fsmount.formats.saved_file import wrong_shape
+from fsmount.formats.spool import IncompleteError, Spool
+from fsmount.formats.tiff import ifd, saved_header
+from fsmount.formats.tiff.opening import opened
+from fsmount.formats.tiff.saved import require_signature
+from fsmount.formats.tiff.saved_series import is_shifted, stack_of, usual_orders
+from fsmount.store.arrays import Array
+
+
+def outline(spool: Spool, array: Array) -> Outline | None:
+    if spool.size >= 4:
+        require_signature(spool)
+    if not (directory := _first_directory(spool)):
+        return None
+    try:
+        with opened(spool) as tiff:
+            page = tiff.pages.first
+            if page.dtype is None or not page.size or page.is_reduced:
+                return None
+            fields, stack = tiff.imagej_metadata or {}, stack_of(array)
+            planes = _stated_planes(page, fields)
+            shape = [*planes, *page.shape]
+            if not _may_fit(page, shape, stack, is_final=saved_header.is_by_imagej(fields)):
+                raise wrong_shape([size for size in shape if size > 1], array)
+            dtype, values = np.dtype(page.dtype).newbyteorder(tiff.byteorder), range(0)
+            if is_shifted(fields, dtype.newbyteorder("<")):
+                dtype = np.dtype("i2")
+            elif page.is_final and page.dataoffsets[0]:
+                # Bio-Formats puts a directory after each plane.
+                is_one_run = page.is_shaped or fields.get("ImageJ")
+                size = page.nbytes * (
+                    math.prod(planes) if is_one_run and not _ends_run(tiff) else 1
+                )
+                values = range(page.dataoffsets[0], page.dataoffsets[0] + size)
+            return Outline(directory, dtype, values)
+    except IncompleteError:
+        return None
+
+
+def _ends_run(tiff: Any) -> bool:
+    """Whether a second directory, written or not, may come right after the first plane."""
+    page, shape = tiff.pages.first, tiff.tiff
+    tiff.filehandle.seek(page.offset + shape.tagnosize + len(page.tags) * shape.tagsize)
+    (following,) = struct.unpack(shape.offsetformat, tiff.filehandle.read(shape.offsetsize))
+    return page.offset > page.dataoffsets[0] or following - page.dataoffsets[0] in range(
+        2 * page.nbytes
+    )
+
+
+def _first_directory(spool: Spool) -> range | None:
+    """Its bytes, once its last entry is there. Asked at every write until then, so it is quick."""
+    start = spool.read(0, 16)
+    if (variant := ifd.VARIANTS.get(start[:4])) is None or len(start) < 16:
+        return None
+    number, word = (
+        struct.Struct(variant.order + code)
+        for code in (variant.count_format, variant.address_format)
+    )
+    (offset,) = word.unpack_from(start, len(variant.header) - word.size)
+    if not 0 < offset <= spool.size - number.size:
+        return None
+    (count,) = number.unpack(spool.read(offset, offset + number.size))
+    entry_size = 4 + 2 * word.size
+    stop = offset + number.size + count * entry_size
+    if not count or stop + word.size > spool.size:
+        return None
+    return range(offset, stop) if any(spool.read(stop - entry_size, stop)) else None
+
+
+def _stated_planes(page: Any, fields: dict[str, Any]) -> list[int]:
+    """The sizes of the axes along which pages follow one another."""
+    try:
+        if page.is_shaped:
+            shape = [
+                int(size) for size in json.loads(page.shaped_description)["shape"] if size != 1
+            ]
+            own = [size for size in page.shape if size != 1]
+            count = len(shape) - len(own)
+            # Another program may have copied the description of an image that it has cropped.
+            return shape[:count] if shape[count:] == own else []
+        if page.samplesperpixel > 1:  # which may be counted among the channels, or not
+            return []
+        sizes = [int(fields.get(name, 1)) for name in ("frames", "slices", "channels")]
+        if not saved_header.is_by_imagej(fields):  # one that appends planes will count again
+            return sizes if max(sizes) > 1 and math.prod(sizes) == fields.get("images") else []
+        return sizes if max(sizes) > 1 else [int(fields.get("images", 1))]
+    except (ValueError, TypeError, LookupError):
+        return []
+
+
+def _may_fit(page: Any, shape: list[int], stack: Hyperstack, *, is_final: bool) -> bool:
+    sizes = stack.array.shape
+    stated, wanted = (Counter(size for size in each if size > 1) for each in (shape, sizes))
+    if stated - wanted:
+        return False
+    if page.samplesperpixel > 1 or 1 in page.shape:
+        return True
+    if is_final and stated != wanted and math.prod(shape) > page.size:
+        return False
+    plane = page.shape[:: -1 if saved_header.is_transposed(page) else 1]
+    planes = {tuple(sizes[axis] for axis in order[-2:]) for order in usual_orders(stack)}
+    return plane in planes or plane == (stack.size("Y"), stack.size("X"))

@@ -1,0 +1,158 @@
+"""What saving under a name of one's own has in common, for arrays, images and labels."""
+
+import abc
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fsmount.errors import ExistsError, RefusedSaveError
+from fsmount.formats.layout import Content
+from fsmount.formats.registry import formats_with, stated_by
+from fsmount.formats.saved_file import Matching, SavedArray, SavedFile
+from fsmount.formats.skeleton import Form
+from fsmount.formats.spool import IncompleteError, Spool
+from fsmount.formats.stated import Measure, Stated
+from fsmount.paths.base import Source
+from fsmount.saving.destinations.base import Destination, NotAnArrayError, Staged
+from fsmount.saving.destinations.overlays import stage_first_overlay, stage_overlay
+from fsmount.store.arrays import Array
+from fsmount.store.arrays.multiscale.image import MultiscaleImage
+from fsmount.store.arrays.placement import placement_of
+from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.ome.image import ome_attributes
+from fsmount.store.kv.walking import require_listing
+from fsmount.store.writing import new_outputs, outputs
+from fsmount.store.writing.attributes import set_attributes
+from fsmount.store.writing.designs import Design, Site
+from fsmount.store.writing.kept import most_kept_bytes, read_kept, stage_kept
+from fsmount.store.writing.recalibration import recalibrate
+from fsmount.store.writing.transactions.transaction import Transaction
+from fsmount.tree.arrays.overlays import Overlay
+from fsmount.tree.outputs import HEADER, notes_on
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one of a file's arrays will be."""
+
+    saved: SavedArray
+    design: Design
+    matching: Matching
+    form: Form
+
+
+class NamedOutput(Destination):
+    def __init__(self, source: Source, key: str, name: str, suffix: str) -> None:
+        self.source, self.key, self.name, self._suffix = source, key, name, suffix
+        self._catalog = catalog = source.catalog
+        if is_output_of(catalog, key, name):
+            series = new_outputs.series_of(catalog, key)
+            self.changes = frozenset().union(*(array.origin.sources for _, array in series))
+
+    def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
+        with _unless_no_array():
+            file = formats_with("parse")[self._suffix](spool)
+            if any(0 in saved.shape or not saved.dtype.itemsize for saved in file.series):
+                raise RefusedSaveError("it holds no values")
+        for saved in file.series:
+            saved.require_values()
+        catalog, (folder, _, stem) = self._catalog, self.key.rpartition("/")
+        catalog.refresh()
+        exists = is_output_of(catalog, self.key, self.name)
+        listing = require_listing(catalog.store, folder)
+        # A folder without a dataset may be one that another save is making: the commit will tell.
+        if not exists and (
+            stem in listing.files or (stem in listing.folders and catalog.node(self.key))
+        ):
+            raise ExistsError(f"{stem} has been made by someone else")
+        staged = self._stage(file, transaction, stated_by(as_read) if as_read else None, exists)
+        outputs.stage_record(transaction, catalog, self.key, self.name)
+        return staged
+
+    @abc.abstractmethod
+    def _stage(
+        self, file: SavedFile, transaction: Transaction, as_read: Stated | None, exists: bool
+    ) -> Staged: ...
+
+    def _site(self, version: int) -> Site:
+        return Site(self._catalog, self.key, version, {outputs.MARK: self.name})
+
+    def _stage_whole(
+        self,
+        transaction: Transaction,
+        site: Site,
+        file: SavedFile,
+        plans: Sequence[Plan],
+        as_read: Stated | None,
+    ) -> Staged:
+        """The file is all of the output, and is kept so that it can be shown again."""
+        catalog, designs = self._catalog, [plan.design for plan in plans]
+        series, forms = [plan.saved for plan in plans], [plan.form for plan in plans]
+        with _unless_no_array():
+            exact = file.exact_skeleton(series, forms)
+            skeleton = exact or file.equivalent_skeleton(series, forms)
+        annotations = series[0].stated.annotations or {}
+        header = skeleton.encode(notes_on([d.array for d in designs], Overlay(annotations)))
+        if len(header) > most_kept_bytes(catalog):
+            raise NotAnArrayError("it has more beside its values than this store can keep")
+
+        is_there = outputs.saved_name(catalog, self.key) is not None
+        existing = new_outputs.arrays_that_suit(catalog, self.key, designs) if is_there else None
+        arrays = existing or [design.array for design in designs]
+        placement = placement_of(arrays[0])
+        assert placement
+        path, marks = placement.array_path, arrays[0].description.marks
+        if existing:
+            for plan, array in zip(plans, existing, strict=True):
+                _restate(transaction, catalog, plan, array, as_read if len(plans) == 1 else None)
+            stage_overlay(transaction, catalog, arrays[0], annotations, as_read)
+        else:
+            new_outputs.stage_nodes(transaction, site, designs)
+            stage_first_overlay(transaction, catalog, arrays[0], annotations, site.version)
+        kept = read_kept(catalog, path, marks, HEADER) if existing else None
+        if kept is None or kept.data != header:
+            stage_kept(transaction, catalog, path, HEADER, header)
+        with _unless_no_array():
+            for plan, array in zip(plans, arrays, strict=True):
+                plan.saved.stage(array, plan.form, transaction)
+        return Staged(arrays[0], exact.layout(arrays) if exact else None)
+
+
+def is_output_of(catalog: Catalog, key: str, name: str) -> bool:
+    """Raises if a file of another name made it."""
+    folder, _, stem = key.rpartition("/")
+    listing = catalog.list(folder)
+    found = outputs.saved_name(catalog, key) if listing is None or stem in listing.folders else None
+    if found not in (None, name):
+        raise ExistsError(f"{stem} was made by saving {found}; remove that, or take another name")
+    return found is not None
+
+
+@contextlib.contextmanager
+def _unless_no_array() -> Iterator[None]:
+    try:
+        yield
+    except IncompleteError:
+        raise
+    except RefusedSaveError as error:
+        raise NotAnArrayError(str(error)) from None
+
+
+def _restate(
+    transaction: Transaction, catalog: Catalog, plan: Plan, array: Array, as_read: Stated | None
+) -> None:
+    """Give `array` the design's metadata, but for what the writer left as it had read it."""
+    stated, designed = plan.saved.stated, plan.design.array
+    axes = list(designed.description.axes)
+    for own, at in plan.matching.items() if as_read and not array.description.is_label else ():
+        assert as_read
+        letter = plan.saved.letters[own].replace("Q", "Z")
+        now, before = (each.calibration.get(letter, Measure()) for each in (stated, as_read))
+        if now.has_step_of(before) and now.has_origin_of(before):
+            axes[at] = array.description.axes[at]
+    recalibrate(transaction, catalog, designed.path, axes)
+    if isinstance(designed, MultiscaleImage) and isinstance(array, MultiscaleImage):
+        field = (*["ome"] * ("ome" in array.group.attributes), "omero")
+        if not (as_read and as_read.channels == stated.channels and stated.channels):
+            omero = ome_attributes(designed.group).get("omero")
+            set_attributes(transaction, catalog, designed.path, {field: omero})

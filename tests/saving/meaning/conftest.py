@@ -1,0 +1,16 @@
+import pytest
+import zarr
+
+from tests.support.places import lab, on_disk, on_minio  # noqa: F401
+from tests.support.staging import Saver
+
+
+@pytest.fixture
+def root(tmp_path):
+    zarr.create_group(tmp_path / "root")
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def saver(root, engine):
+    return Saver(root, engine)
