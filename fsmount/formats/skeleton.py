@@ -86,6 +86,15 @@ class Skeleton:
         gaps = zip(edges[::2], edges[1::2], strict=True)
         return cls(b"".join(file.read(*gap, wait=True) or b"" for gap in gaps), parts)
 
+    @property
+    def size(self) -> int:
+        return len(self.rest) + sum(len(run) for part in self.parts for run in part.runs)
+
+    def index_of(self, offset: int) -> int:
+        """Where a byte of the file is in `rest`."""
+        runs = (run for part in self.parts for run in part.runs)
+        return offset - sum(len(run) for run in runs if run.stop <= offset)
+
     def layout(self, arrays: Sequence[Array]) -> Layout:
         """Only a file whose values are a single run can be written in place."""
         placed: list[tuple[int, Content]] = []

@@ -1,6 +1,7 @@
 """`NAME.tif` beside `NAME/`: the file that made an output, with the values that it has now."""
 
 import logging
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from fsmount.formats import npy
 from fsmount.formats.layout import Layout, NotOfferedError
 from fsmount.formats.skeleton import Skeleton
 from fsmount.formats.tiff import imagej, ome_tiff
+from fsmount.formats.tiff.restating import restated
 from fsmount.paths.base import DatasetPath, Source, ViewLabelsPath
 from fsmount.paths.stored import GroupPath
 from fsmount.store.arrays import Array
@@ -77,7 +79,7 @@ def _saved_file(source: Source, key: str, suffix: str) -> ArrayFile:
     kept = placement and read_kept(source.catalog, placement.array_path, marks, HEADER)
     try:
         layout = kept and _as_saved(*Skeleton.decode(kept.data), arrays, overlay, suffix)
-    except (MetadataError, ViewError, LookupError, TypeError, ValueError) as error:
+    except (MetadataError, ViewError, LookupError, TypeError, ValueError, struct.error) as error:
         log.warning("%s: its kept header is ignored: %s", source.catalog.store.describe(key), error)
     if layout is None and len(arrays) > 1:
         raise NoSuchPathError("its images have changed too much to be shown as the saved file")
@@ -91,18 +93,21 @@ def _as_saved(
     skeleton: Skeleton, notes: Any, arrays: Sequence[Array], overlay: Overlay, suffix: str
 ) -> Layout | None:
     """None once the header no longer tells the truth, and a new one could."""
-    is_current = notes["overlay"] == overlay.digest
+    is_alike = True
     for then, array in zip(notes["arrays"], arrays, strict=True):
-        if (then["dtype"], [axis[0] for axis in then["axes"]]) != (
-            str(array.dtype),
-            [*array.shape],
-        ):
+        sizes = tuple(size for size, *_ in then["axes"])
+        if (then["dtype"], sizes) != (str(array.dtype), array.shape):
             return None
         for (_, unit, scale, origin), now in zip(then["axes"], array.description.axes, strict=True):
-            is_current &= is_calibrated_alike(
+            is_alike &= is_calibrated_alike(
                 replace(now, unit=unit, scale=scale, origin=origin), now
             )
-    return skeleton.layout(arrays) if is_current or suffix == "npy" or len(arrays) > 1 else None
+    if suffix == "npy" or (is_alike and notes["overlay"] == overlay.digest):
+        return skeleton.layout(arrays)
+    # OME-XML has much that a new header would lack, and no overlay of ImageJ's to keep up with.
+    if current := restated(skeleton, arrays):
+        return (skeleton if is_alike else current).layout(arrays)
+    return skeleton.layout(arrays) if len(arrays) > 1 else None
 
 
 def _made(array: Array, suffix: str, overlay: Overlay) -> Layout:

@@ -10,7 +10,7 @@ from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.cf_times import counts_time
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.group import Group
-from fsmount.store.location import is_plain_name, join
+from fsmount.store.location import OURS, is_plain_name, join
 
 MOST_VARIABLES = 1000
 _CHILDREN_SAMPLED = 4
@@ -109,7 +109,10 @@ def _gather(catalog: Catalog, path: str, group: Group) -> Variables | None:
 
 def _children(catalog: Catalog, path: str, group: Group) -> set[str]:
     listing = catalog.list(path)
-    return set(group.children) if listing is None else listing.folders
+    if listing is None:
+        return set(group.children)
+    ours = {name for name in listing.folders if name.startswith(OURS)}
+    return listing.folders - ours if ours else listing.folders
 
 
 def _is_time(attributes: Mapping[str, Any]) -> bool:

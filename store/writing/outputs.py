@@ -53,7 +53,11 @@ def is_in_output(catalog: Catalog, key: str) -> bool:
 def listed_outputs(catalog: Catalog, folder: str) -> dict[str, str]:
     """Their files' names, by the datasets'. A folder without any costs no request of its own."""
     listing = catalog.list(folder)
-    if listing and not catalog.store.holds_any_object:
+    if (
+        listing
+        and not catalog.store.holds_any_object
+        and folder not in catalog.store.unlisted_folders
+    ):
         named = {name: saved_name(catalog, join(folder, name)) for name in sorted(listing.folders)}
         return {stem: name for stem, name in named.items() if name}
     present = listing.folders if listing else ()

@@ -256,7 +256,7 @@ def test_the_same_shape_and_type_go_into_the_same_arrays(saver, root):
     assert (saver.axes("a/1")["x"], saver.read("a.tif")) == ((0.4, "micrometer", 0.1), file)
 
 
-@pytest.mark.parametrize("name", ["a.tif"])
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])
 def test_the_name_follows_a_calibration_that_was_changed_another_way(saver, name):
     sizes = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5, "Description": "mine", "axes": "ZYX"}
     first = as_tiff(STACK, ome=True, metadata=sizes)
