@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fsmount.store.arrays import Axis, Channel
 from fsmount.store.arrays.units import microns_per, seconds_per
 
+NO_UNITS = ("", "pixel", "pixels", "reference frame")
 USUAL_SLACK = 2e-6
 """Programs pass a calibration on in single precision, or with six digits."""
 
@@ -28,8 +29,9 @@ class Measure:
 
     @classmethod
     def of(cls, axis: Axis) -> "Measure":
-        is_stated = axis.scale and (axis.unit or axis.scale != 1)
-        return cls(abs(axis.scale or 1) if is_stated else None, axis.unit, axis.origin)
+        unit = None if axis.unit in NO_UNITS else axis.unit
+        is_stated = axis.scale and (unit or axis.scale != 1)
+        return cls(abs(axis.scale or 1) if is_stated else None, unit, axis.origin)
 
     @property
     def origin_in_steps(self) -> float | None:

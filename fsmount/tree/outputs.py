@@ -93,6 +93,8 @@ def _as_saved(
     skeleton: Skeleton, notes: Any, arrays: Sequence[Array], overlay: Overlay, suffix: str
 ) -> Layout | None:
     """None once the header no longer tells the truth, and a new one could."""
+    if any(part.form.dtype == "|b1" for part in skeleton.parts):
+        return None  # a mask has become labels, to which other numbers can be added
     is_alike = True
     for then, array in zip(notes["arrays"], arrays, strict=True):
         sizes = tuple(size for size, *_ in then["axes"])

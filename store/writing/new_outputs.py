@@ -57,18 +57,18 @@ def stage_nodes(transaction: Transaction, site: Site, designs: Sequence[Design])
         stated = stating.as_attributes(site.version, _SERIES_LAYOUT) if are_images else {}
         nodes[key] = zarr.group_documents(site.version, stated | dict(site.marks))
     if outputs.saved_name(catalog, key):
-        images = {d.array.path: d.array for d in designs if isinstance(d.array, MultiscaleImage)}
-        _clear(transaction, catalog, key, images.keys())
-        for image in images.values():
-            _review_labels(transaction, site, image)
+        _clear(transaction, catalog, key, [a.path for design in designs for a in design.stored])
+        for design in designs:
+            if isinstance(design.array, MultiscaleImage):
+                _review_labels(transaction, site, design.array)
     put_new_nodes(transaction, catalog, nodes)
     for design in designs:
         for array in design.stored:
             transaction.create(array)
 
 
-def _clear(transaction: Transaction, catalog: Catalog, key: str, images: Collection[str]) -> None:
-    made, _ = _made_by_save(catalog, key, images)
+def _clear(transaction: Transaction, catalog: Catalog, key: str, arrays: Collection[str]) -> None:
+    made, _ = _made_by_save(catalog, key, arrays)
     for each in made:
         transaction.remove(catalog.store, each)
     copies = consolidated_below(catalog, key)
@@ -78,10 +78,10 @@ def _clear(transaction: Transaction, catalog: Catalog, key: str, images: Collect
     )
 
 
-def _made_by_save(catalog: Catalog, path: str, images: Collection[str]) -> tuple[list[str], bool]:
+def _made_by_save(catalog: Catalog, path: str, arrays: Collection[str]) -> tuple[list[str], bool]:
     """The keys to remove, and whether anything stays: what was put there since is someone's work.
 
-    Labels can stay only where there will be an image again.
+    Labels cannot stay in a folder that one of the new `arrays` will have for its chunks.
     """
     listing, node = catalog.list(path), catalog.node(path)
     assert listing is not None
@@ -89,7 +89,8 @@ def _made_by_save(catalog: Catalog, path: str, images: Collection[str]) -> tuple
     if isinstance(node, StoredArray):
         own = {name for name in names if name == KEPT or not name.startswith(OURS)}
     elif isinstance(node, Group):
-        own = names & {*node.own_files, *([] if path in images else [LABELS])}
+        is_taken = f"{path}/".startswith(tuple(f"{array}/" for array in arrays))
+        own = names & {*node.own_files, *[LABELS] * is_taken}
         if isinstance(image := catalog.open(path), MultiscaleImage):
             inner = [join(path, level) for level in image.level_paths]
         else:
@@ -99,7 +100,7 @@ def _made_by_save(catalog: Catalog, path: str, images: Collection[str]) -> tuple
     made = [join(path, name) for name in sorted(own)]
     stays = bool({join(path, name) for name in names - own} - {*inner})
     for member in inner:
-        below, stays_below = _made_by_save(catalog, member, images)
+        below, stays_below = _made_by_save(catalog, member, arrays)
         made, stays = made + below, stays or stays_below
     return (made if stays else [path]), stays
 
@@ -108,12 +109,10 @@ def _review_labels(transaction: Transaction, site: Site, image: MultiscaleImage)
     """Labels that no longer fit stay, but leave the list from which viewers lay them over it."""
     catalog, levels = site.catalog, (image, *image.coarser_levels())
     old = catalog.open(image.path)
-    if not isinstance(old, MultiscaleImage):
-        return
     for labels in new_labels.label_images(catalog, image.path):
         if not any(lies_over(labels, level) for level in levels):
             new_labels.unregister(transaction, catalog, labels.path)
         elif format_of(labels.group) == f"zarr{site.version}":
             new_labels.register(transaction, catalog, site.version, labels.path)
-    if old.description.names == image.description.names:
+    if isinstance(old, MultiscaleImage) and old.description.names == image.description.names:
         recalibrate_labels(transaction, catalog, image.path, old, image.description.axes)

@@ -107,7 +107,7 @@ def test_saving(demo):
     np.testing.assert_array_equal(demo.stored("organoid/0"), expected)
     assert "zarr.json" in demo.shell(suggestion(demo, "small"))
     small = downsample(expected, [1, 4, 4, 4], "mean")
-    np.testing.assert_array_equal(demo.stored("small"), small.swapaxes(0, 1))
+    np.testing.assert_array_equal(demo.stored("small/0"), small)
 
 
 def test_the_table(demo, imagej):

@@ -18,7 +18,7 @@ from fsmount.formats.spool import IncompleteError, Spool
 from fsmount.formats.tiff import ifd, saved_header
 from fsmount.formats.tiff.opening import opened
 from fsmount.formats.tiff.saved import require_signature
-from fsmount.formats.tiff.saved_series import is_shifted, stack_of, usual_orders
+from fsmount.formats.tiff.saved_series import is_by_libtiff, is_shifted, stack_of, usual_orders
 from fsmount.store.arrays import Array
 
 
@@ -84,6 +84,8 @@ def _first_directory(spool: Spool) -> range | None:
 
 def _stated_planes(page: Any, fields: dict[str, Any]) -> list[int]:
     """The sizes of the axes along which pages follow one another."""
+    if is_by_libtiff(page):  # its description may be another file's
+        return []
     try:
         if page.is_shaped:
             shape = [
@@ -91,7 +93,6 @@ def _stated_planes(page: Any, fields: dict[str, Any]) -> list[int]:
             ]
             own = [size for size in page.shape if size != 1]
             count = len(shape) - len(own)
-            # Another program may have copied the description of an image that it has cropped.
             return shape[:count] if shape[count:] == own else []
         if page.samplesperpixel > 1:  # which may be counted among the channels, or not
             return []

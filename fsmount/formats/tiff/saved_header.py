@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from fsmount.formats.layout import Content
 from fsmount.formats.spool import IncompleteError
-from fsmount.formats.stated import USUAL_SLACK, Annotations, Grid, Measure, Stated
+from fsmount.formats.stated import NO_UNITS, USUAL_SLACK, Annotations, Grid, Measure, Stated
 from fsmount.formats.tiff import imagej_metadata
 from fsmount.formats.tiff.opening import opened
 from fsmount.store.arrays import Channel
@@ -20,9 +20,7 @@ from fsmount.store.arrays.units import microns_per
 _ORIENTATION, _GEO_KEYS = 274, 34735
 _PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION = 33550, 33922, 34264
 _RASTER_TYPE, _PIXEL_IS_POINT = 1025, 2
-_NO_UNIT = 1
 _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
-_NO_UNITS = ("", "pixel", "pixels", "reference frame")
 # Drawing programs state a density whether they know one or not: libvips a pixel a millimetre.
 _CUSTOMARY_DOTS_PER_INCH = (2.54, 25.4, 72, 96, 150, 300, 600)
 _TIFFFILE_AS_IMAGEJ = "1.11a"
@@ -100,7 +98,7 @@ def _is_usable(measure: Measure) -> bool:
 
 def _unit(text: object) -> str | None:
     unit = re.sub(r"\\u([0-9A-Fa-f]{4})", lambda match: chr(int(match[1], 16)), str(text))
-    return None if unit in _NO_UNITS else "micrometer" if microns_per(unit) == 1 else unit
+    return None if unit in NO_UNITS else "micrometer" if microns_per(unit) == 1 else unit
 
 
 def _ome_measures(image: ElementTree.Element) -> Iterator[tuple[str, Measure]]:

@@ -23,14 +23,15 @@ from fsmount.store.runtime.jobs import current_job
 _SIGNED_CALIBRATION = {"cf": 0, "c0": -32768, "c1": 1}
 _BACKWARD_BY_ORIENTATION = {2: "X", 3: "YX", 4: "Y", 6: "X", 7: "YX", 8: "Y"}
 _COLOUR_PHOTOMETRICS = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
+_PLANAR_CONFIGURATION = 284
 _PRIMARIES = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
 _MOST_TRAILING_BYTES = 4  # a cloud-optimised GeoTIFF repeats the end of each tile
 
 
 def all_series(tiff: Any) -> list[Any]:
     """tifffile takes any image of half the size for a reduced copy, whatever the file says."""
-    if tiff.is_imagej and _has_copied_description(tiff):
-        tiff.is_imagej = False
+    if (tiff.imagej_metadata or tiff.is_shaped) and _has_copied_description(tiff):
+        tiff.is_imagej = tiff.is_shaped = False  # it has parsed the calibration, and keeps that
     return [
         level
         for series in tiff.series
@@ -157,9 +158,17 @@ def is_shifted(fields: dict[str, Any], dtype: np.dtype) -> bool:
     return True
 
 
+def is_by_libtiff(page: Any) -> bool:
+    """Only it says how the samples of a pixel are arranged when there is just one."""
+    return page.samplesperpixel == 1 and _PLANAR_CONFIGURATION in page.tags
+
+
 def _has_copied_description(tiff: Any) -> bool:
-    """GDAL passes on the description of its input, though its further pages are overviews."""
-    return tiff.pages.is_multipage and tiff.pages.get(1).is_reduced
+    """GDAL and libvips pass on their input's, though they write one plane and perhaps overviews."""
+    if tiff.pages.is_multipage:
+        return tiff.is_imagej and tiff.pages.get(1).is_reduced
+    is_all = tiff.filehandle.size <= _last_known_byte(tiff) + _MOST_TRAILING_BYTES
+    return is_all and is_by_libtiff(tiff.pages.first)
 
 
 def _can_decode(page: Any) -> bool:

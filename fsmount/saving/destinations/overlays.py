@@ -7,7 +7,6 @@ from fsmount.formats.stated import Annotations, Stated
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.placement import Placement, placement_of
 from fsmount.store.catalog import Catalog
-from fsmount.store.kv.base import ANYTHING
 from fsmount.store.writing.attributes import set_attributes, set_mark
 from fsmount.store.writing.kept import most_kept_bytes, stage_kept
 from fsmount.store.writing.transactions.transaction import Transaction
@@ -37,6 +36,7 @@ def stage_overlay(
     if merged != stored.annotations:
         # Emptied and not deleted, so that one who has drawn meanwhile is met as a conflict.
         _stage(transaction, catalog, placement, Overlay(merged, stored.version))
+    if merged:
         set_attributes(transaction, catalog, placement.array_path, {(MARK,): _MARKED})
 
 
@@ -55,7 +55,7 @@ def _stage(
     if len(data := overlay.encode()) > most_kept_bytes(catalog):
         raise RefusedSaveError("its overlay is too large for this store")
     path, name = placement.array_path, kept_name(placement)
-    stage_kept(transaction, catalog, path, name, data, replaces=overlay.version or ANYTHING)
+    stage_kept(transaction, catalog, path, name, data, replaces=overlay.version)
 
 
 def _merged(before: Annotations, saved: Annotations, stored: Annotations) -> Annotations:

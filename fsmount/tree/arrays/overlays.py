@@ -53,7 +53,7 @@ def kept_name(placement: Placement) -> str:
 def stored_overlay(catalog: Catalog, placement: Placement) -> Overlay:
     path, name = placement.array_path, kept_name(placement)
     stored = catalog.open_stored(path)
-    if not (stored and may_have_overlay(stored) and may_be_kept(catalog, path, name)):
+    if not (stored and may_be_kept(catalog, path, name)):
         return Overlay()
     if (kept := read_kept(catalog, path, stored.description.marks, name)) is None:
         return Overlay()

@@ -202,3 +202,14 @@ def test_tiles_that_gdal_leaves_out_are_blank(saver, root, through_gdal, layout,
         with pytest.raises(IncompleteError):
             saver.save("b/data.tif", damaged)
     assert json.loads((root / "b/zarr.json").read_text())["attributes"] == {}
+
+
+@pytest.mark.parametrize("options", ["", "-co COMPRESS=LZW"])
+def test_a_plane_with_the_description_of_its_stack_is_a_plane(saver, image, through_gdal, options):
+    file = through_gdal("a/data.tif", options)
+    assert b"images=4" in file
+    assert saver.save("a/z_2/data.tif", file) == []
+    saver.save("b.tif", file)
+    for name in ("a/z_2", "b"):
+        np.testing.assert_array_equal(saver.load(name), VALUES[0])
+    assert saver.axes("b")["x"] == image["x"]

@@ -92,3 +92,9 @@ def test_what_does_not_say_where_it_lies_is_no_label_image(saver, root, file):
     with pytest.raises(RefusedSaveError) as refusal:
         saver.save("b/labels/cells.tif", file)
     assert not isinstance(refusal.value, NotAnArrayError)
+
+
+def test_a_mask_can_be_given_further_labels(saver):
+    saver.save("b/labels/cells.npy", as_npy(np.ones(SHAPE[2:], bool)))
+    saver.save("b/z_1/labels/cells.npy", as_npy(np.full(SHAPE[3:], 2)))
+    assert np.load(io.BytesIO(saver.read("b/labels/cells.npy")))[:3, 0, 0].tolist() == [1, 2, 1]

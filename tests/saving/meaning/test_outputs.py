@@ -158,6 +158,9 @@ def test_each_series_is_an_image_of_its_own(saver, root):
     saver.save("a.ome.tif", in_turns(STACK[4], ome=True))
     np.testing.assert_array_equal(stored(root, "a/0"), STACK[4])
     assert not (root / "a/1/zarr.json").exists()
+    saver.save("a/labels/cells.npy", as_npy(STACK[0]))
+    saver.save("a.ome.tif", in_turns(*STACK[:2], ome=True))
+    np.testing.assert_array_equal(stored(root, "a/labels/cells/0"), STACK[0])
 
 
 def pickled(file):

@@ -278,9 +278,9 @@ def test_saving_through_a_mount(repository, mount):
 
     assert repository.node("a")[:].tolist() == [1] * 100 + [5] * 800 + [1] * 3100
     assert repository.node("b")[:].tolist() == [7] + [2] * 3999
-    assert np.array_equal(repository.node("group")["new"][:], image)
+    assert np.array_equal(repository.node("group")["new/0"][:], image)
     assert len(repository.history()) == before + 5
-    for name in ("a", "b", "group/new"):
+    for name in ("a", "b", "group/new/0"):
         assert np.array_equal(np.load(mounted / name / "data.npy"), repository.node(name)[:])
     assert not list(mounted.state_dir.glob("journal/*"))
 
