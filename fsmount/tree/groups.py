@@ -10,6 +10,7 @@ from fsmount.formats.layout import Layout, NotOfferedError, Pixels
 from fsmount.formats.netcdf.file import dataset_layout
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
+from fsmount.store.arrays.description import without_marks
 from fsmount.store.arrays.variables import Variables
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.blob import Blob
@@ -113,7 +114,8 @@ class VariablesContents(Contents):
 
 
 def _facts(group: Group) -> dict[str, Any]:
-    return {"format": group.format, "attributes": group.attributes, "notes": group.notes}
+    attributes = without_marks(group.attributes)
+    return {"format": group.format, "attributes": attributes, "notes": group.notes}
 
 
 def _netcdf_file(variables: Variables) -> File:

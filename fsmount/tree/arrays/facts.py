@@ -6,6 +6,7 @@ from typing import Any
 
 from fsmount.names import escape, spell_size
 from fsmount.store.arrays import Array, everything
+from fsmount.store.arrays.description import without_marks
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 
 
@@ -35,7 +36,7 @@ def info(array: Array) -> dict[str, Any]:
     }
     if isinstance(array, MultiscaleImage):
         facts["levels"] = array.level_paths
-        facts["attributes"] = {**description.attributes, **array.group.attributes}
+        facts["attributes"] = {**description.attributes, **without_marks(array.group.attributes)}
     if reason := array.why_read_only():
         facts["read_only"] = reason
     return facts
