@@ -7,6 +7,8 @@ from .api.arrays.derived import overlay as overlay
 from .api.arrays.derived import stack as stack
 from .api.arrays.transactions import Transaction as Transaction
 from .api.arrays.transactions import transaction as transaction
+from .api.commits import history as history
+from .api.commits import undo as undo
 from .api.copying import copy as copy
 from .api.errors import ConflictError as ConflictError
 from .api.errors import DataError as DataError

@@ -42,7 +42,11 @@ class UnfinishedCommitError(StoreError):
 
 
 class HistoryError(EngineError):
-    """History has no such commit, or can no longer say what is asked of it."""
+    """History can no longer say what is asked of it."""
+
+
+class NoSuchCommitError(HistoryError):
+    """History does not have it, or there is nothing of it left to undo."""
 
 
 class MetadataError(EngineError):

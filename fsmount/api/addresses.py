@@ -15,8 +15,9 @@ from fsmount.config.options import Options
 from fsmount.errors import ExistsError, NoSuchPathError, UsageError
 from fsmount.names import split_view
 from fsmount.paths.base import DatasetPath, Source, follow
+from fsmount.paths.history import top_with_history
 from fsmount.paths.mount_file import MountFilePath
-from fsmount.paths.stored import open_source, top_of
+from fsmount.paths.stored import open_source
 from fsmount.store.errors import StoreError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.opening import open_store, url_of
@@ -96,7 +97,7 @@ def connect(path_or_url: str, options: Options) -> Source:
         if "://" not in path_or_url and not os.path.lexists(path_or_url):
             raise NoSuchPathError(str(error)) from None
         raise
-    session.note_store(source.catalog.store)
+    session.note_catalog(source.catalog)
     if options.can_write:
         committer = session.committer_of(engine)
         recovery.adopt_related(committer, source.catalog.store, options.for_store())
@@ -118,7 +119,7 @@ def _top(address: Address, process: int) -> Callable[[], DatasetPath]:
     if plan.datasets:
         top = MountFilePath(plan.datasets, connect)
         return lambda: top
-    return functools.partial(top_of, connect(plan.source, plan.options))
+    return functools.partial(top_with_history, connect(plan.source, plan.options))
 
 
 @functools.lru_cache(16)

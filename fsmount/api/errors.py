@@ -43,8 +43,10 @@ class PendingCommitError(Error):
 _PUBLIC: dict[type[Exception], type[Error]] = {
     engine.ConflictError: ConflictError,
     engine.CorruptDataError: DataError,
+    engine.HistoryError: DataError,
     engine.InexactValueError: UsageError,
     engine.MetadataError: DataError,
+    engine.NoSuchCommitError: UsageError,
     engine.NotWritableError: ReadOnlyError,
     engine.PendingCommitError: PendingCommitError,
     engine.StoreError: StoreError,

@@ -14,11 +14,12 @@ from fsmount.api.errors import public_errors
 from fsmount.api.per_process import PerProcess
 from fsmount.config.options import SPECS, Options, is_flag, is_variant, parse_option
 from fsmount.errors import UsageError
+from fsmount.store.catalog import Catalog
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.location import Location
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import Job
-from fsmount.store.writing.transactions.committer import Committer
+from fsmount.store.writing.transactions.committer import CommitEvent, Committer
 from fsmount.store.writing.transactions.transaction import Transaction
 
 T = TypeVar("T")
@@ -55,6 +56,7 @@ class _Process:
         self.lock = threading.Lock()
         self.committers: dict[tuple[Any, ...], Committer] = {}
         self.stores: weakref.WeakSet[KeyValueStore] = weakref.WeakSet()
+        self.catalogs: weakref.WeakSet[Catalog] = weakref.WeakSet()
         self.inherited_clients: list[str] = []
         self.parent: _Process | None = None
         """Kept, because finalizing its engines would delete the parent's spill files."""
@@ -71,12 +73,13 @@ def engine_for(options: Options) -> Engine:
         forking.retire_clients(_process.inherited_clients)
         _process.inherited_clients = []
         if key not in _process.committers:
-            _process.committers[key] = Committer(options.new_engine(), lambda e: expire(e.changed))
+            _process.committers[key] = Committer(options.new_engine(), _note_commit)
         return _process.committers[key].engine
 
 
-def note_store(store: KeyValueStore) -> None:
-    _process.stores.add(store)
+def note_catalog(catalog: Catalog) -> None:
+    _process.catalogs.add(catalog)
+    _process.stores.add(catalog.store)
 
 
 def stores_holding(location: Location) -> list[KeyValueStore]:
@@ -92,9 +95,20 @@ def commit(engine: Engine, transaction: Transaction, name: str) -> None:
     # Its arrays may belong to other engines, whose cached chunks a pyramid must not be made from.
     if transaction.pyramids:
         expire([staged.array.location for staged in transaction.arrays.values()])
-    about = {"path": name, "program": "python", "pid": os.getpid(), "uid": os.getuid()}
     committer = committer_of(engine)
-    run(lambda: committer.commit(transaction, about), timeout=engine.timeout, source=name)
+    run(lambda: committer.commit(transaction, about(name)), timeout=engine.timeout, source=name)
+
+
+def about(name: str) -> dict[str, Any]:
+    """Whose commit it is."""
+    return {"path": name, "program": "python", "pid": os.getpid(), "uid": os.getuid()}
+
+
+def _note_commit(event: CommitEvent) -> None:
+    expire(event.changed)
+    for catalog in list(_process.catalogs):
+        if any(map(catalog.store.location().overlaps, event.changed)):
+            event.refresh(catalog)
 
 
 def expire(locations: Collection[Location], *, after_ttl: bool = False) -> None:

@@ -23,8 +23,9 @@ from fsmount.fuse.connection import Connection
 from fsmount.fuse.filesystem import Filesystem
 from fsmount.fuse.protocol import Feature
 from fsmount.paths.base import Source
+from fsmount.paths.history import top_with_history
 from fsmount.paths.mount_file import MountFilePath
-from fsmount.paths.stored import open_source, top_of
+from fsmount.paths.stored import open_source
 from fsmount.saving.operations import Saving
 from fsmount.saving.writers import Writer
 from fsmount.store.errors import PendingCommitError
@@ -135,7 +136,7 @@ class Daemon:
         if not plan.datasets:
             tuning.keep_pandas_out()  # only a mount file can name functions, which might want it
             source = Job().run(lambda: self._open_source(plan.source, plan.options))
-            return lambda: DatasetFolder(top_of(source))
+            return lambda: DatasetFolder(top_with_history(source))
         self._mount_file = MountFilePath(plan.datasets, self._open_source)
         self._mount_file.modified_ns = os.stat(plan.source).st_mtime_ns
         top = MountFileFolder(self._mount_file)

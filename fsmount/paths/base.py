@@ -1,7 +1,8 @@
 """What a path leads to, and how to go on from there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Protocol, Self, TypeVar
 
 from fsmount.config.options import Options
@@ -40,6 +41,9 @@ class DatasetPath:
     is_table = is_column = False
     """Asking by class would import pyarrow, which a source without tables should be spared."""
 
+    unlisted: "Mapping[str, Callable[[], DatasetPath]]" = MappingProxyType({})
+    """Folders of ours, which a stored member of that name hides."""
+
     def members(self) -> Mapping[str, Blob | None]:
         """Those to list, in order: plain objects, and None for datasets, which stay unopened."""
         return {}
@@ -56,8 +60,12 @@ class DatasetPath:
         """Raises `NoSuchPathError` or `ViewError`, saying why."""
         raise NoSuchPathError("there is no such dataset")
 
+    def find(self, name: str) -> "DatasetPath | Blob | None":
+        """A member, or one of the `unlisted`."""
+        return self.member(name) or (self.unlisted[name]() if name in self.unlisted else None)
+
     def enter(self, name: str) -> "DatasetPath | None":
-        found = self.member(name) or self.view(name)
+        found = self.find(name) or self.view(name)
         return found if isinstance(found, DatasetPath) else None
 
 

@@ -11,7 +11,7 @@ from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError
 from fsmount.paths.base import ArrayPath, DatasetPath, E, Source, follow
 from fsmount.paths.derived import Deriver
-from fsmount.paths.stored import top_of
+from fsmount.paths.history import offer_history, top_with_history
 from fsmount.store.errors import CancelledError, EngineError, StoreError, ViewError
 from fsmount.store.location import public_url
 from fsmount.store.runtime.jobs import JobLock, current_job
@@ -85,6 +85,9 @@ class MountFilePath(DatasetPath):
             self.errors[name] = f"[datasets.{name}] {key}: {error}"
             raise StoreError(self.errors[name]) from None
         self.errors[name] = None
+        path, source = getattr(found, "path", found), self._connections[name].source
+        if entry.view and source and not entry.recipe and isinstance(path, DatasetPath):
+            offer_history(path, source, entry.view)
         return found
 
     def is_connected(self, name: str) -> bool:
@@ -105,7 +108,7 @@ class MountFilePath(DatasetPath):
     def _top(self, entry: DatasetEntry) -> DatasetPath:
         source = self._connections[entry.name].get()
         if entry.recipe is None:
-            return top_of(source)
+            return top_with_history(source)
         inputs = []
         for steps in entry.recipe.inputs:
             if not isinstance(found := follow(cast(DatasetPath, self), steps), ArrayPath):

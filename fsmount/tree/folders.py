@@ -60,7 +60,7 @@ class DatasetFolder(Folder):
         return DatasetFolder(self.path.view(name))
 
     def member(self, name: str) -> Node | None:
-        if (found := self.path.member(name)) is None:
+        if (found := self.path.find(name)) is None:
             return None
         return plain_file(found) if isinstance(found, Blob) else DatasetFolder(found)
 

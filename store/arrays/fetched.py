@@ -37,6 +37,7 @@ _BATCH_BYTES, _LEAST_BATCH_BYTES = 8 * MIB, MIB // 2
 _MOST_CHUNKS_PER_BATCH = 256
 _UNRESERVED_BYTES = MIB
 RACES_WITH_A_WRITER = 8
+_MOST_COMMITS_WAITED_FOR = 200
 
 Part = tuple[ChunkIndex, tuple[Any, ...], tuple[slice, ...]]
 """A chunk, the positions wanted within it, and their place in the result."""
@@ -122,6 +123,10 @@ class FetchedArray(ChunkedArray):
 
     def vouch_for(self, answers: Sequence[Answer], asked_at: float, *, are_pinned: bool) -> None:
         """Raise unless these mean what our metadata says."""
+
+    def wait_for_commits(self, indices: Sequence[ChunkIndex]) -> bool:
+        """True if one was half made in these chunks when they came, and has ended since."""
+        return False
 
     @property
     def encoded_chunk_limit(self) -> int:
@@ -286,6 +291,17 @@ class FetchedArray(ChunkedArray):
             yield number, chunk
 
     def _fetch(self, indices: Sequence[ChunkIndex], not_before: float) -> list[_Fetched]:
+        for _ in range(_MOST_COMMITS_WAITED_FOR):
+            found = self._fetch_despite_races(indices, not_before)
+            if not self.wait_for_commits(indices):
+                return found
+            not_before = max(not_before, self.not_before())
+        where = self.store.describe(self.object_key(indices[0]))
+        raise ConflictError(f"{where} keeps changing while it is being read")
+
+    def _fetch_despite_races(
+        self, indices: Sequence[ChunkIndex], not_before: float
+    ) -> list[_Fetched]:
         found = self._fetch_once(indices, not_before)
         for _ in range(RACES_WITH_A_WRITER):
             raced = {n: f.error for n, f in enumerate(found) if isinstance(f.error, ConflictError)}

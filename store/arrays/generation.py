@@ -4,12 +4,15 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from fsmount.store.errors import MetadataError, ReplacedError, VanishedError
+from fsmount.store.arrays import marks
+from fsmount.store.arrays.selection import Box
+from fsmount.store.errors import AccessDeniedError, MetadataError, ReplacedError, VanishedError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.values import NOW, Answer, Document, Stat
+from fsmount.store.location import join
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.evidence import gather
 from fsmount.store.runtime.jobs import JobLock
@@ -78,6 +81,8 @@ class Generation:
         self._versions = dict(document.versions)
         self._compared_at = document.true_at
         self._confirmed_at = document.true_at
+        self._marks: marks.Marks = {}
+        self._marks_at = -math.inf
         self._indexes_need = _Need()
         self._checking = JobLock()
 
@@ -85,15 +90,15 @@ class Generation:
         """These name the versions that chunks will be read from, and are vouched for with those."""
         need = self._note(answers, asked_at)
         self._indexes_need = _Need(*map(max, need, self._indexes_need))
-        if self.store.is_remote and need.from_the_server > self._confirmed_at:
-            check = functools.partial(self.confirm, need.from_the_server)
+        if self.store.is_remote and self._is_due(need.from_the_server, with_marks=True):
+            check = functools.partial(self.confirm, need.from_the_server, with_marks=True)
             self.engine.workers.spawn("checking metadata", check)  # while the chunks travel
 
     def vouch_for(
         self, answers: Sequence[Answer], asked_at: float, not_before: float, *, are_pinned: bool
     ) -> None:
         need = self._note(answers, asked_at)
-        self.confirm((self._indexes_need if are_pinned else need).from_the_server)
+        self.confirm((self._indexes_need if are_pinned else need).from_the_server, with_marks=True)
         self.confirm(max(need.as_kept, self._indexes_need.as_kept), not_before)
         is_blank = not answers or any(not (each.stat or each.error) for each in answers)
         if is_blank and self.metadata_key not in self._versions:  # it is new, or known from a copy
@@ -101,23 +106,60 @@ class Generation:
             if own.checked().stat is None:
                 raise self._vanished()
 
-    def confirm(self, since: float, not_before: float = NOW) -> None:
+    def confirm(self, since: float, not_before: float = NOW, *, with_marks: bool = False) -> None:
         """Raises unless the metadata still meant the same at the time `since`, or later.
 
-        One check answers for everything that came before it began.
+        One check answers for everything that came before it began. A commit marks its region
+        before it writes there, so the same check shows whether a chunk is of one that is half made.
         """
-        if self._confirmed_at >= since or not self._versions:
+        if not self._is_due(since, with_marks=with_marks):
             return
         with self._checking:
-            if self._confirmed_at < since:
-                started = time.monotonic()
-                answers = self.store.stat_many([*self._versions], not_before=not_before)
-                stats = [answer.checked().stat for answer in answers]
+            started = time.monotonic()
+            keys = [*self._versions] if self._confirmed_at < since else []
+            looks = with_marks and self.can_be_marked and self._marks_at < since
+            asked = keys + [join(self.path, marks.MARKER)] * looks
+            answers = self.store.stat_many(asked, not_before=not_before) if asked else []
+            if keys:
+                stats = [answer.checked().stat for answer in answers[: len(keys)]]
                 if not all(map(self._is_surely_ours, self._versions.values(), stats)):
                     gather(None, lambda: self._compare(stats))
                     self._compared_at = started
-                true_at = min(answer.true_at for answer in answers)
+                true_at = min(answer.true_at for answer in answers[: len(keys)])
                 self._confirmed_at = max(self._confirmed_at, true_at)
+            if looks:
+                self._note_marker(answers[-1], started)
+
+    def wait_if_marked(self, boxes: Iterable[Box]) -> bool:
+        """True if a commit was half made in these, and has ended. They must be fetched again."""
+        if not self._marks:
+            return False
+        chunks = list(boxes)
+        if not (met := [mark for mark in self._marks.values() if mark.covers(chunks)]):
+            return False
+        try:
+            marks.wait_for_marks(self.store, self.path, self.news, lambda _, m: m.covers(chunks))
+        finally:
+            self._marks_at = -math.inf
+            self.note_change()  # a disk cache has kept what we were sent, and a shard its index
+        self.news.waited_at = time.monotonic()
+        if not all(mark.is_of_this_process for mark in met):
+            self.news.waited_for_others_at = self.news.waited_at
+        self.confirm(time.monotonic(), with_marks=True)
+        return True
+
+    def _is_due(self, since: float, *, with_marks: bool) -> bool:
+        if not self._versions:  # it is new, or known only from a copy
+            return False
+        return self._confirmed_at < since or (
+            with_marks and self.can_be_marked and self._marks_at < since
+        )
+
+    def _note_marker(self, answer: Answer, asked_at: float) -> None:
+        # Many servers answer 403 for what is absent.
+        is_absent = isinstance(answer.error, AccessDeniedError) or not answer.checked().stat
+        self._marks = {} if is_absent else marks.read_marks(self.store, self.path)[0]
+        self._marks_at = asked_at
 
     def possible_keys(self) -> set[str]:
         """Of every object that the array may have."""

@@ -86,6 +86,9 @@ class StoredArray(FetchedArray):
     def vouch_for(self, answers: Sequence[Answer], asked_at: float, *, are_pinned: bool) -> None:
         self.generation.vouch_for(answers, asked_at, self.not_before(), are_pinned=are_pinned)
 
+    def wait_for_commits(self, indices: Sequence[ChunkIndex]) -> bool:
+        return self.generation.wait_if_marked(map(self.chunk_box, indices))
+
     def shard_indexes(
         self,
         entries: Mapping[Any, ByteRange],

@@ -210,6 +210,10 @@ class KeyValueStore(abc.ABC):
             found |= self.objects_below(join(folder, name))
         return found
 
+    def nearest_folder(self, key: str) -> tuple[str, int] | None:
+        """The deepest that exists above `key`, and when a name in it last came or went."""
+        return None
+
     def stream(self, key: str, stat: Stat) -> Stream:
         """That version of the object. Its pieces raise `ConflictError` once it has gone."""
 

@@ -92,6 +92,13 @@ class LocalStore(KeyValueStore):
             raise NotWritableError(f"{self.describe(folder)} is a link to another folder")
         return super().objects_below(folder)
 
+    def nearest_folder(self, key: str) -> tuple[str, int] | None:
+        while key:
+            key = key.rpartition("/")[0]
+            with contextlib.suppress(OSError):
+                return key, os.stat(self._path(key)).st_mtime_ns
+        return None
+
     def link(self, key: str, stat: Stat, path: Path) -> bool:
         """Not if it has another name, through which it could be rewritten in place."""
         try:

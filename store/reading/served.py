@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _MOST_OBSERVATIONS = 20_000
 _OBSERVATION_BYTES = 300
+_READS_ACROSS_COMMITS = 8
 _REMOTE_SAMPLE, _LOCAL_SAMPLE = 32, 4
 
 
@@ -70,6 +71,7 @@ class Served:
         """What it was given from before the last open, and has not been confirmed since."""
         self._inherited_at = math.inf
         self._opened_at = time.monotonic()
+        self._waited_at = self._opened_at
         self._has_sampled = False
         self._failure: str | None = None
         self._lock, self._checking = threading.Lock(), JobLock()
@@ -92,12 +94,14 @@ class Served:
 
     def read(self, work: Callable[[], T | None]) -> tuple[T | None, Receipt]:
         """`work` may run again, and gives None if it could not do without waiting."""
-        for _ in range(2):  # once the caches have expired, nothing more is inherited
+        # Once the caches have expired nothing more is inherited, so only commits make it go on.
+        for _ in range(_READS_ACROSS_COMMITS):
             self.require_whole()
             result = gather(receipt := Receipt(), work)
             if result is None or self._accept(receipt):
-                break
-        return result, receipt
+                return result, receipt
+        where = min(generation.location for generation in self._generations)
+        raise ConflictError(f"{where} keeps changing while it is being read")
 
     def require_whole(self) -> None:
         if self._failure:
@@ -114,6 +118,10 @@ class Served:
         old = [part for part in new if part.checked_at < self._opened_at]
         if self._has_header:
             self._check_description()
+        if (waited_at := max(n.waited_for_others_at for n in self._news)) > self._waited_at:
+            self._require_unchanged(waited_at)
+        if self._has_straddled_a_commit(new):
+            return False
         if (old or self._inherited_at < math.inf) and self._doubt(old):
             current_job().before_waiting()
             with self._checking:
@@ -131,6 +139,28 @@ class Served:
             self._inherited.update((id(part), part) for part in old if id(part) in self._given)
             self._inherited_at = min([self._inherited_at, *(part.checked_at for part in old)])
         return True
+
+    def _require_unchanged(self, waited_at: float) -> None:
+        """A read has waited for another process's commit. What was given may be from before it."""
+        current_job().before_waiting()
+        with self._checking:
+            if waited_at > self._waited_at:
+                given = [part for part in list(self._given.values()) if part.checked_at < waited_at]
+                if self._forgotten_at < waited_at or _look_at(given, _MOST_OBSERVATIONS):
+                    self._fail()
+                self._waited_at = waited_at
+
+    def _has_straddled_a_commit(self, parts: list[Evidence]) -> bool:
+        """While one thread waited for it, another may have fetched what it had yet to change."""
+        if (waited_at := max(news.waited_at for news in self._news)) < self._opened_at:
+            return False
+        if not (early := [part for part in parts if part.checked_at < waited_at]):
+            return False
+        current_job().before_waiting()
+        if changed := _look_at(early, _MOST_OBSERVATIONS):
+            for generation in self._generations:
+                generation.note_change()
+        return bool(changed)
 
     def _doubt(self, old: list[Evidence]) -> int | None:
         """How many of the inherited objects to look at, if any."""
@@ -230,8 +260,17 @@ def read_whole(array: Array, selection: Selection) -> np.ndarray:
     """As `array.read`, for a reader who makes only this read."""
     if not (generations := array.origin.generations):
         return array.read(selection)
-    expire_outdated(generations)
-    values, _ = Served(generations, has_header=False).read(lambda: array.read(selection))
+    for tries_left in reversed(range(_READS_ACROSS_COMMITS)):
+        expire_outdated(generations)
+        started = time.monotonic()
+        values, receipt = Served(generations, has_header=False).read(lambda: array.read(selection))
+        # A whole commit may have come between two of its fetches.
+        is_doubted = any(each.news.surely_written_at > started for each in generations)
+        parts = [*receipt.parts, receipt]
+        if not (tries_left and is_doubted and _look_at(parts, _MOST_OBSERVATIONS)):
+            break
+        for generation in generations:
+            generation.note_change()
     assert values is not None
     return values
 

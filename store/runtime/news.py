@@ -53,7 +53,9 @@ class News:
         self.beats: dict[str, tuple[float, float]] = {}
         """For commits in its marker: the time that each last gave, and since when it has."""
         self.waited_at = -math.inf
-        """When a read last waited for another process's commit."""
+        """When a read last waited for a commit to end."""
+        self.waited_for_others_at = -math.inf
+        """The same, of another process's. Our own may be that of the reader itself."""
         self.modified: tuple[int, float] | None = None
         """The time to show for its files, and when that was worked out."""
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -58,18 +58,24 @@ def _cut(transaction: Transaction, array: StoredArray, shape: Sequence[int]) -> 
         if any(part.start >= size for part, size in zip(box, shape, strict=True)):
             transaction.discard(array, key)
             continue
-        for axis, size in enumerate(shape):
-            cut = (*box[:axis], range(size, box[axis].stop), *box[axis + 1 :])
-            if all(cut):
-                fill = np.broadcast_to(np.array(array.fill_value, array.dtype), shape_of(cut))
-                array.write(transaction, cut, Patch(fill))
+        for cut in beyond(box, shape):
+            fill = np.broadcast_to(np.array(array.fill_value, array.dtype), shape_of(cut))
+            array.write(transaction, cut, Patch(fill))
 
 
-def objects_of(array: StoredArray) -> Iterator[tuple[str, Box]]:
+def beyond(box: Box, shape: Sequence[int]) -> Iterator[Box]:
+    """The parts of `box` outside `shape`. They may overlap."""
+    for axis, size in enumerate(shape):
+        cut = (*box[:axis], range(max(size, box[axis].start), box[axis].stop), *box[axis + 1 :])
+        if all(cut):
+            yield cut
+
+
+def objects_of(array: StoredArray, more_keys: Iterable[str] = ()) -> Iterator[tuple[str, Box]]:
     """Those that exist, so that the cost follows what is stored and not the shape."""
     extent = array.object_shape
     array.prepare_to_write()
-    for key in array.store.objects_below(array.path):
+    for key in {*array.store.objects_below(array.path), *more_keys}:
         numbers = [*map(int, re.findall(r"[0-9]+", key.removeprefix(array.path)))]
         if len(numbers) == len(extent):
             cell = numbers[array.key_order]

@@ -138,9 +138,7 @@ def test_a_late_replay_never_overwrites_newer_work(remote, s3_proxy):
     # In a chunk that the save covers in part: outside the save, and inside it.
     array[0, 0, 0] = expected[0, 0, 0] = 40001
     array[2, 5, 20] = expected[2, 5, 20] = 40002
-    # Of a chunk that it covers wholly no old values are known, so all of it is left alone.
-    array[5, 20, 20] = 40003
-    expected[4:8, 16:32, 16:32] = array[4:8, 16:32, 16:32]
+    array[5, 20, 20] = expected[5, 20, 20] = 40003  # in one that it covers wholly
     mounted = remount()
     np.testing.assert_array_equal(array[...], expected)
     (refusal,) = commits(mounted)["refused"]
@@ -186,15 +184,12 @@ def test_a_commit_that_the_store_fails_is_finished_when_it_returns(remote, s3_pr
     assert commits(mounted)["refused"] == []
 
 
-def test_lost_answers_do_not_fail_a_commit_and_whole_chunks_are_not_downloaded(remote, s3_proxy):
+def test_lost_answers_do_not_fail_a_commit_and_each_chunk_is_downloaded_once(remote, s3_proxy):
     array, remount = remote
     mounted, new, puts = remount(), changed(array[...], seed=1), itertools.count()
     assert save(mounted, new)
-    downloaded = {key for method, key in s3_proxy.requests if method == "GET" and "/c/" in key}
-    partly_covered = {
-        f"a/c/{z}/{y}/{x}" for z, y, x in np.ndindex(4, 4, 4) if z == 0 or y in (0, 3)
-    }
-    assert downloaded == partly_covered
+    downloaded = [key for method, key in s3_proxy.requests if method == "GET" and "/c/" in key]
+    assert sorted(downloaded) == [f"a/c/{z}/{y}/{x}" for z, y, x in np.ndindex(4, 4, 4)]
     s3_proxy.fault = lambda method, key: (
         "lose answer" if method == "PUT" and next(puts) < 30 else None
     )

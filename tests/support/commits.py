@@ -2,6 +2,7 @@
 
 import uuid
 
+import numpy as np
 import pytest
 
 from fsmount.store.arrays.array import Patch
@@ -11,7 +12,9 @@ from fsmount.store.drivers.zarr import documents
 from fsmount.store.kv.base import StoreOptions
 from fsmount.store.kv.opening import open_store
 from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.writing.history.undoing import undo
 from fsmount.store.writing.new_nodes import put_new_nodes
+from fsmount.store.writing.resizing import resize
 from fsmount.store.writing.transactions.committer import Committer
 from fsmount.store.writing.transactions.transaction import Transaction
 from tests.support.servers.s3 import REGION
@@ -34,8 +37,35 @@ class Site:
         state_dir = self.engine.state_dir.with_name(uuid.uuid4().hex)
         return Site(self.source, state_dir, self.options, **settings)
 
+    def catalog(self):
+        self.engine.expire_all()
+        return open_catalog(self.store, self.engine)
+
     def open(self, path):
-        return open_catalog(self.store, self.engine).open(path)
+        return self.catalog().open(path)
+
+    def log(self):
+        return self.committer.history.log([self.store])
+
+    def undo(self, commit=None):
+        return undo(self.committer, [self.store], commit, {})
+
+    def values(self):
+        """Of the arrays at the top."""
+        return {name: self.read(name).tolist() for name in self.store.list("").folders}
+
+    def set(self, path, where, value):
+        array = self.open(path)
+        mask = np.zeros(array.shape, bool)
+        mask[where] = True
+        return self.write(path, np.full(array.shape, value, array.dtype), mask)
+
+    def resize(self, path, shape):
+        catalog, commits = self.catalog(), []
+        resize(
+            catalog, catalog.open(path), shape, lambda t: commits.append(self.committer.commit(t))
+        )
+        return commits[0]
 
     def read(self, path, box=None):
         array = self.open(path)

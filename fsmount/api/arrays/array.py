@@ -29,9 +29,11 @@ from fsmount.store.arrays.views import index, numpy_index
 from fsmount.store.arrays.views.points import Points
 from fsmount.store.arrays.views.reduce import ReducedView
 from fsmount.store.arrays.views.values import ValueView
+from fsmount.store.catalog import Catalog
 from fsmount.store.errors import ConflictError, ViewError
 from fsmount.store.reading.served import read_whole
 from fsmount.store.runtime.engine import MIB
+from fsmount.store.writing.outputs import is_in_output
 from fsmount.store.writing.resizing import resize
 
 T = TypeVar("T")
@@ -260,7 +262,15 @@ def array_at(address: Address, path: PerProcess[DatasetPath]) -> Array:
     array = address.run(lambda: found.array)
     handle = PerProcess(_as_opened, path, array.shape, array.dtype)
     address.run(handle.get)
-    return Array(handle, str(address), is_writable=found.source.options.can_write, address=address)
+    is_writable = found.source.options.can_write
+    if is_writable and found.source.options.spares_datasets:
+        is_writable = address.run(lambda: _is_made_by_saves(found.source.catalog, array))
+    return Array(handle, str(address), is_writable=is_writable, address=address)
+
+
+def _is_made_by_saves(catalog: Catalog, array: engine.Array) -> bool:
+    stored = array.origin.generations
+    return all(each.store is catalog.store and is_in_output(catalog, each.path) for each in stored)
 
 
 def sizes(given: Any, what: str) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import contextlib
 import posixpath
 from dataclasses import dataclass, field
 
+from fsmount.store.arrays.marks import MARKER, read_marks
 from fsmount.store.catalog import Catalog
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.kv.values import Listing, Stat
@@ -74,6 +75,10 @@ def _folder(catalog: Catalog, path: str) -> Contents | None:
     if (suffix := _suffix_of_parts(catalog, path, is_marked)) is None:
         return None
     contents = _walk(catalog, path, suffix)
+    if MARKER in listing.files:  # an append to several partitions is half made
+        unfinished = {mark.adds for mark in read_marks(catalog.store, path)[0].values()}
+        parts = contents.parts.items()
+        contents.parts = {k: stat for k, stat in parts if posixpath.basename(k) not in unfinished}
     contents.common_metadata = listing.files.get(COMMON_METADATA)
     contents.is_surely_one_table = is_marked
     return contents

@@ -7,8 +7,8 @@ from fsmount.store.kv.values import Bytes, Stat
 from fsmount.store.writing.transactions.amendments import Amendment
 from fsmount.store.writing.transactions.kept import Data
 
-NODE_DOCUMENTS = frozenset({"zarr.json", ".zarray", ".zgroup", "attributes.json", "info"})
-"""Without one of these, a folder of chunks is no dataset."""
+_ZARR_DOCUMENTS = frozenset({"zarr.json", ".zarray", ".zgroup"})
+_NODE_DOCUMENTS = _ZARR_DOCUMENTS | {"attributes.json", "info"}
 
 ALL, DIFFERING = b"", b"="
 """As masks: every element, and those in which the old and the new chunk differ."""
@@ -71,4 +71,10 @@ def found_ns(stat: Stat | None) -> int:
 
 
 def is_node_document(key: str) -> bool:
-    return key.rpartition("/")[2] in NODE_DOCUMENTS
+    """Without one of these, a folder of chunks is no dataset."""
+    return key.rpartition("/")[2] in _NODE_DOCUMENTS
+
+
+def is_zarr_document(key: str) -> bool:
+    """Unlike the other formats' names, these are never an ordinary file's."""
+    return key.rpartition("/")[2] in _ZARR_DOCUMENTS

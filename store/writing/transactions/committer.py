@@ -111,13 +111,6 @@ class Committer:
                 self._repair_levels(levels, scope, header | {"part_of": journal.id})
             return journal.id
 
-    def settle(self, locations: Collection[Location]) -> None:
-        """Finish what is pending at or below these, or raise."""
-        scope = Scope(frozenset(locations), frozenset(locations))
-        if any(each.scope.meets(scope) for each in list(self.pending)):
-            with self._holds.holding(scope):
-                self._finish_earlier(scope)
-
     def adopt(self, journal: Journal, stores: list[KeyValueStore]) -> None:
         """Take on another process's interrupted commit, for `finish_pending`."""
         self.pending.append(Pending(journal, stores, event_of(journal, stores)))

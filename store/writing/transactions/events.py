@@ -4,12 +4,11 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
 
 from fsmount.store.catalog import Catalog
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.location import OURS, Location
-from fsmount.store.writing.transactions.changes import is_node_document
+from fsmount.store.writing.transactions.changes import is_node_document, is_zarr_document
 from fsmount.store.writing.transactions.journal import Journal
 from fsmount.store.writing.transactions.transaction import Transaction
 
@@ -75,18 +74,15 @@ def sentence_for(
     removed = [key for _, key in transaction.removals if key in used]
     moved = [f"{old} to {new}" for _, old, new in transaction.moves]
     made, wrote, amended = [], [], []
-    for document in transaction.documents:
-        if (
-            document.place is None
-            and document.key in used
-            and (record := _last_record(journal, document.key))
-        ):
-            if record["kind"] == "amend":
-                amended += [document.key] * (record["how"] == "json")
-            elif is_node_document(document.key) and record["base"] is None:
-                made.append(document.key.rpartition("/")[0] or top)
-            else:
-                wrote.append(document.key)
+    last = {record.key: record for record in sorted(journal.records, key=lambda r: r.order)}
+    for key in dict.fromkeys(each.key for each in transaction.documents if each.place is None):
+        record = journal.outline(last[key]) if key in last else {"kind": None}
+        if record["kind"] == "amend":
+            amended += [key] * (record["how"] == "json")
+        elif record["kind"] and is_zarr_document(key) and record["base"] is None:
+            made.append(key.rpartition("/")[0] or top)
+        elif record["kind"]:
+            wrote.append(key)
     made = [name for name in made if not any(name.startswith(f"{other}/") for other in made)]
     wrote = [key for key in wrote if not any(key.startswith(f"{name}/") for name in made)]
     wrote = [key for key in wrote if not key.rpartition("/")[2].startswith(OURS)] or wrote
@@ -105,12 +101,6 @@ def sentence_for(
     }
     said = [f"{verb} {_listed(names)}" for verb, names in clauses.items() if names]
     return "; ".join(said) or f"updated {_listed([*dict.fromkeys(amended)] or [top])}"
-
-
-def _last_record(journal: Journal, key: str) -> dict[str, Any] | None:
-    found = (record for record in reversed(journal.records) if record.key == key)
-    records = sorted(found, key=lambda record: record.order)
-    return journal.outline(records[-1]) if records else None
 
 
 def _listed(names: Sequence[str]) -> str:

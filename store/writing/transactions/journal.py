@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -195,6 +195,10 @@ class Journal:
         ends = list(itertools.accumulate(header["sizes"], initial=0))
         parts = [payload[start:stop] for start, stop in itertools.pairwise(ends)]
         return from_record(header, parts, self.kept.folder)
+
+    def as_made(self, record: Record) -> Record:
+        """For `change` of a journal whose records are not loaded."""
+        return replace(record, offset=self.revised.get(record.offset, record.offset))
 
     def outline(self, record: Record) -> dict[str, Any]:
         """The change's header alone."""

@@ -54,6 +54,14 @@ class KeptFile:
         yield from file_pieces(self.path)
         self.require_intact()
 
+    def read(self, start: int, stop: int) -> Bytes:
+        self.require_intact()
+        with self.path.open("rb") as file:
+            file.seek(start)
+            data = file.read(stop - start)
+        self.require_intact()
+        return data
+
     def require_intact(self) -> None:
         if not self.is_intact:
             raise HistoryError(f"the copy at {self.path} has been changed or removed")

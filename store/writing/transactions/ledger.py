@@ -16,17 +16,26 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fsmount.store.errors import HistoryError, NotWritableError
+from fsmount.store.errors import HistoryError, NoSuchCommitError, NotWritableError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.location import Location
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import current_job
-from fsmount.store.writing.transactions.journal import SEALED, Journal, id_of, kept_beside
+from fsmount.store.writing.transactions.changes import Change
+from fsmount.store.writing.transactions.journal import (
+    PARTIAL,
+    SEALED,
+    Journal,
+    Record,
+    id_of,
+    kept_beside,
+)
 
 _REMOVALS_ARE_KEPT_SECONDS = 24 * 3600
 _ENTRY_BYTES = 8192  # a block for the entry, and the rest of the journal's last
 _TALLY_BYTES = 4096
 _EVICTED_IDS_REMEMBERED = 200
+_CLOCK_REALTIME_COARSE, _LONGEST_TICK_MILLISECONDS = 5, 10
 _THIS_PROCESS = uuid.uuid4().hex
 
 
@@ -35,8 +44,8 @@ class Entry:
     number: int
     name: str
     """Of its journal."""
-    began_ns: int
     ended_ns: int
+    """What was written before the commit began has an earlier time, and nothing since it ended."""
     about: dict[str, Any]
     changed: str
     places: list[list[str]]
@@ -106,29 +115,39 @@ class History:
                 return entry
         with contextlib.suppress(OSError, ValueError, TypeError):
             if commit in _Tally(**json.loads((self.folder / "tally").read_bytes())).evicted:
-                raise HistoryError(f"commit {commit} is no longer kept: history_size was reached")
-        raise HistoryError(f"history has no commit {commit!r} here")
+                raise NoSuchCommitError(f"commit {commit} is no longer kept (see history_size)")
+        raise NoSuchCommitError(f"history has no commit {commit!r} here")
+
+    def stamp(self) -> object:
+        """It differs once anything has been added or noted."""
+        with contextlib.suppress(OSError):
+            return self.folder.stat().st_mtime_ns, (self.folder / "tally").read_bytes()
+        return "empty"
 
     @contextlib.contextmanager
     def journal_of(self, entry: Entry) -> Iterator[Journal]:
-        journal = self.open_journal(entry)
-        try:
+        with contextlib.closing(self._open(entry)) as journal:
+            journal.load_records(is_skimming=True)
             yield journal
-        finally:
-            journal.close()
 
-    def open_journal(self, entry: Entry) -> Journal:
+    def change_of(self, entry: Entry, record: Record) -> Change:
+        with contextlib.closing(self._open(entry)) as journal:
+            return journal.change(record)
+
+    def _open(self, entry: Entry) -> Journal:
         # A crash can leave it among the unfinished, from where it may move at any moment.
-        for folder in (self.folder, self.folder.parent / "journal", self.folder):
+        unfinished = self.folder.parent / "journal"
+        places = [(self.folder, SEALED), (unfinished, SEALED), (unfinished, PARTIAL)]
+        for folder, suffix in (*places, places[0]):
             with contextlib.suppress(FileNotFoundError):
-                journal = Journal.look_at(folder / f"{entry.name}{SEALED}")
-                try:
-                    journal.load_records(is_skimming=True)
-                except BaseException:
-                    journal.close()
-                    raise
-                return journal
+                return Journal.look_at(folder / f"{entry.name}{suffix}")
         raise HistoryError(f"commit {entry.id} is no longer kept")
+
+    def unrecorded(self, commit: str, about: dict[str, Any], *, undoes: str) -> dict[str, Any]:
+        """What `log` would say of an undo that was made with history off."""
+        now = time.time_ns()
+        entry = Entry(0, commit, now, about, f"undid {undoes}", [], 0, undoes=undoes)
+        return self._described(entry, None)
 
     def note_failure(self, commit: str, text: str) -> None:
         """Of the program that made it, which came to light only afterwards."""
@@ -161,12 +180,13 @@ class History:
         self.folder.mkdir(exist_ok=True, mode=0o700)
         is_known = is_late and any(entry.name == journal.path.stem for entry in self.entries())
         is_scratch = any(place.url.startswith("memory://") for place in places)
+        on_a_disk = all("://" not in place.url for place in places)
+        ended_ns = _file_time_after(header["time"]) if on_a_disk else time.time_ns()
         with self._locked() as tally:
             entry = Entry(
                 number=tally.next,
                 name=journal.path.stem,
-                began_ns=int(header["time"] * 1e9),
-                ended_ns=time.time_ns(),
+                ended_ns=ended_ns,
                 about=header["about"],
                 changed=summary["changed"],
                 places=[[*place] for place in places],
@@ -274,6 +294,15 @@ def undone_by(entries: Sequence[Entry]) -> dict[str, str]:
         if entry.undoes and not entry.part_of and entry.id not in undone:
             undone.setdefault(entry.undoes, entry.id)
     return undone
+
+
+def _file_time_after(moment: float) -> int:
+    """Files get their times from a clock that moves only every few milliseconds."""
+    for _ in range(_LONGEST_TICK_MILLISECONDS):
+        if time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) > moment * 1e9:
+            break
+        time.sleep(0.001)
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
 
 
 def _size_of(journal: Journal) -> int:

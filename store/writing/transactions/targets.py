@@ -35,7 +35,7 @@ class Target:
         stated = found_by | {"path": self.path, "name": self.name, "encoding": None}
         if array := self.array:
             stated |= {"encoding": array.encoding, "shape": array.shape}
-            stated |= {"meaning": meaning_of(array)}
+            stated |= {"meaning": meaning_of(array), "is_sharded": array.is_sharded}
         return stated | {"is_atomic": self.store.is_atomic}
 
 

@@ -1,0 +1,74 @@
+"""`fsmount.history` and `fsmount.undo`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fsmount import mount_table
+from fsmount.api import session
+from fsmount.api.addresses import Address, connect
+from fsmount.api.errors import ReadOnlyError, public_errors
+from fsmount.config.mount_file import plan_mount
+from fsmount.paths.base import Source
+from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.writing.history import undoing
+from fsmount.store.writing.outputs import is_in_output
+
+
+def history(source: str | os.PathLike[str], **options: Any) -> list[dict[str, Any]]:
+    """The commits to `source` that `state_dir` keeps, newest first, as `fsmount log` has them."""
+    if point := _mount_holding(source):
+        with public_errors(str(point)):
+            return mount_table.ask(point, "log")["commits"]
+    address = Address.parse(source, "", options)
+
+    def look() -> list[dict[str, Any]]:
+        sources = _sources(address)
+        committer = session.committer_of(sources[0].catalog.engine)
+        return committer.history.log([each.catalog.store for each in sources])
+
+    return address.run(look)
+
+
+def undo(source: str | os.PathLike[str], id: str | None = None, **options: Any) -> dict[str, Any]:
+    """Take back the last commit to `source`, or that one, as a new commit. Gives its entry.
+
+    It needs no `writable`, but leaves alone what a mount file does not make writable.
+    """
+    address = Address.parse(source, "", options)
+
+    def take_back() -> dict[str, Any]:
+        if not (sources := _sources(address, to_write=True)):
+            raise ReadOnlyError(f"{address} has no writable dataset")
+
+        def may_change(store: KeyValueStore, key: str) -> bool:
+            its = next(each for each in sources if each.catalog.store is store)
+            is_spared = its.options.spares_datasets and its.catalog.open(key) is not None
+            return not is_spared or is_in_output(its.catalog, key)
+
+        committer = session.committer_of(sources[0].catalog.engine)
+        stores = [each.catalog.store for each in sources]
+        return undoing.undo(committer, stores, id, session.about(str(address)), may_change)
+
+    return address.run(take_back)
+
+
+def _mount_holding(source: str | os.PathLike[str]) -> Path | None:
+    text = os.path.expanduser(os.fspath(source))
+    if "://" in text or "\0" in text or not text.strip():
+        return None
+    path = mount_table.resolve(text)
+    return next(filter(mount_table.is_ours, (path, *path.parents)), None)
+
+
+def _sources(address: Address, *, to_write: bool = False) -> list[Source]:
+    plan = plan_mount(address.source, dict(address.given))
+    if plan.datasets:
+        places = [(each.source, each.options) for each in plan.datasets if not each.recipe]
+    elif to_write and not plan.options.writable:
+        places = [(plan.source, replace(plan.options, writable=True))]
+    else:
+        places = [(plan.source, plan.options)]
+    wanted = (place for place in dict.fromkeys(places) if place[1].can_write or not to_write)
+    return [connect(*place) for place in wanted]

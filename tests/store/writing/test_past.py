@@ -1,0 +1,114 @@
+"""`.history/` shows what a commit left and found, or fails."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+from fsmount.store.arrays.selection import everything
+from fsmount.store.drivers.registry import open_catalog
+from fsmount.store.errors import HistoryError
+from fsmount.store.kv.streams import PIECE_BYTES
+from fsmount.store.writing.history.past import PastStore
+from tests.support.commits import PLAIN, site_fixture
+from tests.support.saving import create, noise
+
+site = site_fixture(PLAIN)
+disk = site_fixture(["disk"])
+SHAPE = (8, 12)
+
+
+def past(site):
+    return PastStore(site.store, site.engine)
+
+
+def read(site, path, box=None):
+    array = open_catalog(past(site), site.engine).open(path)
+    site.engine.expire_all()
+    return array and array.read(box or everything(array.shape))
+
+
+@pytest.mark.parametrize("shards", [None, (8, 8)])
+def test_every_state_can_be_read_again(site, shards):
+    site.elsewhere().create("a", noise(SHAPE), chunks=(4, 4), shards=shards)
+    steps = [
+        lambda: site.set("a", np.s_[0:6, 0], 40001),
+        lambda: site.set("a", np.s_[1], 40002),
+        lambda: site.undo()["id"],
+        lambda: site.resize("a", (6, 7)),
+        lambda: site.create("a", np.arange(3.0), replacing=True),
+        lambda: site.commit(lambda t: t.remove(site.store, "a")),
+    ]
+    states, commits = [site.read("a")], []
+    for step in steps:
+        commits.append(step())
+        states.append(site.open("a") and site.read("a"))
+    for commit, before, after in zip(commits, states, states[1:], strict=False):
+        np.testing.assert_array_equal(read(site, f"{commit}-before/a"), before, strict=True)
+        np.testing.assert_array_equal(read(site, f"{commit}/a"), after, strict=True)
+
+
+@pytest.mark.parametrize("size", [5, 100_000, PIECE_BYTES + 1])
+def test_files_are_listed_and_read_as_they_were(site, size):
+    first, second = os.urandom(size), os.urandom(size)
+    commits = [site.put("x/a", first), site.put("x/a", second), site.put("y/b", b"b")]
+    commits.append(site.commit(lambda t: t.remove(site.store, "x")))
+    states = [{}, {"x/a": first}, {"x/a": second}, {"x/a": second, "y/b": b"b"}, {"y/b": b"b"}]
+    store = past(site)
+    for name, state in zip([f"{commits[0]}-before", *commits], states, strict=True):
+        assert store.list(name).folders == {key[0] for key in state}
+        found = store.objects_below(name).items()
+        pieces = {key: store.stream(key, stat).pieces() for key, stat in found}
+        assert {k.partition("/")[2]: b"".join(p) for k, p in pieces.items()} == state
+
+
+@pytest.mark.parametrize("shards", [None, (8, 12)])
+@pytest.mark.parametrize("is_covered_up", [False, True])
+def test_what_another_program_has_changed_is_an_error(site, shards, is_covered_up):
+    site.create("a", noise(SHAPE), chunks=(4, 4), shards=shards)
+    commit = site.set("a", np.s_[0:4, 0:4], 40001)
+    site.elsewhere().set("a", np.s_[:, 1::4], 7)
+    if is_covered_up:
+        site.set("a", np.s_[:, :], 8)
+    assert (read(site, f"{commit}/a", (range(4), range(4))) == 40001).all()
+    found = read(site, f"{commit}-before/a", (range(4), range(4)))
+    np.testing.assert_array_equal(found, noise(SHAPE)[:4, :4])
+    with pytest.raises(HistoryError, match="another program"):
+        read(site, f"{commit}/a", (range(4, 8), range(4)))
+
+
+def test_a_chunk_that_another_program_has_deleted_is_not_blank(disk):
+    stored = create(Path(disk.source), None, noise(SHAPE), chunks=(4, 4))
+    commit = disk.set("", np.s_[0, 0], 40001)
+    stored[4:8, 0:4] = stored.fill_value
+    assert not Path(disk.source, "c/1/0").exists()
+    with pytest.raises(HistoryError, match="another program"):
+        read(disk, commit, (range(4, 8), range(4)))
+
+
+def test_an_array_of_an_evicted_commit_fails(disk):
+    small = disk.elsewhere(history_size=1)
+    commit = small.create("a", noise(SHAPE), chunks=(4, 4))
+    array = open_catalog(past(small), small.engine).open(f"{commit}/a")
+    small.set("a", np.s_[0], 1)
+    with pytest.raises(HistoryError, match="no longer kept"):
+        array.read(everything(SHAPE))
+
+
+def test_mounts_show_it_unlisted_and_read_only(mount, tmp_path):
+    source, state = tmp_path / "g", tmp_path / "state"
+    zarr.create_group(source).create_array("a", data=(old := noise(SHAPE)), chunks=(4, 4))
+    (file := tmp_path / "lab.toml").write_text(f'[datasets.top]\nsource="{source}"\nview="a/y_0-2"')
+    writer, viewer = mount(source, "writable", state_dir=state), mount(file, state_dir=state)
+    assert (viewer / "top/.history/log.txt").read_text() == ""
+    for value in (1, 2):
+        np.save(writer / "a/data.npy", np.full(SHAPE, value, "u2"))
+    _, first = (line[:8] for line in (writer / ".history/log.txt").read_text().splitlines())
+    assert ".history" not in os.listdir(writer.path)
+    np.testing.assert_array_equal(np.load(writer / f".history/{first}-before/a/data.npy"), old)
+    assert np.load(viewer / f"top/.history/{first}/data.npy").tolist() == [[1] * 12] * 2
+    for name in (f"{first}/a/data.npy", f"{first}/new.npy", "log.txt"):
+        with pytest.raises(OSError, match=r"Read-only|denied"):
+            (writer / f".history/{name}").write_bytes(b"x")
