@@ -24,11 +24,23 @@ class ForbiddenError(EngineError):
 
 
 class ProtectedError(EngineError):
-    """Stored things are never removed or renamed."""
+    """Stored datasets, and the files that we make of them, are never removed or renamed."""
 
 
 class ExistsError(EngineError):
     """The name is taken."""
+
+
+class NotEmptyError(EngineError):
+    """The folder still has something in it."""
+
+
+class BusyError(EngineError):
+    """Something is being saved there."""
+
+
+class OtherStoreError(EngineError):
+    """A folder cannot be renamed to there, but `mv` can copy it."""
 
 
 class RefusedSaveError(EngineError):

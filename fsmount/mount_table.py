@@ -1,6 +1,7 @@
 """Finding mounts and asking them questions, from outside the daemon."""
 
 import concurrent.futures
+import errno
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from fsmount.store.runtime.workers import start_thread
 
 FILESYSTEM_TYPE = "fuse.fsmount"
 CONTROL_FOLDER = ".fsmount"
+LAST_COMMIT = "last"
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,30 @@ def containing_mount(path: Path) -> Path:
     raise UsageError(f"{path} is not in a folder mounted by fsmount")
 
 
-def ask(folder: Path, question: str, *, timeout: float | None = None) -> dict[str, Any]:
+def ask(folder: Path, question: str, *, timeout: float | None = None, is_command: bool = False) -> dict[str, Any]:
     """Read a control file. Raises `OSError`, or `TimeoutError` if the daemon is frozen."""
-    answer = start_thread("asking", (folder / CONTROL_FOLDER / question).read_bytes)
+
+    def read() -> bytes:
+        with (folder / CONTROL_FOLDER / question).open("r+b" if is_command else "rb") as file:
+            return file.read()
+
+    answer = start_thread("asking", read)
     if not concurrent.futures.wait([answer], timeout).done:
         raise TimeoutError(0, "the daemon does not answer", str(folder))
     return json.loads(answer.result())
+
+
+def undo(point: Path, commit: str | None) -> dict[str, Any]:
+    """Has the daemon do it, as it has the credentials. Gives the new commit's entry in the log."""
+    if commit is not None and not re.fullmatch(r"[\w-]{1,64}", commit):
+        raise UsageError(f"{commit!r} is not the id of a commit; fsmount log lists them")
+    try:
+        answer = ask(point, f"undo/{commit or LAST_COMMIT}", is_command=True)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS):
+            raise
+        cause = "it is mounted read-only" if error.errno == errno.EROFS else "you may not write in it"
+        raise UsageError(f"nothing can be undone in {point}: {cause}") from None
+    if "error" in answer:
+        raise UsageError(answer["error"])
+    return answer

@@ -58,6 +58,11 @@ def split_suffix(name: str, suffixes: Iterable[str]) -> tuple[str, str]:
     return (name.removesuffix(f".{suffix}"), suffix) if suffix else (name, "")
 
 
+def printable(text: str) -> str:
+    """For a terminal. Other users choose the names of files and programs."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def parse_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,19}", text) or int(text) >= 2**63:
         raise ViewError(f"{text!r} is not a whole number from 0 up")

@@ -1,6 +1,6 @@
 """A file that a program is saving, held on the state disk until it is complete."""
 
-import bisect
+import fcntl
 import itertools
 import os
 import weakref
@@ -10,10 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from fsmount.errors import RefusedSaveError
+from fsmount.formats.layout import Content
+from fsmount.formats.stretches import Stretches
 from fsmount.store.kv.local import write_all
 from fsmount.store.kv.values import Bytes
+from fsmount.store.runtime.jobs import current_job
 from fsmount.store.runtime.memory import SteadyMapping
+from fsmount.store.runtime.spill import Lease, Room
 
+PIECE_BYTES = 1 << 20
 _numbers = itertools.count()
 
 
@@ -26,40 +31,71 @@ class UnfinishedError(IncompleteError):
 
 
 class Spool:
-    """The file lasts as long as this object."""
+    """The file lasts as long as this object. Without a `room`, only the disk limits it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, room: Room | None = None) -> None:
         self.path = folder / f"save-{next(_numbers)}"
         self.size = 0
+        self.written = Stretches()
+        self.holes_are_zeros = False
+        """Otherwise a file that is all holes is still waiting for its pixels."""
+        self.may_grow = False
+        """It is being committed before its last close."""
+        self._room, self._lease = room, Lease(room)
         self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        self._edges: list[int] = []
-        """Starts and stops, alternately, of the stretches that were written rather than skipped."""
         weakref.finalize(self, _remove, self.path, self._descriptor)
+
+    @property
+    def nbytes(self) -> int:
+        return self._lease.nbytes
 
     def read(self, start: int, stop: int, *, wait: bool = True) -> bytes:
         return os.pread(self._descriptor, stop - start, start)
 
     def write(self, offset: int, data: Bytes) -> None:
-        write_all(self._descriptor, offset, data)
         stop = offset + len(data)
         # One zero byte out beyond the end is how NumPy and tifffile extend a file.
-        if not (offset > self.size and data == b"\0"):
-            low = bisect.bisect_left(self._edges, offset)
-            high = bisect.bisect_right(self._edges, stop)
-            self._edges[low:high] = [offset] * (low % 2 == 0) + [stop] * (high % 2 == 0)
+        is_extension = offset > self.size and data == b"\0"
+        self._lease.resize(self.nbytes + sum(map(len, self.written.gaps(offset, stop))))
+        write_all(self._descriptor, offset, data)
+        if not is_extension:
+            self.written.add(offset, stop)
         self.size = max(self.size, stop)
+
+    def fill(self, content: Content, span: range) -> None:
+        for start in span[::PIECE_BYTES]:
+            data = content.read(start, min(start + PIECE_BYTES, span.stop), wait=True)
+            assert data is not None
+            self.write(start, data)
+            current_job().check()
+            current_job().note_progress()
 
     def truncate(self, size: int) -> None:
         os.ftruncate(self._descriptor, size)
         self.size = size
-        kept = bisect.bisect_left(self._edges, size)
-        self._edges[kept:] = [size] * (kept % 2)
+        self.written.cut_at(size)
+        self._lease.resize(sum(map(len, self.written)))
+
+    def copy(self) -> "Spool":
+        other = Spool(self.path.parent, self._room)
+        for span in self.written:
+            other.fill(self, span)
+        other.truncate(self.size)
+        other.holes_are_zeros = self.holes_are_zeros
+        return other
+
+    def link(self, path: Path) -> None:
+        """A second name needs no room, and keeps up with later writes. It is locked while we live."""
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        os.link(self.path, path)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
 
     def require_pixels(self, start: int, stop: int) -> None:
         """Raises unless the file reaches `stop`, and something from `start` on was written."""
-        after_start = bisect.bisect_right(self._edges, start)
-        inside = after_start % 2 or bisect.bisect_left(self._edges, stop) > after_start
-        if start < stop and not inside:
+        is_blank = self.written.gaps(start, stop) == [range(start, stop)]
+        if is_blank and not (self.holes_are_zeros and self.size >= stop):
             raise UnfinishedError("its pixels were never written")
         if self.size < stop:
             raise IncompleteError(f"it is incomplete: {self.size} of {stop} bytes")

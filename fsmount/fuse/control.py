@@ -1,20 +1,32 @@
 """How the commands talk to a running mount: through an unlisted `.fsmount` folder in each folder.
 
-Whoever may read the mount may ask, and nobody else. The names here are not a public interface.
+Whoever may read the mount may ask, and whoever may write in it may undo: the kernel checks the
+modes. The names here are not a public interface.
 """
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-from fsmount.errors import NoSuchPathError
+from fsmount.errors import ForbiddenError, NoSuchPathError
 from fsmount.formats.layout import Literal
-from fsmount.mount_table import CONTROL_FOLDER
+from fsmount.mount_table import CONTROL_FOLDER, LAST_COMMIT
+from fsmount.saving.processes.writers import Caller
 from fsmount.store.errors import EngineError, ViewError
 from fsmount.store.runtime.jobs import current_job
 from fsmount.tree.nodes import File, Folder, Node
 
 Report = dict[str, Any]
+
+
+class Control(Protocol):
+    def status(self, caller: Caller) -> Report: ...
+
+    def log(self, caller: Caller) -> Report: ...
+
+    def undo(self, commit: str | None, caller: Caller) -> Report: ...
+
+    def finish(self, caller: Caller) -> Report: ...
 
 
 class LiveFile(File):
@@ -24,42 +36,63 @@ class LiveFile(File):
     modified_ns = 0
     bypasses_page_cache = True
 
-    def __init__(self, report: Callable[[], Report]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[Caller], Report], *, is_command: bool = False) -> None:
+        """A command runs when it is opened for writing."""
+        self._report, self._is_command = report, is_command
+        self.mode = 0o666 if is_command else 0o444
 
     def content(self) -> Literal:
+        return Literal(b"")
+
+    def answer(self, caller: Caller, *, may_change: bool) -> Literal:
+        if may_change != self._is_command:
+            raise ForbiddenError("commands are opened for writing, and reports for reading")
         current_job().before_waiting()
-        return Literal(json.dumps(self._report()).encode())
+        return Literal(json.dumps(self._report(caller)).encode())
 
     def size_nowait(self) -> int:
         return 0
 
 
 class ControlFolder(Folder):
-    """`status`; `about`, for the folder it is in; and `explain/NAME`, for a name in that folder."""
+    """`about` is for the folder it is in, and `explain/NAME` for a name in that folder."""
 
     def __init__(
-        self,
-        status: Callable[[], Report],
-        folder: Callable[[], Node],
-        child: Callable[[str], Node],
+        self, control: Control, folder: Callable[[], Node], child: Callable[[str], Node]
     ) -> None:
+        def explain(name: str) -> LiveFile:
+            return LiveFile(lambda _: _explain(lambda: child(name)))
+
+        def undo(name: str) -> LiveFile:
+            commit = None if name == LAST_COMMIT else name
+            return LiveFile(lambda caller: _undo(control, commit, caller), is_command=True)
+
         self._children = {
-            "status": LiveFile(status),
-            "about": LiveFile(lambda: _explain(folder)),
-            "explain": _Explanations(child),
+            "status": LiveFile(control.status),
+            "log": LiveFile(control.log),
+            "finish": LiveFile(control.finish, is_command=True),
+            "about": LiveFile(lambda _: _explain(folder)),
+            "explain": _AnyName(explain),
+            "undo": _AnyName(undo),
         }
 
     def child(self, name: str) -> Node:
         return self._children.get(name) or super().child(name)
 
 
-class _Explanations(Folder):
+class _AnyName(Folder):
     def __init__(self, child: Callable[[str], Node]) -> None:
         self._child = child
 
     def child(self, name: str) -> Node:
-        return LiveFile(lambda: _explain(lambda: self._child(name)))
+        return self._child(name)
+
+
+def _undo(control: Control, commit: str | None, caller: Caller) -> Report:
+    try:
+        return control.undo(commit, caller)
+    except EngineError as error:
+        return {"error": str(error)}
 
 
 def _explain(find: Callable[[], Node]) -> Report:

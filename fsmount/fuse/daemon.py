@@ -27,10 +27,13 @@ from fsmount.paths.history import top_with_history
 from fsmount.paths.mount_file import MountFilePath
 from fsmount.paths.stored import open_source
 from fsmount.saving.operations import Saving
-from fsmount.saving.writers import Writer
+from fsmount.saving.processes.writers import Caller, Writer
 from fsmount.store.errors import PendingCommitError
 from fsmount.store.kv.opening import url_of
-from fsmount.store.location import public_url
+from fsmount.store.location import derive_key, public_url
+from fsmount.store.runtime.spill import Room
+from fsmount.tree.held import Inode
+from fsmount.tree.nodes import Folder
 from fsmount.store.runtime.jobs import Job
 from fsmount.store.runtime.workers import start_thread
 from fsmount.tree.folders import DatasetFolder, MountFileFolder
@@ -70,17 +73,16 @@ class Daemon:
         self._device: str | None = None
         self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()  # safe in a signal handler
         self._engine = options.new_engine()
-        self._saving = Saving(
-            self._engine,
-            lambda inode: self._files.folder(inode),
-            lambda inode: self._connection.drop_pages(inode.number),
-            lambda thread: Writer.of_thread(thread, self._device),
-        )
+        mount = derive_key(url_of(plan.source), options.endpoint and public_url(options.endpoint))
+        room = Room(self._engine.spill.folder, options.spill_size)
+        self._saving = Saving(self._engine, mount, room, self)
         try:
             self.log_path = path = logs.log_path(options.state_dir, point)
             self._recent = logs.start_logging(path, to_terminal=foreground, debug=options.debug)
             root = Root(self._title, self._open_top(), self._engine.workers)
-            self._files = Filesystem(root, options, self._engine, self.status, self._saving)
+            self._files = Filesystem(root, options, self._engine, self, self._saving)
+            if options.can_write:
+                Job(options.timeout).run(self._saving.resume)
             self._attach()
         except BaseException:
             self._engine.close()
@@ -99,7 +101,44 @@ class Daemon:
         if unfinished := unmounting.describe_unfinished(self.status()):
             raise PendingCommitError(unfinished)
 
-    def status(self) -> dict[str, Any]:
+    def folder(self, inode: Inode) -> Folder:
+        return self._files.folder(inode)
+
+    def inode_at(self, path: str) -> Inode:
+        return self._files.inode_at(path)
+
+    def drop_pages(self, inode: Inode) -> None:
+        self._connection.drop_pages(inode.number)
+
+    def writer_of(self, caller: Caller) -> Writer:
+        return Writer.of(caller, self._device)
+
+    def log(self, caller: Caller) -> dict[str, Any]:
+        return {"commits": self._saving.log([each.catalog.store for each in list(self._sources)])}
+
+    def undo(self, commit: str | None, caller: Caller) -> dict[str, Any]:
+        return self._saving.undo(commit, caller)
+
+    def finish(self, caller: Caller) -> dict[str, Any]:
+        """Before an unmount, so that it can say what became of the saves that were waiting."""
+        if self._is_an_owner(caller):
+            self._saving.finish_waiting()
+        return {}
+
+    def status(self, caller: Caller | None = None) -> dict[str, Any]:
+        """Other users are shown only their own saves and errors."""
+        report = self._whole_status()
+        if caller and not self._is_an_owner(caller):
+            commits = report["commits"]
+            for part, name in ((report, "errors"), (report, "denied"), (commits, "refused")):
+                part[name] = [each for each in part[name] if each.get("uid") == caller.uid]
+            commits["pending"] = [e for e in commits["pending"] if e.get("uid") == caller.uid]
+        return report
+
+    def _is_an_owner(self, caller: Caller) -> bool:
+        return caller.uid in (0, os.getuid(), self._options.uid)
+
+    def _whole_status(self) -> dict[str, Any]:
         engine, cache = self._engine, self._engine.cache
         traffic = Counter(dict.fromkeys(("requests", "bytes_read", "bytes_written"), 0))
         for source in list(self._sources):
@@ -110,6 +149,7 @@ class Daemon:
         served, lookups = self._operations.bytes_served, cache.hits + cache.misses
         hit_rate = cache.hits / lookups if lookups else None
         cost = traffic["bytes_read"] / served if served else None
+        saves = self._saving.commits.room.used
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
         return {
             "version": STATUS_VERSION,
@@ -123,12 +163,13 @@ class Daemon:
             "state_dir": str(self._options.state_dir),
             "log": str(self.log_path),
             "memory": {"budget": engine.memory, "cached": cache.used, "resident": resident},
-            "spill": {"size": engine.spill.capacity, "used": engine.spill.used},
+            "spill": {"size": engine.spill.capacity, "used": engine.spill.used + saves},
             "cache": {"hits": cache.hits, "misses": cache.misses, "hit_rate": hit_rate},
             "traffic": {**traffic, "bytes_served": served, "fetched_per_served": cost},
             "commits": self._saving.status(),
             "waiting": self._operations.requests.waiting(),
             "errors": list(self._recent.records),
+            "denied": list(self._recent.denials),
         }
 
     def _open_top(self) -> Callable[[], DatasetFolder]:
@@ -213,6 +254,7 @@ class Daemon:
     def _attach(self) -> None:
         options, features = self._options, kernel.FEATURES
         if options.can_write:
+            features |= Feature.FLOCK_LOCKS  # a save takes a new inode, and the kernel locks those
             unmounting.send_umount_to_our_helper(self._point)
         # Not always: libtiff would map the files that bypass the page cache to avoid read-ahead.
         if options.direct_io or any(each.options.direct_io for each in self._plan.datasets):

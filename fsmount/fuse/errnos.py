@@ -16,18 +16,25 @@ _EXPECTED: dict[type[BaseException], int] = {
     errors.ForbiddenError: errno.EACCES,
     errors.ProtectedError: errno.EPERM,
     errors.ExistsError: errno.EEXIST,
+    errors.NotEmptyError: errno.ENOTEMPTY,
+    errors.BusyError: errno.EBUSY,
+    errors.OtherStoreError: errno.EXDEV,
 }
+_DENIALS = (errno.EACCES, errno.EPERM, errno.EEXIST)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def errno_for(error: BaseException, request: object) -> int:
+def errno_for(error: BaseException, request: object, uid: int | None = None) -> int:
     """Logs the reason, which an errno cannot carry."""
     if code := _EXPECTED.get(type(error)):
-        log.debug("%s: %s", request, error)
+        level = logging.INFO if code in _DENIALS else logging.DEBUG
+        log.log(level, "%s: %s", request, error, extra={"uid": uid, "is_denial": code in _DENIALS})
         return code
     is_understood = isinstance(error, engine_errors.EngineError | OSError)
-    log.error("%s: %s", request, error, exc_info=None if is_understood else error)
-    for cause in (error, error.__cause__):
+    log.error("%s: %s", request, error, exc_info=None if is_understood else error, extra={"uid": uid})
+    cause: BaseException | None = error
+    while cause:
         if isinstance(cause, OSError) and cause.errno in _DISK_FULL:
             return cause.errno
+        cause = cause.__cause__
     return errno.EIO

@@ -37,7 +37,13 @@ class InodeTable:
         identity = node.identity if isinstance(node, File) else ""
         is_movable = isinstance(node, File) and node.is_movable
         key = os.fsencode(identity if is_movable else f"{parent.number}/{name}/{identity}")
-        return max(ROOT + 1, int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 1)
+        number = max(ROOT + 1, int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 1)
+        # What has been renamed keeps the number of its old name, for as long as it is held.
+        while not is_movable and (held := self._inodes.get(number)) and held.is_renamed:
+            if held.parent is parent and held.name == name:
+                break
+            number += 1
+        return number
 
     def remember(self, parent: Inode, name: str, node: Node, number: int) -> Inode:
         """Count one more reference from the kernel."""

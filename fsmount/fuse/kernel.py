@@ -11,8 +11,9 @@ from fsmount import errors
 from fsmount.formats.layout import Literal
 from fsmount.fuse import protocol
 from fsmount.fuse.control import LiveFile
-from fsmount.fuse.filesystem import Attributes, Entry, Filesystem
+from fsmount.fuse.filesystem import Attributes, Entry, Filesystem, Settings
 from fsmount.fuse.listings import Listing
+from fsmount.fuse.locks import Locks
 from fsmount.fuse.protocol import IN_HEADER, NUMBER, TRANSFER_IN, Feature, Opcode, names_in
 from fsmount.fuse.requests import RecentStalls, Reply, Request, Requests, Send
 from fsmount.store.errors import CancelledError, StalledError
@@ -55,6 +56,7 @@ class Operations:
         self._user = filesystem.options.uid, filesystem.options.gid
         self._handles: dict[int, Handle] = {}
         self._listings: dict[int, Listing] = {}
+        self._locks = Locks(self.requests)
         self._numbers = itertools.count(1)
         self._counting = threading.Lock()
         self._stalled_handles = RecentStalls(_RETRY_WINDOW_SECONDS)
@@ -73,22 +75,25 @@ class Operations:
             Opcode.FSYNC: self._fsync,
             Opcode.RELEASE: self._release,
             Opcode.MKDIR: self._mkdir,
-            Opcode.UNLINK: self._unlink,
+            Opcode.UNLINK: self._remove,
+            Opcode.RMDIR: self._remove,
+            Opcode.SETLK: self._lock,
+            Opcode.SETLKW: self._lock,
             Opcode.RENAME: self._rename,
             Opcode.RENAME2: self._rename,
             Opcode.STATFS: self._statfs,
-            **dict.fromkeys((Opcode.RMDIR, Opcode.LINK, Opcode.SYMLINK, Opcode.MKNOD), _refuse),
+            **dict.fromkeys((Opcode.LINK, Opcode.SYMLINK, Opcode.MKNOD), _refuse),
         }
 
     def take(self, message: memoryview) -> None:
-        opcode, unique, number, thread = IN_HEADER.unpack_from(message)
+        opcode, unique, number, uid, thread = IN_HEADER.unpack_from(message)
         body = message[IN_HEADER.size :]
         if (handler := self._handlers.get(opcode)) is None:
             self._take_other(opcode, unique, number, body)
         elif self.is_stopping:
             self._send(unique, -errno.ENOTCONN, ())
         else:
-            request = Request(opcode, unique, thread)
+            request = Request(opcode, unique, thread, uid)
             try:
                 inode = request.inode = self._inode_of(opcode, number, body)
                 handler(request, inode, body)
@@ -104,7 +109,9 @@ class Operations:
             for forgotten in protocol.FORGET_ONE.iter_unpack(pairs):
                 self._inodes.forget(*forgotten)
         elif opcode == Opcode.INTERRUPT:
-            self.requests.note_interrupt(NUMBER.unpack_from(body)[0])
+            (interrupted,) = NUMBER.unpack_from(body)
+            self.requests.note_interrupt(interrupted)
+            self._locks.interrupt(interrupted)
         elif opcode == Opcode.INIT:
             self._send(unique, 0, [protocol.agree(body, self._features)])
             self.is_initialised = True
@@ -124,18 +131,25 @@ class Operations:
 
         def lookup() -> Reply:
             return self._hand_over(
-                request, parent, self._files.lookup(parent, name, request.thread)
+                request, parent, self._files.lookup(parent, name, request.caller)
             )
 
         self.requests.answer(request, lookup)
 
     def _getattr(self, request: Request, inode: Inode, body: memoryview) -> None:
-        self.requests.answer(request, lambda: self._describe(self._files.getattr(inode)))
+        describe = functools.partial(self._files.getattr, inode, request.caller)
+        self.requests.answer(request, lambda: self._describe(describe()))
 
     def _setattr(self, request: Request, inode: Inode, body: memoryview) -> None:
-        changed, given = protocol.SETATTR_IN.unpack_from(body)
-        size = given if changed & protocol.SETATTR_SIZE else None
-        self.requests.start(request, lambda: self._describe(self._files.setattr(inode, size)))
+        changed, number, size, seconds, ns, mode = protocol.SETATTR_IN.unpack_from(body)
+        given = Settings(
+            size if changed & protocol.SETATTR_SIZE else None,
+            mode if changed & protocol.SETATTR_MODE else None,
+            seconds * 10**9 + ns if changed & protocol.SETATTR_MTIME else None,
+            self._handles[number] if changed & protocol.SETATTR_HANDLE else None,
+        )
+        change = functools.partial(self._files.setattr, inode, given, request.caller)
+        self.requests.start(request, lambda: self._describe(change()))
 
     def _opendir(self, request: Request, folder: Inode, body: memoryview) -> None:
         def opendir() -> Reply:
@@ -177,19 +191,19 @@ class Operations:
         self.requests.note_open(inode)
 
         def open_file() -> Reply:
-            return self._register(request, self._files.open(inode, flags, request.thread))
+            return self._register(request, self._files.open(inode, flags, request.caller))
 
         self.requests.answer(request, open_file)
 
     def _create(self, request: Request, parent: Inode, body: memoryview) -> None:
-        (flags,) = protocol.CREATE_IN.unpack_from(body)
-        name = names_in(body, protocol.CREATE_IN.size)[0]
+        flags, mode = protocol.CREATE_IN.unpack_from(body)
+        name = request.name = names_in(body, protocol.CREATE_IN.size)[0]
 
         def create() -> Reply:
-            entry = self._files.create(parent, name, request.thread)
+            entry = self._files.create(parent, name, flags, mode, request.caller)
             named = self._hand_over(request, parent, entry)
             inode = self._inodes[entry.attributes.number]
-            handle = self._files.open_created(inode, flags, request.thread)
+            handle = self._files.open_created(inode, flags, request.caller)
             return [*named, *self._register(request, handle)]
 
         self.requests.start(request, create)
@@ -245,34 +259,40 @@ class Operations:
     def _flush(self, request: Request, inode: Inode, body: memoryview) -> None:
         handle = self._handles[NUMBER.unpack_from(body)[0]]
         self.requests.note_close(inode, request.thread)
-        self._commit(request, handle, handle.flush)
+        self._commit(request, handle, functools.partial(handle.flush, request.thread))
 
     def _fsync(self, request: Request, inode: Inode, body: memoryview) -> None:
-        handle = self._handles[NUMBER.unpack_from(body)[0]]
-        self._commit(request, handle, handle.fsync)
+        self._change(request, functools.partial(self._files.sync, self._handles[NUMBER.unpack_from(body)[0]]))
 
     def _release(self, request: Request, inode: Inode, body: memoryview) -> None:
-        handle = self._unregister(NUMBER.unpack_from(body)[0])
+        handle = self._unregister(number := NUMBER.unpack_from(body)[0])
         request.must_finish = True
-        self._commit(request, handle, self._begin_closing(handle))
+        closing = self._begin_closing(handle)
+        self._locks.release(number)  # whoever gets it next will wait for that
+        self._commit(request, handle, closing)
+
+    def _lock(self, request: Request, inode: Inode, body: memoryview) -> None:
+        number, kind = protocol.LOCK_IN.unpack_from(body)
+        self._locks.take(request, inode.path, number, kind, waits=request.opcode == Opcode.SETLKW)
 
     def _mkdir(self, request: Request, parent: Inode, body: memoryview) -> None:
-        name = names_in(body, protocol.MKDIR_IN.size)[0]
+        name = request.name = names_in(body, protocol.MKDIR_IN.size)[0]
 
         def mkdir() -> Reply:
-            return self._hand_over(request, parent, self._files.mkdir(parent, name, request.thread))
+            return self._hand_over(request, parent, self._files.mkdir(parent, name, request.caller))
 
         self.requests.start(request, mkdir)
 
-    def _unlink(self, request: Request, parent: Inode, body: memoryview) -> None:
-        self._change(request, functools.partial(self._files.unlink, parent, names_in(body)[0]))
+    def _remove(self, request: Request, parent: Inode, body: memoryview) -> None:
+        name = request.name = names_in(body)[0]
+        self._change(request, functools.partial(self._files.remove, parent, name, request.caller))
 
     def _rename(self, request: Request, parent: Inode, body: memoryview) -> None:
         fixed = protocol.RENAME2_IN if request.opcode == Opcode.RENAME2 else NUMBER
         new_number, flags, *_ = *fixed.unpack_from(body), 0
-        name, new_name, *_ = names_in(body, fixed.size)
-        new_parent = self._inodes[new_number]
-        self._change(request, lambda: self._files.rename(parent, name, new_parent, new_name, flags))
+        request.name, new_name, *_ = names_in(body, fixed.size)
+        old, new = (parent, request.name), (self._inodes[new_number], new_name)
+        self._change(request, lambda: self._files.rename(old, new, flags, request.caller))
 
     def _statfs(self, request: Request, inode: Inode, body: memoryview) -> None:
         """A store has no size to report, but programs refuse to save where nothing is free."""
@@ -345,4 +365,4 @@ class Operations:
 
 
 def _refuse(request: Request, parent: Inode, body: memoryview) -> None:
-    raise errors.ProtectedError("stored data is never removed, and a store has no links")
+    raise errors.ProtectedError("a store has no links, pipes or devices")

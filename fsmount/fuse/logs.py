@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from fsmount.store.location import redact
 
-_RECENT_ERRORS = 20
+_RECENT_ERRORS, _RECENT_DENIALS = 20, 1000
 _LOG_BYTES = 8 << 20
 _PRIORITIES = {
     logging.DEBUG: syslog.LOG_DEBUG,
@@ -21,11 +21,16 @@ _PRIORITIES = {
 
 class RecentErrors(logging.Handler):
     def __init__(self) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__(logging.INFO)
         self.records: deque[dict[str, object]] = deque(maxlen=_RECENT_ERRORS)
+        self.denials: deque[dict[str, object]] = deque(maxlen=_RECENT_DENIALS)
+        """Apart, as one `rm -r` would push every error out."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.records.append({"time": record.created, "message": redact(record.getMessage())})
+        is_denial, uid = getattr(record, "is_denial", False), getattr(record, "uid", None)
+        if is_denial or record.levelno >= logging.WARNING:
+            entry = {"time": record.created, "message": redact(record.getMessage()), "uid": uid}
+            (self.denials if is_denial else self.records).append(entry)
 
 
 class _Redacting(logging.Formatter):

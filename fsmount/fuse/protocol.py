@@ -36,6 +36,8 @@ class Opcode(enum.IntEnum):
     INIT = 26
     OPENDIR = 27
     RELEASEDIR = 29
+    SETLK = 32
+    SETLKW = 33
     CREATE = 35
     INTERRUPT = 36
     BATCH_FORGET = 42
@@ -49,6 +51,7 @@ class Feature(enum.IntFlag):
     ASYNC_READ = 1 << 0
     ATOMIC_O_TRUNC = 1 << 3
     BIG_WRITES = 1 << 5
+    FLOCK_LOCKS = 1 << 10
     DO_READDIRPLUS = 1 << 13
     PARALLEL_DIROPS = 1 << 18
     MAX_PAGES = 1 << 22
@@ -59,18 +62,19 @@ class Feature(enum.IntFlag):
 OPEN_DIRECT_IO, OPEN_KEEP_CACHE, OPEN_NOFLUSH = 1 << 0, 1 << 1, 1 << 5
 READ_LOCKOWNER = 1 << 1
 """Set on just those reads that go straight to a program's buffer, past the page cache."""
-SETATTR_SIZE = 1 << 3
+SETATTR_MODE, SETATTR_SIZE, SETATTR_MTIME, SETATTR_HANDLE = 1 << 0, 1 << 3, 1 << 5, 1 << 6
 NOTIFY_INVAL_INODE, NOTIFY_INVAL_ENTRY = 2, 3
 
-IN_HEADER = Struct("=4xIQQ8xI4x")  # opcode, unique, inode, thread
+IN_HEADER = Struct("=4xIQQI4xI4x")  # opcode, unique, inode, uid, thread
 OUT_HEADER = Struct("=IiQ")  # length, -errno or a notification's code, unique
 NUMBER = Struct("=Q")  # a handle, a count, an inode or a unique, at the start of many requests
 OPEN_IN = Struct("=I4x")  # flags
 OPEN_OUT = Struct("=QI4x")  # handle, OPEN_*
-CREATE_IN = Struct("=I12x")  # flags; the name follows
+CREATE_IN = Struct("=II8x")  # flags, mode less the umask; the name follows
 MKDIR_IN = Struct("=8x")  # the name follows
 RENAME2_IN = Struct("=QI4x")  # new folder, flags; both names follow
-SETATTR_IN = Struct("=I12xQ")  # SETATTR_*, size
+SETATTR_IN = Struct("=I4xQQ16xq12xI4xI")  # SETATTR_*, handle, size, mtime, its ns, mode
+LOCK_IN = Struct("=Q24xI")  # handle, F_RDLCK or the like
 TRANSFER_IN = Struct("=QQII16x")  # handle, offset, size, READ_*; a write's data follow
 WRITE_OUT = Struct("=I4x")  # size
 BATCH_FORGET_IN = Struct("=I4x")  # how many FORGET_ONE follow
@@ -129,6 +133,7 @@ def _attr(attributes: Attributes, user: tuple[int, int]) -> bytes:
     s, ns = divmod(attributes.modified_ns, 10**9)
     size, mode = attributes.size, attributes.mode
     blocks = -(-size // 512)  # with fewer, `tar -S` stores only zeros
+    user = user if attributes.uid is None else (attributes.uid, user[1])
     return _ATTR.pack(
         attributes.number, size, blocks, s, s, s, ns, ns, ns, mode, 1, *user, attributes.block_size
     )

@@ -18,6 +18,7 @@ from fsmount.fuse import callers
 from fsmount.fuse.callers import Fate
 from fsmount.fuse.errnos import errno_for
 from fsmount.fuse.protocol import Opcode
+from fsmount.saving.processes.writers import Caller
 from fsmount.store.errors import CancelledError, StalledError
 from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import Job, Owner, WouldBlock
@@ -45,6 +46,8 @@ _KINDS |= {Opcode.READDIRPLUS: "readdir", Opcode.RENAME2: "rename"}
 
 class Request:
     inode: Inode | None = None
+    name = ""
+    """In that folder, if it is about one."""
     owner: Owner | None = None
     """Of any read-ahead that its work starts."""
     paged_bytes = 0
@@ -61,8 +64,12 @@ class Request:
     is_interrupted = False
     closed_at = math.inf
 
-    def __init__(self, opcode: int, unique: int, thread: int) -> None:
-        self.opcode, self.unique, self.thread = opcode, unique, thread
+    def __init__(self, opcode: int, unique: int, thread: int, uid: int | None = None) -> None:
+        self.opcode, self.unique, self.thread, self.uid = opcode, unique, thread, uid
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.thread, self.uid)
 
     @property
     def kind(self) -> str:
@@ -70,7 +77,9 @@ class Request:
 
     @property
     def path(self) -> str:
-        return self.inode.path if self.inode else "a closed file"
+        if self.inode is None:
+            return "a closed file"
+        return self.inode.path_of(self.name) if self.name else self.inode.path
 
     def __str__(self) -> str:
         return f"{self.kind} {self.path}"
@@ -120,11 +129,15 @@ class Requests:
         if not self._send(request.unique, 0, reply):
             self._undo(request)
 
+    def decline(self, request: Request, code: int) -> None:
+        """For an answer that is no failure, and needs no reason."""
+        self._send(request.unique, -code, ())
+
     def fail(self, request: Request, error: BaseException) -> None:
         if isinstance(error, StalledError) and request.on_stall:
             request.on_stall(error)
         self._undo(request)
-        self._send(request.unique, -errno_for(error, request), ())
+        self._send(request.unique, -errno_for(error, request, request.uid), ())
 
     def note_interrupt(self, unique: int) -> None:
         if request := self._unanswered.get(unique):
@@ -192,7 +205,7 @@ class Requests:
             request.job.is_abandoned = not request.must_finish
             if request.on_stall:
                 request.on_stall(error)
-            self._send(request.unique, -errno_for(error, request), ())
+            self._send(request.unique, -errno_for(error, request, request.uid), ())
 
     def _cancel(self, request: Request, code: int) -> None:
         if self._claim(request):

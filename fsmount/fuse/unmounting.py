@@ -15,6 +15,7 @@ from typing import Any
 from fsmount import mount_table
 from fsmount.errors import UsageError
 from fsmount.mount_table import MountEntry
+from fsmount.names import printable
 from fsmount.store.errors import PendingCommitError
 
 Report = dict[str, Any]
@@ -41,7 +42,13 @@ def unmount(point: Path, say: Callable[[str], None]) -> None:
         if status["pid_namespace"] == pid_namespace():
             opened = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, status["pid"], 0)
             daemon = opened if opened >= 0 else None  # else it has ended already
+        if status["writable"]:
+            with contextlib.suppress(PermissionError, FileNotFoundError):
+                mount_table.ask(point, "finish", is_command=True)
         later = wait_for_commits(lambda: _status(point), say)
+        for refusal in later["commits"]["refused"]:
+            kept = f"; it is kept as {refusal['set_aside']}" if refusal["set_aside"] else ""
+            say(printable(f"{refusal.get('path')} was not saved: {refusal['reason']}{kept}"))
         unfinished = describe_unfinished(later) or _describe_refused(status, later)
     except TimeoutError:
         command = shlex.join(["umount", "-f", "-c", str(point)])

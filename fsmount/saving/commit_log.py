@@ -6,15 +6,21 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from fsmount.saving.writers import Writer
+from fsmount.paths.base import Source
+from fsmount.saving.processes.exits import Exits
+from fsmount.saving.processes.readings import Readings
+from fsmount.saving.processes.writers import Writer
+from fsmount.saving.refused import RefusedFiles
 from fsmount.store.errors import EngineError
+from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.runtime.engine import Engine
+from fsmount.store.runtime.spill import Room
+from fsmount.store.writing.history.undoing import undo
 from fsmount.store.writing.transactions.committer import CommitEvent, Committer
-from fsmount.store.writing.transactions.set_aside import set_aside
 from fsmount.store.writing.transactions.transaction import Transaction
 
 log = logging.getLogger(__name__)
@@ -23,48 +29,98 @@ _REFUSALS_SHOWN = 50
 _RESERVE_BYTES = 256 << 10
 
 
+class Refusal(NamedTuple):
+    reason: str
+    report: dict[str, Any]
+    kept: Path | None
+
+
 class CommitLog:
     """A program may ignore the error from `close`, so each refusal is also kept and reported."""
 
-    def __init__(self, engine: Engine, on_commit: Callable[[CommitEvent], None]) -> None:
-        self.engine = engine
+    def __init__(
+        self, engine: Engine, mount: str, room: Room, on_commit: Callable[[CommitEvent], None]
+    ) -> None:
+        """`mount` is the same whenever this source is mounted."""
+        self.engine, self.mount, self.room = engine, mount, room
+        self.sources: list[Source] = []
+        """Those that are writable."""
+        self.exits, self.readings = Exits(engine.workers), Readings(engine)
+        self.refused_files = RefusedFiles(engine.state_dir, mount)
         self._refused: deque[dict[str, Any]] = deque(maxlen=_REFUSALS_SHOWN)
         self.committer = Committer(engine, on_commit, self._refused.append)
         self.active = 0
         self._lock = threading.Condition()
         self._reserve: IO[bytes] | None = None
 
-    def commit(self, stage: Callable[[Transaction], None], path: str, writer: Writer) -> None:
-        """Commit whatever `stage` puts into a transaction."""
+    def commit(self, stage: Callable[[Transaction], None], path: str, writer: Writer) -> str | None:
+        """Commit whatever `stage` puts into a transaction. None if that changes nothing."""
+        with self.as_active(), Transaction(self.engine) as transaction:
+            try:
+                stage(transaction)
+                commit = self.committer.commit(transaction, {"path": path, **writer.about()})
+            finally:
+                if transaction.as_read:
+                    transaction.as_read.__exit__()
+        log.info("committed %s for %s (pid %d)", path, writer.program, writer.pid)
+        return commit
+
+    def undo(
+        self,
+        commit: str | None,
+        writer: Writer,
+        may_change: Callable[[KeyValueStore, str], bool] = lambda *_: True,
+    ) -> dict[str, Any]:
+        stores = [source.catalog.store for source in self.sources]
+        with self.as_active():
+            entry = undo(self.committer, stores, commit, writer.about(), may_change)
+        self.readings.note_undone(entry["undoes"])
+        log.info("undid %s for %s (pid %d)", entry["undoes"], writer.program, writer.pid)
+        return entry
+
+    def in_background(self, name: str, work: Callable[[], None]) -> None:
+        """An unmount waits for it."""
+        (stack := contextlib.ExitStack()).enter_context(self.as_active())
+        self.engine.workers.spawn(name, work).add_done_callback(lambda _: stack.close())
+
+    @contextlib.contextmanager
+    def as_active(self) -> Iterator[None]:
+        """An unmount waits for this."""
         with self._lock:
             self.active += 1
         try:
-            with Transaction(self.engine) as transaction:
-                stage(transaction)
-                self.committer.commit(transaction, {"path": path, **writer.about()})
+            yield
         finally:
             with self._lock:
                 self.active -= 1
                 self._lock.notify_all()
-        log.info("committed %s for %s (pid %d)", path, writer.program, writer.pid)
 
     def refuse(
-        self, path: str, writer: Writer, cause: Exception, name: str, save: Callable[[Path], object]
-    ) -> None:
-        """`save` puts what was written at the path it is given, a file called `name`."""
+        self, path: str, writer: Writer, cause: Exception, name: str, keep: Callable[[Path], object]
+    ) -> Refusal:
+        """`keep` puts what was written at the path it is given, a file called `name`."""
         is_understood = isinstance(cause, EngineError | OSError)
         report = {"path": path, "reason": str(cause), **writer.about()}
         with self._lock:
             if self._reserve:
                 self._reserve.close()
                 self._reserve = None
-            kept = set_aside(self.engine.state_dir, name, save, **report)
-        self._refused.append({**report, "time": time.time(), "set_aside": kept and str(kept)})
+            kept = self.refused_files.add(name, keep, report)
+        self._refused.append(report := {**report, "time": time.time()})
+        report["set_aside"] = kept and str(kept)
         log.error(
             "refused %s from %s (pid %d): %s; set aside as %s",
             *(path, writer.program, writer.pid, cause, kept),
             exc_info=None if is_understood else cause,
+            extra={"uid": writer.uid},
         )
+        return Refusal(str(cause), report, kept)
+
+    def withdraw(self, refusal: Refusal) -> None:
+        with contextlib.suppress(ValueError):
+            self._refused.remove(refusal.report)
+        if refusal.kept:
+            self.refused_files.withdraw(refusal.kept)
 
     def keep_room(self) -> None:
         """Hold some disk back, so that work can be set aside even once the disk is full."""
@@ -78,7 +134,10 @@ class CommitLog:
             self._lock.wait_for(lambda: not self.active)
 
     def status(self) -> dict[str, Any]:
-        headers = [(each.journal.header, each.reason) for each in list(self.committer.pending)]
-        pending = [{**h["about"], "time": h["time"], "reason": reason} for h, reason in headers]
+        pending = [
+            {**each.journal.header["about"], "time": each.journal.header["time"]}
+            | {"id": each.id, "reason": each.reason}
+            for each in list(self.committer.pending)
+        ]
         counts = {"committed": self.committer.committed, "active": self.active}
         return counts | {"pending": pending, "refused": list(self._refused)}

@@ -1,257 +1,351 @@
-"""The file operations of a writable mount."""
+"""The file operations of a writable mount: what names mean, and opening, syncing and resizing."""
 
+import contextlib
 import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from fsmount import errors
+from fsmount.formats.layout import Content
 from fsmount.formats.registry import formats_with
 from fsmount.paths.base import Source
 from fsmount.saving import rules
 from fsmount.saving.closing import Closing
 from fsmount.saving.commit_log import CommitLog
-from fsmount.saving.destinations.named import NamedOutput
-from fsmount.saving.destinations.new_datasets import stage_group
-from fsmount.saving.drafts.draft import Draft, DraftHandle
-from fsmount.saving.drafts.draft_names import REOPEN_SECONDS, DraftNames
-from fsmount.saving.in_place.edits import Edit, EditHandle
-from fsmount.saving.writers import Writer
-from fsmount.store.errors import PendingCommitError
+from fsmount.saving.drafts.draft import Draft
+from fsmount.saving.drafts.handle import DraftHandle
+from fsmount.saving.drafts.opening import Drafts
+from fsmount.saving.drafts.orphans import adopt_orphans
+from fsmount.saving.drafts.overrides import Appended, Drafting, Hidden, Saved
+from fsmount.saving.in_place.edits import Edit
+from fsmount.saving.in_place.handle import EditHandle
+from fsmount.saving.naming.copies import DatasetCopies
+from fsmount.saving.naming.removing import Removing
+from fsmount.saving.naming.renaming import Place, Renaming
+from fsmount.saving.naming.making import stage_folder
+from fsmount.saving.processes.readings import Reading, Witness
+from fsmount.saving.processes.witnessed import WitnessedHandle
+from fsmount.saving.processes.writers import Caller, Writer
+from fsmount.saving.save import Save
+from fsmount.saving.states import State
+from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.runtime.engine import Engine
-from fsmount.store.runtime.jobs import Job
+from fsmount.store.runtime.jobs import Job, current_job
+from fsmount.store.runtime.spill import Room
 from fsmount.store.writing.transactions.committer import CommitEvent
 from fsmount.store.writing.transactions.recovery import adopt_related
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Handle, Inode
 from fsmount.tree.nodes import File, Folder, Node
 
-RENAME_NOREPLACE = 1
+_LARGEST_COPIED_OUTPUT = 1 << 30
+
+
+class Mounted(Protocol):
+    """What saving needs of the mount around it."""
+
+    def folder(self, inode: Inode) -> Folder: ...
+
+    def inode_at(self, path: str) -> Inode: ...
+
+    def drop_pages(self, inode: Inode) -> None: ...
+
+    def writer_of(self, caller: Caller) -> Writer: ...
 
 
 class Saving:
     """Programs save by truncating, renaming, unlinking or mapping. Each must become one commit."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        folder_of: Callable[[Inode], Folder],
-        drop_pages: Callable[[Inode], None],
-        writer_of: Callable[[int], Writer],
-    ) -> None:
-        self.commits = CommitLog(engine, self._changed)
+    def __init__(self, engine: Engine, mount: str, room: Room, mounted: Mounted) -> None:
+        """`mount` is the same whenever this source is mounted."""
+        self.commits = commits = CommitLog(engine, mount, room, self._changed)
         self.closing = Closing()
-        self._folder_of, self._drop_pages, self._writer_of = folder_of, drop_pages, writer_of
-        self._engine = engine
-        self._rules = rules.Rules()
-        self._names = DraftNames(engine.workers)
-        self._sources: list[Source] = []
-        self._promised: dict[tuple[int, int, str], tuple[Draft, float]] = {}
-        """Drafts for threads that were told to look a name up again, by thread, folder and name."""
+        self._engine, self._mounted = engine, mounted
+        self._readings = commits.readings
+        self._drafts = Drafts(commits, mounted.folder)
+        self._names = self._drafts.names
+        self._copies = DatasetCopies(commits, self._names, mounted.folder)
+        self._removing = Removing(commits, self._names, mounted.folder)
+        self._renaming = Renaming(commits, self._drafts, mounted.folder)
         self._edits_lock = threading.Lock()
 
     def recover(self, source: Source) -> None:
         """Call for each writable source before serving it."""
-        self._sources.append(source)
+        self.commits.sources.append(source)
         committer = self.commits.committer
         adopt_related(committer, source.catalog.store, source.options.for_store())
         Job(self._engine.timeout).run(committer.finish_pending)
         committer.keep_retrying()
 
+    def resume(self) -> None:
+        """Call once names can be looked up: takes over what earlier mounts left."""
+        self.commits.refused_files.load()
+        adopt_orphans(self._drafts, self.commits, self._mounted.inode_at)
+
     def drain(self) -> None:
-        """Call once the kernel has gone: waits for commits under way, and sets the rest aside."""
+        """Call once the kernel has gone: waits for commits under way, and finishes the rest."""
         self.commits.wait_until_idle()
-        for override in self._names.all():
-            self._names.expire(override)
+        self.finish_waiting()
+
+    def finish_waiting(self) -> None:
+        self.closing.wait()
+        self.commits.exits.settle()
+        self._names.finish_all()
 
     def status(self) -> dict[str, Any]:
         self.closing.wait(at_most=1.0)  # so that a close just made is accounted for
+        self.commits.exits.settle_urgent()
         report = self.commits.status()
         return {**report, "active": max(report["active"], len(self.closing))}
 
-    def child(self, parent: Inode, name: str, thread: int, stored: Callable[[], Node]) -> Node:
+    def log(self, stores: list[KeyValueStore]) -> list[dict[str, Any]]:
+        self.closing.wait(at_most=1.0)
+        self.commits.exits.settle()
+        return self.commits.committer.history.log(stores)
+
+    def undo(self, commit: str | None, caller: Caller) -> dict[str, Any]:
+        def may_change(store: KeyValueStore, key: str) -> bool:
+            sources = (each for each in self.commits.sources if each.catalog.store is store)
+            return any(rules.may_change(source, key) for source in sources)
+
+        self.closing.wait()
+        self.commits.exits.settle()
+        return self.commits.undo(commit, self._mounted.writer_of(caller), may_change)
+
+    def child(self, parent: Inode, name: str, caller: Caller, stored: Callable[[], Node]) -> Node:
         """What the name means, given what it would mean without saving."""
-        promise = self._promised.get((thread, parent.number, name))
-        if promise and time.monotonic() < promise[1]:
-            return promise[0]
-        if (before := self._names.get(parent, name)) and isinstance(before.file, Draft):
-            self.closing.wait(lambda handle: handle.inode.node is before.file)
-        if override := self._names.get(parent, name):
-            if override.file is None:
+        if not self.commits.sources:
+            return stored()
+        if promised := self._drafts.promised(caller.thread, parent, name):
+            return promised
+        self.commits.exits.settle_urgent()
+        if isinstance(before := self._names.get(parent, name), Drafting):
+            self.closing.wait(lambda handle: handle.inode.node is before.draft)
+        match override := self._names.get(parent, name):
+            case Hidden():
                 raise errors.NoSuchPathError("it was unlinked, and will be back in a moment")
-            if override.array is None:
-                return override.file
-            now = self._rules.existing(self._folder_of(parent), name)
-            if isinstance(now, ArrayFile) and now.array.key == override.array.key:
-                return override.file
-            self._names.expire(override)
+            case Drafting():
+                return override.draft
+            case Appended() if time.monotonic() < override.visible_until:
+                current_job().before_waiting()
+                if self._mounted.writer_of(caller) == override.draft.save.writer:
+                    return override.draft
+            case Saved():
+                now = rules.existing(self._mounted.folder(parent), name)
+                if isinstance(now, ArrayFile) and now.array.key == override.array_key:
+                    return override.file
+                self._names.remove(override)
         if self._is_being_created(parent, name):
             raise errors.NoSuchPathError("it is being saved, and appears once complete")
-        return stored()
+        return self.commits.refused_files.find(parent.path, name) or stored()
 
     def listing(
         self, parent: Inode, stored: Iterable[tuple[str, Node]]
     ) -> Iterator[tuple[str, Node]]:
-        ours = {o.name: o for o in self._names.all() if o.folder.number == parent.number}
-        if not ours:
-            yield from stored
-            return
+        ours, refused = self._names.in_folder(parent), self.commits.refused_files
         for name, node in stored:
             override = ours.pop(name, None)
-            if override and override.file:
+            if isinstance(override, Drafting):
+                yield name, override.draft
+            elif isinstance(override, Saved):
                 yield name, override.file
-            elif not override and not self._is_being_created(parent, name):
+            elif not override and not (ours and self._is_being_created(parent, name)):
                 yield name, node
-        yield from ((name, o.file) for name, o in ours.items() if o.file and not o.array)
+        yield from ((name, o.draft) for name, o in ours.items() if isinstance(o, Drafting))
+        yield from refused.in_folder(parent.path).items()
 
     def can_write(self, file: File) -> bool:
-        return isinstance(file, Draft) or self._rules.why_read_only(file) is None
+        """Perhaps only after reading it."""
+        return isinstance(file, Draft) or rules.why_read_only(file) is None
+
+    def has_read(self, caller: Caller, path: str) -> bool:
+        current_job().before_waiting()
+        return self._readings.has_opened(self._mounted.writer_of(caller), path)
 
     def wait_for_commits(self, file: File) -> None:
         """So that a file opened after a close shows what that close committed, and all of it."""
         if file.sources:
             self.closing.wait(lambda handle: not file.sources.isdisjoint(handle.changes))
+            self.commits.exits.settle_urgent()
             self.commits.committer.wait_for(file.sources)
 
-    def abandon_if_empty(self, file: File) -> None:
-        """A reader should not be shown a bare truncation, which destroys nothing."""
-        if not isinstance(file, Draft) or file.writers or file.spool.size:
-            return
-        if file.destination and file.destination.changes and (override := self._names.of(file)):
-            self._names.expire(override)
-            raise errors.StaleError("the name means the array again")
+    def open_to_read(
+        self, inode: Inode, content: Content, caller: Caller, valid_since: float
+    ) -> Handle | None:
+        """None unless its process could come to save over it."""
+        file = inode.node
+        if isinstance(file, Draft):
+            self._abandon_if_empty(file)
+            self._note_read_draft(inode, file, caller)
+        elif isinstance(file, File) and not file.shelf and self.can_write(file):
+            current_job().before_waiting()
+            witness = self._witness(inode, file, self._mounted.writer_of(caller))
+            return WitnessedHandle(inode, content, witness, pages_valid_since=valid_since)
+        return None
 
-    def open_to_write(self, inode: Inode, flags: int, thread: int, valid_since: float) -> Handle:
-        file, parent = inode.node, inode.parent
+    def open_to_write(self, inode: Inode, flags: int, caller: Caller, valid_since: float) -> Handle:
+        file, parent, writer = inode.node, inode.parent, self._mounted.writer_of(caller)
         assert parent
+        assert isinstance(file, File)
         self.commits.keep_room()
         if isinstance(file, Draft):
-            promise = self._promised.pop((thread, parent.number, inode.name), None)
-            if promise and promise[0] is file:
-                self._names.show(parent, inode.name, file)
-            with file.lock:
-                if file.destination is None and flags & os.O_TRUNC:
-                    file.change(lambda spool: spool.truncate(0))
-                is_untouched = not (file.spool.size or file.writers or file.is_retired)
-                if is_untouched or not flags & os.O_TRUNC:
-                    return self._open_draft(inode, file, flags, thread)
-        elif not flags & os.O_TRUNC:
-            return self._open_in_place(inode, flags, thread, valid_since)
-        # Truncating this inode would crash its readers, so have the kernel take a new one.
-        draft = self._new_draft(parent, inode.name, thread)
-        now = time.monotonic()
-        for key, (_, deadline) in list(self._promised.items()):
-            if deadline < now:
-                self._promised.pop(key, None)
-        self._promised[thread, parent.number, inode.name] = draft, now + REOPEN_SECONDS
-        raise errors.StaleError("a save takes a new inode")
+            if handle := self._drafts.open(inode, file, flags, caller.thread, writer):
+                return handle
+        elif not flags & os.O_TRUNC and not self._is_continued_whole(inode, file, writer):
+            return self._open_in_place(inode, flags, writer, valid_since)
+        if flags & os.O_TRUNC:
+            draft = self._drafts.new(parent, inode.name, writer)
+        else:
+            shown = None if isinstance(file, Draft) else file
+            draft = self._drafts.continued(parent, inode.name, writer, shown)
+        raise self._drafts.redirect(caller.thread, inode, draft)
 
-    def create(self, parent: Inode, name: str, thread: int) -> Draft:
-        draft = self._new_draft(parent, name, thread)
-        self._names.show(parent, name, draft)
+    def create(self, parent: Inode, name: str, flags: int, mode: int, caller: Caller) -> Draft:
+        writer = self._mounted.writer_of(caller)
+        self._copies.check_name(parent, name, writer)
+        self._removing.restore_if_saved_again(parent, name, writer)
+        draft = self._drafts.create(parent, name, writer, flags)
+        draft.mode, draft.uid = mode & 0o666 | 0o600, caller.uid
         return draft
 
-    def truncate(self, file: Node, size: int) -> None:
-        if isinstance(file, Draft):
-            with file.lock:
-                if file.is_retired or (file.is_committed and not file.writers):
-                    raise errors.ProtectedError("a saved file cannot be resized")
-                file.change(lambda spool: spool.truncate(size))
-        elif self._rules.require_writable(file).layout.size != size:
+    def mkdir(self, parent: Inode, name: str, caller: Caller) -> None:
+        path, writer = parent.path_of(name), self._mounted.writer_of(caller)
+        self._copies.check_folder(path)
+        stage = functools.partial(stage_folder, self._mounted.folder(parent), name)
+        self.commits.commit(stage, path, writer)
+        self._copies.note_made(path, writer)
+
+    def remove(self, parent: Inode, name: str, node: Node, caller: Caller) -> None:
+        if isinstance(node, Folder):
+            self.closing.wait()
+            self._removing.rmdir(parent, name, node, self._mounted.writer_of(caller))
+        else:
+            self._removing.unlink(parent, name, node, self._mounted.writer_of(caller))
+
+    def rename(self, node: Node, old: Place, new: Place, caller: Caller) -> None:
+        writer = self._mounted.writer_of(caller)
+        self.closing.wait(lambda handle: handle.inode.node is node or isinstance(node, Folder))
+        if isinstance(node, File):
+            self._copies.check_name(*new, writer)
+        self._renaming.rename(node, old, new, writer)
+
+    def sync(self, inode: Inode) -> None:
+        """As on a disk, an fsync is for the file and not for one of its descriptors."""
+        if isinstance(edit := inode.edit, Edit):
+            self.closing.wait(lambda handle: handle.inode is inode)
+            edit.sync()
+        named = self._names.get(inode.parent, inode.name) if inode.parent else None
+        drafts = [inode.node] if isinstance(inode.node, Draft) else []
+        for draft in drafts or ([named.draft] if isinstance(named, Drafting) else []):
+            self.closing.wait(lambda handle, draft=draft: handle.inode.node is draft)  # type: ignore[misc]
+            with draft.lock:
+                draft.sync()
+                if draft.awaits_rename and draft.save.is_uncommitted:
+                    self._names.parking.park(draft)
+                if not draft.handles and self._names.of(draft):
+                    self._names.closed(draft)
+
+    def truncate(self, inode: Inode, size: int, handle: Handle | None, caller: Caller) -> None:
+        file = inode.node
+        if isinstance(handle, DraftHandle):
+            handle.truncate(size)
+        elif isinstance(file, Draft) or (isinstance(file, File) and file.shelf):
+            self._truncate_by_name(inode, size, self._mounted.writer_of(caller))
+        elif reason := rules.why_read_only(file):
+            raise errors.ForbiddenError(reason)
+        elif isinstance(file, File) and file.content().size != size:
             raise errors.ProtectedError("an array's file cannot be resized")
 
-    def unlink(self, parent: Inode, name: str, node: Node) -> None:
-        if isinstance(node, Draft):
-            with node.lock:
-                self._names.retire(node)
-                if not node.is_committed:
-                    node.destination = None
-            if self._rules.existing(self._folder_of(parent), name) is None:
-                return
-        elif not isinstance(node, File) or not self.can_write(node):
-            raise errors.ProtectedError("stored data is never removed")
-        self._names.hide(parent, name)
+    def set_mode(self, inode: Inode, mode: int, caller: Caller) -> None:
+        """A store keeps no modes, and copying programs fail unless theirs seem to be taken."""
+        file, named = inode.node, inode.parent and self._names.get(inode.parent, inode.name)
+        if isinstance(file, Draft):
+            file.mode = mode & 0o666 | 0o600
+            if isinstance(named, Appended):  # that is their last step
+                named.visible_until = 0
+        elif not mode & 0o222 and isinstance(file, File) and self.can_write(file):
+            if not self._readings.has_just_saved(self._mounted.writer_of(caller), inode.path):
+                raise errors.ProtectedError("a mode would protect nothing; mount it read-only")
 
-    def rename(self, draft: Node, parent: Inode, name: str, flags: int) -> None:
-        if not isinstance(draft, Draft) or draft.is_committed or flags & ~RENAME_NOREPLACE:
-            raise errors.ProtectedError("stored data is never renamed")
-        self.closing.wait(lambda handle: handle.inode.node is draft)
-        folder = self._folder_of(parent)
-        destination = self._rules.destination(folder, name)
+    def _truncate_by_name(self, inode: Inode, size: int, writer: Writer) -> None:
+        assert inode.parent
+        draft = self._drafts.continued(inode.parent, inode.name, writer, None)
         with draft.lock:
-            before = draft.destination, draft.source, draft.path
-            draft.destination, draft.source = destination, rules.writable_source(folder)
-            draft.path = parent.path_of(name)
-            try:
-                draft.commit_renamed()
-            except errors.RefusedSaveError:
-                draft.destination, draft.source, draft.path = before
-                raise
-            except PendingCommitError:
-                self._names.retire(draft)
-                raise
-            if old := self._names.of(draft):
-                self._names.remove(old)
-            self._names.show(parent, name, draft)
-            if not draft.writers:
-                self._names.closed(draft)
+            draft.expected -= 1
+            if not (draft.is_ordinary or draft.save.is_uncommitted or draft.handles):
+                raise errors.ProtectedError("a saved file cannot be resized")
+            handle = DraftHandle(inode, draft, os.O_WRONLY, draft.save.ending, self._names.closed)
+        with contextlib.ExitStack() as stack:
+            stack.callback(handle.release)
+            handle.truncate(size)
+        draft.save.raise_refusal()
 
-    def mkdir(self, parent: Inode, name: str, thread: int) -> None:
-        folder = self._folder_of(parent)
-        source, found = rules.writable_source(folder), rules.group_shown_by(folder)
-        if found is None:
-            raise errors.ForbiddenError("folders can be made only in a group")
-        rules.require_writable_key(source, found.key)
-        if found.group and name in found.group.own_files:
-            raise errors.ExistsError("that is the name of the group's metadata")
-        stage = functools.partial(stage_group, found, name)
-        self.commits.commit(stage, parent.path_of(name), self._writer_of(thread))
+    def _abandon_if_empty(self, draft: Draft) -> None:
+        """A reader should not be shown a bare truncation, which destroys nothing."""
+        is_bare = not (draft.handles or draft.size or draft.is_ordinary)
+        if is_bare and draft.destination and draft.destination.changes:
+            if override := self._names.of(draft):
+                self._names.finish(override)
+                raise errors.StaleError("the name means the array again")
 
-    def _new_draft(self, parent: Inode, name: str, thread: int) -> Draft:
-        folder = self._folder_of(parent)
-        destination = self._rules.destination(folder, name)
-        source, writer = rules.writable_source(folder), self._writer_of(thread)
-        return Draft(self.commits, source, parent.path_of(name), destination, writer)
+    def _note_read_draft(self, inode: Inode, draft: Draft, caller: Caller) -> None:
+        if draft.save.state is State.SAVED and draft.destination and draft.destination.merges:
+            with draft.lock:
+                reading = Reading(draft.staged.layout, spool=draft.share_spool())
+            self._readings.put(self._mounted.writer_of(caller), inode.path, reading)
 
-    def _open_draft(self, inode: Inode, draft: Draft, flags: int, thread: int) -> Handle:
-        if draft.is_retired:
-            raise errors.StaleError("the save is over")
-        self._names.reopened(draft)
-        return DraftHandle(inode, draft, flags, self._writer_of(thread), self._names.closed)
+    def _witness(self, inode: Inode, file: File, process: Writer) -> Witness:
+        return self._readings.open(process, inode.path, file.content(), file.identity)
 
-    def _open_in_place(self, inode: Inode, flags: int, thread: int, valid_since: float) -> Handle:
-        file = self._rules.require_writable(inode.node)
+    def _is_continued_whole(self, inode: Inode, file: File, writer: Writer) -> bool:
+        """TIFF writers come back to add pages or a description, which no edit in place can take."""
+        if file.shelf:
+            return True
+        is_tiff = inode.name.lower().endswith((".tif", ".tiff"))
+        if file.output_key is not None:
+            is_one_run = isinstance(file, ArrayFile) and len(file.layout.pixels()) == 1
+            if not is_one_run or (is_tiff and file.content().size <= _LARGEST_COPIED_OUTPUT):
+                return True
+        return is_tiff and self._readings.has_just_saved(writer, inode.path)
+
+    def _open_in_place(self, inode: Inode, flags: int, writer: Writer, since: float) -> Handle:
+        file, path = inode.node, inode.path
+        assert inode.parent
+        was_read = self._readings.has_opened(writer, path)
+        folder = self._mounted.folder(inode.parent)
+        rules.require_writable(folder, inode.name, file, was_read=was_read)
+        assert isinstance(file, ArrayFile)
         placed = file.layout.pixels()
         if len(placed) != 1 or placed[0][1].array.why_read_only():
             raise errors.ForbiddenError("this format can be saved over, but not written in place")
-        writer = self._writer_of(thread)
+        reads = flags & os.O_ACCMODE == os.O_RDWR or self._readings.of(writer, path)
+        witness = self._witness(inode, file, writer) if reads else None
+        save = Save(self.commits, path, writer, State.SAVED, "{}.patch")
+        forget = functools.partial(self._readings.forget, writer, path)
         while True:
             with self._edits_lock:
-                edit = inode.edit = inode.edit or Edit(inode, file, self.commits, self._drop_pages)
+                edit = inode.edit or Edit(inode, file, self.commits, self._mounted.drop_pages)
+                inode.edit = edit
             assert isinstance(edit, Edit)
             with edit.lock:
                 if inode.edit is edit:  # its last handle may have closed meanwhile
-                    return EditHandle(inode, edit, flags, writer, valid_since)
+                    return EditHandle(inode, edit, flags, save, witness, forget, since)
 
     def _is_being_created(self, parent: Inode, name: str) -> bool:
         for suffix in formats_with("parse"):
-            override = self._names.get(parent, f"{name}.{suffix}")
-            if override and isinstance(override.file, Draft):
-                destination = override.file.destination
-                return (
-                    isinstance(destination, NamedOutput)
-                    and not destination.changes
-                    and not override.file.is_committed
-                )
+            if isinstance(override := self._names.get(parent, f"{name}.{suffix}"), Drafting):
+                draft = override.draft
+                is_new = draft.destination and draft.destination.merges and not draft.base
+                return bool(is_new and draft.destination and not draft.destination.changes)
         return False
 
     def _changed(self, event: CommitEvent) -> None:
         self._names.changed(event)
-        self._rules.created |= event.created
         if event.changes_metadata:
             within = event.only_within.url if event.only_within else ""
-            for catalog in (source.catalog for source in self._sources):
+            for catalog in (source.catalog for source in self.commits.sources):
                 top = f"{catalog.store.url}/"
                 catalog.refresh(within.removeprefix(top) if within.startswith(top) else "")

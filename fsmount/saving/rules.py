@@ -4,83 +4,138 @@ import contextlib
 import re
 
 from fsmount import names
-from fsmount.errors import ForbiddenError, NoSuchPathError, ReadOnlyError
-from fsmount.formats.layout import Layout
+from fsmount.errors import ExistsError, ForbiddenError, NoSuchPathError, ReadOnlyError
 from fsmount.formats.registry import FORMATS, formats_with
 from fsmount.paths.base import ArrayPath, Source
 from fsmount.paths.stored import GroupPath
 from fsmount.saving.destinations.base import Destination
+from fsmount.saving.destinations.ordinary import OrdinaryFile, OutputOrFile, require_free_name
 from fsmount.saving.destinations.outputs import output_in
 from fsmount.saving.destinations.over_files import OverFile
-from fsmount.store.arrays.placement import placement_of
 from fsmount.store.errors import ViewError
-from fsmount.store.location import Location
+from fsmount.store.location import OURS, join
+from fsmount.store.group import Group
+from fsmount.store.writing import outputs
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.folders import DatasetFolder
-from fsmount.tree.nodes import AppendFolder, Folder, Node
+from fsmount.tree.nodes import AppendFolder, File, Folder, Node
+from fsmount.tree.shelves import Shelf, child_of, shelf_of
 
-# A name like these is somebody's finished file, unless it is also marked as temporary.
-_FINAL_SUFFIXES = (
-    *("txt", "md", "tsv", "json", "xml", "pdf", "png", "jpg", "jpeg", "npz"),
-    *("h5", "hdf5", "parquet", "zip", "gz", "roi"),
+UNREAD_ALIAS = (
+    "it is an alias of an array, which ls does not show, and this program has not opened it; "
+    "choose another name, or save over the array's own data file"
 )
-_MARKED_TEMPORARY = re.compile(r"^[.~#]|^tmp\w{8}\.|[._-]tmp[._-]|\.(temp|part|partial)\.")
-_MARKED_IN_AN_ARRAY = re.compile(r"(^|[._-])(tmp|temp)")  # in a group, `temp` may be data
+_MARKED_TEMPORARY = re.compile(
+    r"^[.~#]|~$|^tmp\w{8}(\.|$)|^sed\w{6}$|[._-]tmp([._-]|$)|\.(temp|part|partial)(\.|$)"
+)
+_MARKED_IN_AN_ARRAY = re.compile(r"(^|[._-])(tmp|temp)([^a-z]|$)")  # in a group, `temp` may be data
+_AFTER_A_DATA_FILE = re.compile(r"\.(npy|tiff?|raw|csv|parquet|arrow)\.\w{6,}$")
 
 
-class Rules:
-    def __init__(self) -> None:
-        self.created: set[Location] = set()
-        """The datasets that this mount made, whose aliases may be saved over."""
+def why_read_only(node: Node) -> str | None:
+    """For a process that has read it."""
+    if not isinstance(node, File):
+        return "it is a folder"
+    if node.shelf:
+        source, key = node.shelf.source, node.shelf.key
+    elif isinstance(node, ArrayFile) or node.output_key is not None:
+        source, key = node.source, node.output_key  # type: ignore[attr-defined]
+    else:
+        return "only ordinary files, and the data files of arrays, can be written"
+    if not source.options.can_write:
+        return "its dataset is not mounted writable"
+    if key is not None:
+        return source.catalog.store.why_read_only(key)
+    assert isinstance(node, ArrayFile)
+    if node.suffix not in formats_with("parse") and len(node.layout.pixels()) != 1:
+        return "its format cannot be written"
+    if source.options.spares_datasets and not all(
+        outputs.is_in_output(source.catalog, each.path) for each in node.array.origin.generations
+    ):
+        return "under writable=new, an array that no save made is read-only"
+    return node.array.why_read_only()
 
-    def why_read_only(self, node: Node) -> str | None:
-        if not isinstance(node, ArrayFile):
-            return "only the data files of arrays can be written"
-        if not node.source.options.can_write:
-            return "its dataset is not mounted writable"
-        if node.is_alias and (at := placement_of(node.array)) and at.is_whole:
-            return "it is an alias that ls does not show; save over the array's own data file"
-        if node.suffix not in formats_with("parse") and len(node.layout.pixels()) != 1:
-            return "its format cannot be written"
-        return node.array.why_read_only()
 
-    def require_writable(self, node: Node) -> ArrayFile:
-        if isinstance(node, ArrayFile):
-            require_writable_source(node.source)
-        if reason := self.why_read_only(node):
-            raise ForbiddenError(reason)
+def may_change(source: Source, key: str) -> bool:
+    """For an undo, which under writable=new is held to what a save may change."""
+    if not source.options.spares_datasets or outputs.is_in_output(source.catalog, key):
+        return True
+    steps = key.split("/")
+    if any(step.startswith(OURS) for step in steps):
+        return True
+    folders = ("/".join(steps[:depth]) for depth in range(len(steps) + 1))
+    return all(isinstance(source.catalog.node(each), Group | None) for each in folders)
+
+
+def require_writable(folder: Folder, name: str, node: Node, *, was_read: bool) -> None:
+    if isinstance(node, ArrayFile):
+        _require_writable_source(node.source)
+    if reason := why_read_only(node):
+        raise ForbiddenError(reason)
+    if isinstance(node, ArrayFile) and node.is_alias:
+        group, stem = group_shown_by(folder), names.split_suffix(name, FORMATS)[0]
+        if group and (saved := outputs.saved_name(group.source.catalog, join(group.key, stem))):
+            raise ExistsError(f"{stem} is the array of {saved}; choose another name")
+        if not was_read:
+            raise ForbiddenError(UNREAD_ALIAS)
+
+
+def destination(
+    folder: Folder, name: str, *, was_read: bool = False, stated_ns: int | None = None
+) -> Destination | None:
+    """None for a temporary file that has no place in the store. Raises if nothing can be saved."""
+    source = writable_source(folder)
+    if isinstance(folder, AppendFolder):
+        return _rows_for(folder, name, stated_ns)
+    node, group = existing(folder, name), group_shown_by(folder)
+    if isinstance(node, Folder):
+        raise ExistsError(f"{name} is a folder")
+    if isinstance(node, File) and not (node.shelf or node.output_key is not None):
+        require_writable(folder, name, node, was_read=was_read)
         assert isinstance(node, ArrayFile)
-        return node
-
-    def destination(self, folder: Folder, name: str) -> Destination | None:
-        """None for a temporary file. Raises if nothing can be saved under the name."""
-        source, group = writable_source(folder), group_shown_by(folder)
-        if isinstance(folder, AppendFolder):
-            from fsmount.saving.destinations.new_rows import NewRows  # loads pyarrow
-
-            require_writable_key(source, folder.table.path)
-            if is_temporary(name, in_group=True):  # `temperatures.csv` is data
-                return None
-            return NewRows(source, folder.table, name.rpartition(".")[2].lower())
-        if not is_temporary(name, in_group=True) and (output := output_in(folder, name)):
+        return OverFile(node)
+    shelf, can_be_stored = shelf_of(folder), source.catalog.store.holds_any_object
+    output_key = node.output_key if isinstance(node, File) else None
+    is_temporary = node is None and looks_temporary(folder, name)
+    if output_key is not None or not (node or is_temporary):
+        if output := output_in(folder, name):
+            if shelf and can_be_stored:
+                return OutputOrFile(output, OrdinaryFile(shelf, name), output_key)
             return output
-        if node := self.existing(folder, name):
-            return OverFile(self.require_writable(node))
-        if is_temporary(name, in_group=bool(group)):
-            return None
-        raise ForbiddenError("new files are taken only in a group, as NAME.tif or NAME.npy")
+        _refuse_names_of_data(folder, group, name)
+    if shelf and can_be_stored:
+        require_free_name(shelf, name)
+        return OrdinaryFile(shelf, name)
+    if is_temporary:
+        return None
+    raise ForbiddenError("this store holds only arrays; save NAME.tif or NAME.npy in a group")
 
-    @staticmethod
-    def existing(folder: Folder, name: str) -> Node | None:
-        """What the name means without saving. A stored array has every alias that we can parse."""
-        with contextlib.suppress(NoSuchPathError, ViewError):
-            return folder.child(name)
-        (stem, suffix), group = split_parsed_suffix(name), group_shown_by(folder)
-        if not (suffix and group and isinstance(stored := group.member(stem), ArrayPath)):
-            return None
-        alias = ArrayFile(stored.source, stored.array, suffix, Layout())
-        alias.is_alias = True
-        return alias
+
+def _rows_for(folder: AppendFolder, name: str, stated_ns: int | None) -> Destination | None:
+    from fsmount.saving.destinations.new_rows import NewRows  # loads pyarrow
+
+    if folder.source.options.spares_datasets:
+        raise ForbiddenError("under writable=new, tables are read-only")
+    if reason := folder.source.catalog.store.why_read_only(folder.table.path):
+        raise ForbiddenError(reason)
+    return None if looks_temporary(folder, name) else NewRows(folder, name, stated_ns)
+
+
+def _refuse_names_of_data(folder: Folder, group: GroupPath | None, name: str) -> None:
+    """These would pass for an array's values, though it cannot be shown in that format."""
+    stem, suffix = names.split_suffix(name, FORMATS)
+    own = folder.own.suffixes if isinstance(folder, DatasetFolder) else ()
+    if stem == "data" and own and (suffix in own or FORMATS.get(suffix, FORMATS["raw"]).parse):
+        raise ForbiddenError(f"this dataset cannot be saved as {name}; info.json says why")
+    if group and suffix in formats_with("parse") and isinstance(group.member(stem), ArrayPath):
+        raise ForbiddenError(UNREAD_ALIAS)
+
+
+def existing(folder: Folder, name: str) -> Node | None:
+    """What the name means without saving."""
+    with contextlib.suppress(NoSuchPathError, ViewError):
+        return child_of(folder, name)
+    return None
 
 
 def group_shown_by(folder: Folder) -> GroupPath | None:
@@ -88,31 +143,31 @@ def group_shown_by(folder: Folder) -> GroupPath | None:
     return path if isinstance(path, GroupPath) else None
 
 
-def require_writable_key(source: Source, key: str) -> None:
-    if reason := source.catalog.store.why_read_only(key):
-        raise ForbiddenError(reason)
-
-
 def writable_source(folder: Folder) -> Source:
-    if folder.source is None:
-        raise ForbiddenError("nothing can be saved in this folder")
-    return require_writable_source(folder.source)
+    if source := folder.source or ((shelf := shelf_of(folder)) and shelf.source):
+        return _require_writable_source(source)
+    raise ForbiddenError("nothing can be saved in this folder")
 
 
-def require_writable_source(source: Source) -> Source:
+def writable_shelf(folder: Folder) -> Shelf:
+    writable_source(folder)
+    if (shelf := shelf_of(folder)) is None:
+        raise ForbiddenError("nothing can be stored in this folder")
+    if reason := shelf.source.catalog.store.why_read_only(shelf.key):
+        raise ForbiddenError(reason)
+    return shelf
+
+
+def _require_writable_source(source: Source) -> Source:
     if not source.options.can_write:
         raise ReadOnlyError("mount it with the writable option to allow writes")
     return source
 
 
-def is_temporary(name: str, *, in_group: bool = False) -> bool:
-    """Whether a new name could be a rename-style save's, such as `.data.npy.Xq3f` or `sedXq3f`."""
-    if _MARKED_TEMPORARY.search(name) or (not in_group and _MARKED_IN_AN_ARRAY.search(name)):
+def looks_temporary(folder: Folder, name: str) -> bool:
+    """Whether a new name could be a rename-style save's, such as `.data.npy.Xq3f` or `sedXq3f2a`."""
+    if _MARKED_TEMPORARY.search(name) or _AFTER_A_DATA_FILE.search(name):
         return True
-    return not name.lower().endswith(tuple(f".{s}" for s in (*_FINAL_SUFFIXES, *FORMATS)))
-
-
-def split_parsed_suffix(name: str) -> tuple[str, str]:
-    """A name and, in lower case, its suffix if that is of a format that we parse."""
-    _, suffix = names.split_suffix(name.lower(), formats_with("parse"))
-    return name[: -len(suffix) - 1] if suffix else name, suffix
+    if isinstance(folder, AppendFolder):
+        return "." not in name
+    return not group_shown_by(folder) and bool(_MARKED_IN_AN_ARRAY.search(name))

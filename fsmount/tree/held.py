@@ -4,9 +4,9 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from fsmount.errors import ForbiddenError
 from fsmount.formats.layout import Content
@@ -38,6 +38,7 @@ class Inode:
     node: Node
     """A file's never changes. A folder's is replaced as its source changes."""
     resolved_at: float = -math.inf
+    is_renamed: bool = False
     lookups: int = 0
     opens: int = 0
     pages_true_at: float = math.inf
@@ -50,6 +51,8 @@ class Inode:
     """The time that `stat` last gave, and when."""
 
     edit: Changes | None = None
+    witnesses: Mapping["Handle", Any] = field(default_factory=dict)
+    """Of the open files whose processes may save over it. Replaced, never changed."""
 
     @property
     def path(self) -> str:
@@ -67,7 +70,7 @@ class Handle:
     changes: frozenset[Location] = frozenset()
     """The datasets that closing it may change."""
     may_commit = False
-    """Whether `flush`, `fsync` and `release` have work that can wait."""
+    """Whether `flush` and `release` have work that can wait."""
 
     def __init__(
         self,
@@ -148,11 +151,11 @@ class Handle:
         if not self.keeps_pages:
             self.inode.pages_true_at = -math.inf
 
-    def flush(self) -> None:
-        """One descriptor was closed, which need not be the last."""
+    def raise_refusal(self) -> None:
+        """If what was written through it has been set aside."""
 
-    def fsync(self) -> None:
-        pass
+    def flush(self, thread: int) -> None:
+        """That thread has closed one descriptor, which need not be the last."""
 
     def release(self) -> None:
         """The last descriptor and mapping have gone. Nobody sees an error from here."""

@@ -1,6 +1,7 @@
-"""Arrays moved out of memory, a file each, in a folder that dies with its process."""
+"""Arrays moved out of memory, and saves under way, in a folder that dies with its process."""
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import logging
@@ -79,6 +80,46 @@ class SpillArea:
             path.unlink()
         with self._lock:
             self.used -= nbytes
+
+
+class Room:
+    """For saves under way. They cannot be evicted, so one that would not fit is refused.
+
+    With no `limit` they leave a quarter of the disk's free space, for their journals.
+    """
+
+    def __init__(self, folder: Path, limit: int | None) -> None:
+        self.folder = folder
+        self.used = 0
+        self._limit = limit
+        self._lock = threading.RLock()  # finalizers can run inside our own critical section
+
+    def take(self, nbytes: int) -> None:
+        """Or give some back, if it is negative."""
+        limit = self._limit
+        if nbytes > 0 and limit is None:
+            limit = (shutil.disk_usage(self.folder).free + self.used) * 3 // 4
+        with self._lock:
+            if nbytes > 0 and limit is not None and self.used + nbytes > limit:
+                where = "in state_dir" if self._limit is None else "within spill_size"
+                raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} {where}")
+            self.used += nbytes
+
+
+class Lease:
+    """Some of a room, until this object goes."""
+
+    def __init__(self, room: Room | None) -> None:
+        self.nbytes = 0
+        self._room = room
+
+    def resize(self, nbytes: int) -> None:
+        if self._room:
+            self._room.take(nbytes - self.nbytes)
+        self.nbytes = nbytes
+
+    def __del__(self) -> None:
+        self.resize(0)
 
 
 def _lock_folder(folder: Path, how: int) -> int:

@@ -8,10 +8,10 @@ import click
 
 from fsmount import mount_table
 from fsmount.errors import UsageError
-from fsmount.names import spell_size
+from fsmount.names import printable, spell_size
 
 _ANSWER_SECONDS = 10
-_REQUESTS_SHOWN = 5
+_REQUESTS_SHOWN, _DENIALS_SHOWN = 5, 20
 
 
 @click.command()
@@ -33,7 +33,7 @@ def status(folder: str, as_json: bool) -> None:
         return
     click.echo(click.format_filename(point))
     for label, text in _rows(report):
-        click.echo(f"  {label + ':':12}{_printable(text)}")
+        click.echo(f"  {label + ':':12}{printable(text)}")
 
 
 def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -64,6 +64,8 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _commit_rows(report["commits"])
     for request in report["waiting"][:_REQUESTS_SHOWN]:
         yield "waiting", f"{request['request']} {request['path']}, for {request['seconds']:.1f} s"
+    for denial in report["denied"][-_DENIALS_SHOWN:]:
+        yield "denied", f"{_when(denial['time'])} {denial['message']}"
     for error in report["errors"]:
         yield "error", f"{_when(error['time'])} {error['message']}"
     if not report["errors"]:
@@ -89,8 +91,3 @@ def _commit_rows(commits: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _when(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
-
-
-def _printable(text: str) -> str:
-    """Other users choose the file names that appear here."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -29,6 +29,8 @@ class Destination(abc.ABC):
     source: Source
     changes: frozenset[Location] = frozenset()
     """The existing datasets that a save may change."""
+    merges = True
+    """Whether it holds elements, of which only those that the writer changed are set."""
 
     def check(self, spool: Spool, written: range) -> None:
         """After each write. Raises `RefusedSaveError` if no later write could make it fit."""
@@ -40,3 +42,6 @@ class Destination(abc.ABC):
         `as_read` is the file as its writer last read or saved it: what their headers agree on, the
         writer did not change. This may run again, and in a transaction that is never committed.
         """
+
+    def note_committed(self) -> None:  # noqa: B027
+        """What was last staged is in the store or the journal."""

@@ -1,30 +1,34 @@
 """A file being saved whole. It is a new inode, so readers of the old one are unharmed."""
 
-import contextlib
-import os
 import time
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from fsmount.errors import RefusedSaveError
+from fsmount.formats.layout import Content
 from fsmount.formats.spool import IncompleteError, Spool, UnfinishedError
 from fsmount.paths.base import Source
-from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.destinations.base import Destination, Staged
-from fsmount.saving.writers import Writer
+from fsmount.saving.destinations.ordinary import OrdinaryFile
+from fsmount.saving.processes.readings import Reading
+from fsmount.saving.processes.writers import Failure
+from fsmount.saving.save import Save
+from fsmount.saving.states import Event, State
 from fsmount.store.errors import EngineError, PendingCommitError
+from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import JobLock
 from fsmount.store.writing.transactions.transaction import Transaction
-from fsmount.tree.held import Handle, Inode
+from fsmount.tree.held import Handle
 from fsmount.tree.nodes import File
+
+Stage = Callable[[Transaction], None]
 
 
 class Draft(File):
     """A save arrives in pieces and may never finish, so it stays in a spool until it is whole.
 
-    Without a `destination` it is a temporary file, waiting to be renamed.
+    Hold `lock` for whatever changes it.
     """
 
     is_movable = True
@@ -32,186 +36,182 @@ class Draft(File):
 
     def __init__(
         self,
-        commits: CommitLog,
+        save: Save,
         source: Source,
-        path: str,
         destination: Destination | None,
-        writer: Writer,
+        spool: Spool | None = None,
     ) -> None:
+        """Without a `destination` it can only be renamed. `spool` is never written to."""
         self.identity = uuid.uuid4().hex
         self.modified_ns = time.time_ns()
-        self.source = source
-        self.path = path
-        self.destination = destination
-        self.writer = writer
-        self.spool = Spool(commits.engine.spill.folder)
+        self.stated_ns: int | None = None
+        """The time that its program has set."""
+        self.save, self.source, self.destination = save, source, destination
+        self.spool = spool or Spool(save.commits.room.folder, save.commits.room)
         self.lock = JobLock()
-        self.writers = 0
-        self.staged = Staged()
-        self.is_committed = False
-        """Whether all that has been written is in the store."""
+        self.handles: set[Handle] = set()
+        """Those that can write."""
+        self.expected = 0
+        """Opens that have been sent here, and have not come yet."""
+        self.awaits_rename = False
         self.is_synced = False
-        self.refusal: str | None = None
-        """Why it was set aside, as it is now."""
-        self.is_spoiled = False
-        """A write failed or its writer was killed, so it may look whole without being so."""
-        self.lost_write: str | None = None
-        self.is_retired = False
-        self._is_set_aside = False
-        self._disk_error: OSError | None = None
-        self._commits = commits
+        self.also: Stage | None = None
+        """Stages what must happen in its next commit, such as the end of its old name."""
+        self.staged = Staged()
+        self.base: Reading | None = None
+        """What its writes are changes to, if it did not begin empty."""
+        self._readings = save.commits.readings
+        self._shares_spool = spool is not None
+
+    @property
+    def size(self) -> int:
+        return self.spool.size
+
+    @property
+    def is_ordinary(self) -> bool:
+        return isinstance(self.destination, OrdinaryFile)
 
     @property
     def commits_on_close(self) -> bool:
-        return self.source.options.commit == "close"
+        return self.is_ordinary or self.is_synced or self.source.options.commit == "close"
 
-    def content(self) -> Spool:
-        return self.spool
+    def content(self) -> Content:
+        return self
+
+    def read(self, start: int, stop: int, *, wait: bool) -> Bytes | None:
+        return self.spool.read(start, stop) if wait else None  # the state disk can be slow
 
     def explain(self) -> dict[str, Any]:
-        kind = "saved file" if self.is_committed else "file being saved, not yet in the store"
-        return {"kind": kind, "size": self.spool.size}
+        return {"kind": "file being saved", "state": self.save.state.value, "size": self.size}
 
-    def change(self, alter: Callable[[Spool], None]) -> None:
-        """Hold `lock`, as for everything below."""
-        if self.is_spoiled:
-            raise RefusedSaveError(self.refusal) from self._disk_error
-        self.is_committed = self.is_synced = False
-        self.refusal = None
-        self.modified_ns = time.time_ns()
+    def share_spool(self) -> Spool:
+        """As it is now, for good: our next write goes to a copy."""
+        self._shares_spool = True
+        return self.spool
+
+    def write(self, offset: int, data: Bytes) -> None:
+        """What is given is kept even if it is refused, as a mapping's writer hears no error."""
+        self._change(lambda spool: spool.write(offset, data))
+        self._check(range(offset, offset + len(data)))
+
+    def truncate(self, size: int, *, may_be_mapped: bool) -> None:
+        before = self.size
+        self._change(lambda spool: spool.truncate(size))
+        # A sparse copy ends so. Programs that go on to map the file mostly write one byte instead.
+        self.spool.holes_are_zeros |= size > before and not may_be_mapped
+        self._check(range(min(size, before), size))
+
+    def commit_at_close(self) -> str | None:
+        """A file with no pixels stays as it is, since its program may reopen it."""
+        if self.awaits_rename or not self.commits_on_close or not (self.size or self.is_ordinary):
+            return None
+        return self._commit(tolerating=UnfinishedError)
+
+    def commit_if_whole(self) -> str | None:
+        """More may be written, so a file that is cut short stays as it is."""
+        if self.awaits_rename or not (self.size or self.is_ordinary):
+            return None
+        self.spool.may_grow = True
         try:
+            return self._commit(tolerating=IncompleteError)
+        finally:
+            self.spool.may_grow = False
+
+    def sync(self) -> None:
+        self.is_synced = self.spool.holes_are_zeros = True
+        if self.handles:
+            self.commit_if_whole()
+        else:
+            self.commit_at_close()
+
+    def commit_finally(self) -> str | None:
+        """Nothing more will come."""
+        if not self.commits_on_close:
+            raise self.refuse(RefusedSaveError("it was closed without fsync, under commit=fsync"))
+        if self.destination is None:
+            raise self.refuse(RefusedSaveError("it looked temporary, but was never renamed"))
+        self.spool.holes_are_zeros = True
+        return self._commit(tolerating=())
+
+    def refuse(self, cause: Exception, event: Event = Event.MISFIT) -> RefusedSaveError:
+        return self.save.refuse(event, cause, self.spool.link)
+
+    def refuse_if_failed(self, failure: Failure | None) -> None:
+        """A log is wanted all the more if its program fails, so only a signal spoils that."""
+        if failure and self.save.is_uncommitted and (failure.is_signal or not self.is_ordinary):
+            raise self.refuse(RefusedSaveError(failure.text), Event.FAILURE)
+
+    def _change(self, alter: Callable[[Spool], None]) -> None:
+        save = self.save
+        save.note(Event.WRITE)
+        self.is_synced, self.modified_ns = False, time.time_ns()
+        try:
+            if self._shares_spool:
+                self.spool, self._shares_spool = self.spool.copy(), False
             alter(self.spool)
         except OSError as error:
-            self._disk_error = OSError(*error.args)  # a copy: its traceback would keep us alive
-            raise self.refuse(error, spoils=True) from error
+            raise self.refuse(error, Event.FAILURE) from error
+        if save.state is State.SPOILED:
+            save.raise_refusal()
 
-    def commit(self, *, tolerating: type[IncompleteError] | tuple[()] = UnfinishedError) -> None:
-        """Does nothing to a temporary file, or to one that is incomplete in the tolerated way."""
-        if self.refusal:
-            raise RefusedSaveError(self.refusal) from self._disk_error
-        if self.lost_write:
-            raise self.refuse(RefusedSaveError(self.lost_write), spoils=True)
-        destination = self.destination
-        if self.is_committed or destination is None or (tolerating and not self.spool.size):
-            return
-        destination.may_grow = tolerating is IncompleteError  # type: ignore[attr-defined]
+    def _check(self, written: range) -> None:
+        if self.destination and self.save.state is State.WRITING:
+            try:
+                self.destination.check(self.spool, written)
+            except RefusedSaveError as error:
+                raise self.refuse(error, Event.FAILURE) from None
+
+    def _commit(
+        self, *, tolerating: type[IncompleteError] | tuple[()]
+    ) -> str | None:
+        save, destination, staged = self.save, self.destination, Staged()
+        save.raise_refusal()
+        if destination is None or not save.is_uncommitted:
+            return None
 
         def stage(transaction: Transaction) -> None:
-            self.staged = destination.stage(self.spool, transaction, None)
+            nonlocal staged
+            staged = self._stage_changes(destination, transaction)
+            if self.also:
+                self.also(transaction)
 
         try:
-            self._commits.commit(stage, self.path, self.writer)
+            commit = save.commit(stage)
         except PendingCommitError:
-            self.is_committed = True
+            self._note_committed(destination, Staged(), None)
             raise
         except Exception as error:
             if isinstance(error, tolerating):
-                return
+                return None
             raise self.refuse(error) from error
-        self.is_committed = True
-        getattr(destination, "committed", bool)()
+        self._note_committed(destination, staged, commit)
+        return commit
 
-    def commit_renamed(self) -> None:
-        """A file that is still open commits when it is closed; any other must be whole now."""
-        if not self.is_spoiled:
-            self.refusal = None
-        if self.writers or self.destination is None:
-            return
-        if not self.commits_on_close and not self.is_synced:
-            raise self.refuse(RefusedSaveError("it was renamed without fsync, under commit=fsync"))
-        self.commit(tolerating=())
-
-    def may_be_reopened(self) -> bool:
-        """Whether it is a temporary file, or has no pixels yet."""
-        if self.destination is None or self.commits_on_close or not self.spool.size:
-            return True
-        try:
-            with Transaction(self._commits.engine) as trial:
-                self.destination.stage(self.spool, trial, None)
-        except (EngineError, OSError) as error:
-            return isinstance(error, UnfinishedError)
-        return False
-
-    def refuse(self, cause: Exception, *, spoils: bool = False) -> RefusedSaveError:
-        self.refusal = str(cause)
-        self.is_spoiled |= spoils
-        if not self._is_set_aside:
-            self._is_set_aside = True
-            name = self.path.rpartition("/")[2]
-            self._commits.refuse(self.path, self.writer, cause, name, self._link)
-        return RefusedSaveError(self.refusal)
-
-    def _link(self, path: Path) -> None:
-        """A link needs no room, and keeps up with anything that is written later."""
-        os.link(self.spool.path, path)
-
-
-class DraftHandle(Handle):
-    may_commit = True
-
-    def __init__(
-        self,
-        inode: Inode,
-        draft: Draft,
-        flags: int,
-        writer: Writer,
-        on_closed: Callable[[Draft], None],
-    ) -> None:
-        """Hold the draft's lock. `on_closed` is called, under it, when no writer is left."""
-        super().__init__(inode, draft.spool)
-        self._draft = draft
-        self._writer = draft.writer = writer
-        self._on_closed = on_closed
-        self._can_map = flags & os.O_ACCMODE == os.O_RDWR
-        # Pages cached for a plain writer would only double what the spool holds.
-        self.bypasses_page_cache = flags & os.O_ACCMODE == os.O_WRONLY and not draft.spool.size
-        draft.writers += 1
-        if draft.destination:
-            self.changes = draft.destination.changes
-
-    def write(self, offset: int, data: bytes, *, wait: bool) -> int | None:
-        if not wait and (self._can_map or not self._draft.lock.acquire_nowait()):
-            return None
-        if wait:
-            self._draft.lock.acquire()
-        try:
-            self._draft.change(lambda spool: spool.write(offset, data))
-            # A process that closed the file before mapping it dies without another flush.
-            if self._can_map:
-                self._refuse_if_killed()
-        finally:
-            self._draft.lock.release()
-        return len(data)
-
-    def note_lost_write(self, reason: str) -> None:
-        self._draft.lost_write = reason
-
-    def flush(self) -> None:
-        with (draft := self._draft).lock:
-            self._refuse_if_killed()
-            is_finished = draft.writers == 1 and not self._writer.still_writes(self.inode.number)
-            if is_finished and (draft.commits_on_close or draft.is_synced or draft.refusal):
-                draft.commit()
-
-    def fsync(self) -> None:
-        with self._draft.lock:
-            self._draft.is_synced = True
-            self._draft.commit(tolerating=IncompleteError)  # as with O_SYNC, more may follow
-
-    def release(self) -> None:
-        super().release()
-        draft = self._draft
-        with draft.lock.however_long():
-            draft.writers -= 1
+    def _stage_changes(self, destination: Destination, transaction: Transaction) -> Staged:
+        commits = self.save.commits
+        reading = self.base or self._readings.of(self.save.writer, self.save.path)
+        if not (reading and destination.merges):
+            return destination.stage(self.spool, transaction, None)
+        before = reading.in_force.as_file(commits.room)
+        before.holes_are_zeros = True
+        staged = destination.stage(self.spool, transaction, before)
+        if staged.array or transaction.arrays:
+            transaction.as_read = Transaction(commits.engine)
             try:
-                with contextlib.suppress(RefusedSaveError):  # it is on record
-                    self._refuse_if_killed()
-                    if not draft.writers and draft.commits_on_close:
-                        draft.commit()
-            finally:
-                if not draft.writers:
-                    self._on_closed(draft)
+                destination.stage(before, transaction.as_read, before)
+            except EngineError as error:
+                raise RefusedSaveError(
+                    f"the array has been replaced since its program read it ({error}); "
+                    "open it again, and repeat the change"
+                ) from None
+        return staged
 
-    def _refuse_if_killed(self) -> None:
-        if not self._draft.is_committed and (death := self._writer.cause_of_death()):
-            raise self._draft.refuse(RefusedSaveError(death), spoils=True)
+    def _note_committed(self, destination: Destination, staged: Staged, commit: str | None) -> None:
+        self.staged, self.also = staged, None
+        self._readings.note_has_saved(self.save.writer, self.save.path)
+        destination.note_committed()
+        if destination.merges:
+            self.base = Reading(staged.layout, spool=self.share_spool())
+            saved = Reading(staged.layout, spool=self.spool)
+            saved.commit = commit
+            self._readings.note_saved(self.save.writer, self.save.path, saved)

@@ -1,19 +1,15 @@
-"""Names that saving has given another meaning, for a while.
-
-A name can stand for a draft; for a saved file, whose own header and offsets stay because some
-programs reopen and map what they saved; or for nothing, after an unlink.
-"""
+"""Names that saving has given another meaning, for a while."""
 
 import abc
 import math
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from fsmount.store.arrays import Array
+from fsmount.saving.drafts.draft import Draft
 from fsmount.store.runtime.workers import Workers, log_failure
+from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Inode
-from fsmount.tree.nodes import File
 
 _SWEEP_SECONDS = 0.25
 _MOST_SAVED_FILES = 1000
@@ -23,19 +19,42 @@ _MOST_SAVED_FILES = 1000
 class Override:
     folder: Inode
     name: str
-    file: File | None
-    array: Array | None = None
-    """Once saved, the array that `file` shows. The override ends when that changes."""
-    expires_at: float = math.inf
+    expires_at: float = field(default=math.inf, kw_only=True)
 
     @property
     def path(self) -> str:
         return self.folder.path_of(self.name)
 
 
+class Hidden(Override):
+    """One of our files was unlinked, as some programs do before they save."""
+
+
+@dataclass(eq=False)
+class Drafting(Override):
+    draft: Draft
+
+
+@dataclass(eq=False)
+class Appended(Override):
+    """It has left `append/`, but its program may yet set its mode, or add lines to it."""
+
+    draft: Draft
+    visible_until: float
+
+
+@dataclass(eq=False)
+class Saved(Override):
+    """Its own header and offsets stay, because some programs reopen and map what they saved."""
+
+    file: ArrayFile
+    array_key: str
+    """Of what the name would show without this. It ends when that changes."""
+
+
 class Overrides(abc.ABC):
     def __init__(self, workers: Workers) -> None:
-        self._overrides: dict[tuple[int, str], Override] = {}
+        self._by_folder: dict[int, dict[str, Override]] = {}
         self._workers = workers
         self._lock = threading.Lock()
 
@@ -44,32 +63,36 @@ class Overrides(abc.ABC):
         """Remove it, or renew it."""
 
     def get(self, folder: Inode, name: str) -> Override | None:
-        return self._overrides.get((folder.number, name))
+        return self._by_folder.get(folder.number, {}).get(name)
+
+    def in_folder(self, folder: Inode) -> dict[str, Override]:
+        return dict(self._by_folder.get(folder.number, {}))
 
     def all(self) -> list[Override]:
-        return list(self._overrides.values())
-
-    def of(self, file: File) -> Override | None:
-        return next((override for override in self.all() if override.file is file), None)
-
-    def put(self, override: Override, *, instead_of: Override | None = None) -> None:
-        """With `instead_of`, only if that is still what the name means."""
-        key = override.folder.number, override.name
         with self._lock:
-            if instead_of is None or self._overrides.get(key) is instead_of:
-                self._overrides.pop(key, None)
-                self._overrides[key] = override
+            return [each for named in self._by_folder.values() for each in named.values()]
+
+    def put(self, override: Override, *, instead_of: Override | None = None) -> bool:
+        """With `instead_of`, only if that is still what the name means."""
+        with self._lock:
+            if instead_of and self.get(override.folder, override.name) is not instead_of:
+                return False
+            named = self._by_folder.setdefault(override.folder.number, {})
+            named.pop(override.name, None)
+            named[override.name] = override
         self._workers.repeat("expiring names", _SWEEP_SECONDS, self._sweep)
+        return True
 
     def remove(self, override: Override) -> None:
-        key = override.folder.number, override.name
         with self._lock:
-            if self._overrides.get(key) is override:
-                del self._overrides[key]
+            if self.get(override.folder, override.name) is override:
+                del (named := self._by_folder[override.folder.number])[override.name]
+                if not named:
+                    del self._by_folder[override.folder.number]
 
     def _sweep(self) -> None:
         overrides = self.all()
-        surplus = set([o for o in overrides if o.array][:-_MOST_SAVED_FILES])
+        surplus = set([o for o in overrides if isinstance(o, Saved | Appended)][:-_MOST_SAVED_FILES])
         for override in overrides:
             if override.expires_at <= time.monotonic() or override in surplus:
                 try:

@@ -7,8 +7,8 @@ comparing each page with the bytes that the kernel was given.
 
 import functools
 import math
-import os
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
@@ -16,14 +16,26 @@ from fsmount.errors import RefusedSaveError
 from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.in_place.pixel_map import PixelMap, write_patch_file
 from fsmount.saving.in_place.sparse import SparseBytes
-from fsmount.saving.writers import Writer
+from fsmount.saving.save import Keep, Save
+from fsmount.saving.states import Event, State
 from fsmount.store.errors import PendingCommitError
 from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import JobLock
 from fsmount.tree.arrays.files import ArrayFile
-from fsmount.tree.held import Handle, Inode
+from fsmount.tree.held import Inode
 
 _MOST_GIVEN_BYTES = 1 << 30
+
+
+class Editor(Protocol):
+    """An open file that can write."""
+
+    save: Save
+    written: SparseBytes
+    can_map: bool
+    lost_write: str | None
+
+    def forget_reading(self) -> None: ...
 
 
 class Edit:
@@ -33,15 +45,14 @@ class Edit:
         self, inode: Inode, file: ArrayFile, commits: CommitLog, drop_pages: Callable[[Inode], None]
     ) -> None:
         self.file = file
-        self.handles: list[EditHandle] = []
+        self.handles: list[Editor] = []
         self.lock = JobLock()
-        self.new_bytes = functools.partial(SparseBytes, commits.engine.spill.folder)
+        self.new_bytes = functools.partial(SparseBytes, commits.room)
         self.mapped = self.new_bytes()
         self.generation = 0
         """Moves on whenever changes leave us, which spoils any read that began before."""
         self._inode = inode
         self._map = PixelMap(file.layout)
-        self._commits = commits
         self._drop_pages, self._spawn = drop_pages, commits.engine.workers.spawn
         self._given = [self.new_bytes()]
         """What the kernel's pages hold, older generations first."""
@@ -64,9 +75,10 @@ class Edit:
                 self._note_given(offset, amended)
             return amended.data
 
-    def write(self, handle: "EditHandle", offset: int, data: bytes) -> None:
+    def write(self, handle: Editor, offset: int, data: bytes) -> None:
         self._inode.pages_true_at = -math.inf  # until committed, they are not the array's
         written = np.frombuffer(data, np.uint8)
+        handle.save.note(Event.WRITE)
         try:
             if reason := self._map.why_not(offset, data):
                 handle.written.write(offset, written)
@@ -75,60 +87,72 @@ class Edit:
                 self._write_pages(handle, offset, written)
             else:
                 self._write_plainly(handle, offset, written, np.ones(len(data), bool))
+                self._map.check_values(offset, data)
             if self.can_be_mapped:
                 self._note_given(offset, written)
         except Exception as error:
             raise self.refuse(handle, error) from error
 
-    def commit(self, handle: "EditHandle") -> None:
+    def commit(self, handle: Editor) -> tuple[str | None, Keep]:
+        """Also gives a way to set those changes aside after all."""
         layers = self.layers_of(handle)
-        stage = functools.partial(self._map.stage, layers)
+        handle.save.note(Event.WRITE)  # mapped pages may have come through another handle
         try:
             for other in self.handles:
                 if other.lost_write and (other is handle or (other.can_map and handle.can_map)):
                     raise RefusedSaveError(other.lost_write)
-            self._commits.commit(stage, self._inode.path, handle.writer)
+            commit = handle.save.commit(functools.partial(self._map.stage, layers))
         except PendingCommitError:
-            self._clear(layers)
+            self._take_layers(handle)
             raise
         except Exception as error:
             raise self.refuse(handle, error) from error
-        self._clear(layers)
+        return commit, functools.partial(write_patch_file, self._take_layers(handle))
 
-    def refuse(self, handle: "EditHandle", cause: Exception) -> RefusedSaveError:
+    def sync(self) -> None:
+        """As on a disk, an fsync is for the file and not for one of its descriptors."""
+        with self.lock:
+            for handle in list(self.handles):
+                if self.has_changes(handle):
+                    self.commit(handle)
+
+    def refuse(self, handle: Editor, cause: Exception) -> RefusedSaveError:
         """Set the handle's changes aside. Nothing that it writes later can be whole."""
-        layers = self.layers_of(handle)
-        save = functools.partial(write_patch_file, layers)
-        name = f"{self._inode.name[:200]}.patch"
-        self._commits.refuse(self._inode.path, handle.writer, cause, name, save)
-        shares_pages = handle.can_map and self.mapped.nbytes
-        for other in self.handles:
-            if other is handle or (shares_pages and other.can_map):
-                other.refusal = str(cause)
-        self._clear(layers)
+        sharing = [h for h in self.handles if h.can_map and handle.can_map and self.mapped.nbytes]
+        keep = functools.partial(write_patch_file, self._take_layers(handle))
+        error = handle.save.refuse(Event.FAILURE, cause, keep)
+        for other in {handle, *sharing}:
+            other.save.share_refusal(handle.save)
+            other.forget_reading()
         self._inode.pages_true_at = -math.inf
         self._spawn("dropping pages", lambda: self._drop_pages(self._inode))
-        return RefusedSaveError(str(cause))
+        return error
 
-    def layers_of(self, handle: "EditHandle") -> list[SparseBytes]:
+    def has_changes(self, handle: Editor) -> bool:
+        is_live = handle.save.state is not State.SPOILED
+        return is_live and any(layer.nbytes for layer in self.layers_of(handle))
+
+    def layers_of(self, handle: Editor) -> list[SparseBytes]:
         return [handle.written, self.mapped] if handle.can_map else [handle.written]
 
-    def close(self, handle: "EditHandle") -> None:
+    def close(self, handle: Editor) -> None:
         self.handles.remove(handle)
         handle.written.clear()
         if not self.can_be_mapped:
-            self._clear([self.mapped, *self._given])
+            self.generation += 1
+            for layer in (self.mapped, *self._given):
+                layer.clear()
         if not self.handles:
             self._inode.edit = None
 
     def _write_plainly(
-        self, handle: "EditHandle", offset: int, data: np.ndarray, present: np.ndarray
+        self, handle: Editor, offset: int, data: np.ndarray, present: np.ndarray
     ) -> None:
         handle.written.write(offset, data, present)
         if self.mapped.nbytes:  # it lies on top, so it must not keep older values of these bytes
             self.mapped.write(offset, data, present & self.mapped.overlay(offset, data.copy()))
 
-    def _write_pages(self, handle: "EditHandle", offset: int, pages: np.ndarray) -> None:
+    def _write_pages(self, handle: Editor, offset: int, pages: np.ndarray) -> None:
         if not (span := self._map.whole_elements(offset, offset + len(pages))):
             return
         before, was_given = np.zeros(len(span), np.uint8), np.zeros(len(span), bool)
@@ -154,77 +178,10 @@ class Edit:
         with self.lock:
             self._given.pop(0).clear()
 
-    def _clear(self, layers: list[SparseBytes]) -> None:
+    def _take_layers(self, handle: Editor) -> list[SparseBytes]:
+        layers = self.layers_of(handle)
         self.generation += 1
-        for layer in layers:
-            layer.clear()
-
-
-class EditHandle(Handle):
-    may_commit = True
-
-    def __init__(
-        self, inode: Inode, edit: Edit, flags: int, writer: Writer, pages_valid_since: float
-    ) -> None:
-        self.can_map = flags & os.O_ACCMODE == os.O_RDWR
-        # Pages cached before we began to record them could not be compared with anything.
-        if self.can_map and not edit.can_be_mapped:
-            inode.pages_true_at, pages_valid_since = -math.inf, math.inf
-        super().__init__(inode, edit.file.layout, pages_valid_since=pages_valid_since)
-        self.changes = edit.file.sources
-        self.writer = writer
-        self.written = edit.new_bytes()
-        self.refusal: str | None = None
-        self._edit = edit
-        self._commits_on_close = edit.file.source.options.commit == "close"
-        edit.handles.append(self)
-
-    def write(self, offset: int, data: bytes, *, wait: bool) -> int | None:
-        if not wait:
-            return None
-        with self._edit.lock:
-            self._raise_refusal()
-            self._edit.write(self, offset, data)
-            # A process that closed the file before mapping it dies without another flush.
-            if self.can_map:
-                self._refuse_if_killed()
-        return len(data)
-
-    def flush(self) -> None:
-        with self._edit.lock:
-            self._raise_refusal()
-            if self._has_changes():
-                self._refuse_if_killed()
-                if self._commits_on_close and not self.writer.still_writes(self.inode.number):
-                    self._edit.commit(self)
-
-    def fsync(self) -> None:
-        with self._edit.lock:
-            self._raise_refusal()
-            if self._has_changes():
-                self._edit.commit(self)
-
-    def release(self) -> None:
-        super().release()
-        with self._edit.lock.however_long():
-            try:
-                if self._has_changes():
-                    self._refuse_if_killed()
-                    if self._commits_on_close:
-                        self._edit.commit(self)
-                    elif self.written.nbytes or sum(h.can_map for h in self._edit.handles) == 1:
-                        cause = RefusedSaveError("it was closed without fsync, under commit=fsync")
-                        self._edit.refuse(self, cause)
-            finally:
-                self._edit.close(self)
-
-    def _has_changes(self) -> bool:
-        return any(layer.nbytes for layer in self._edit.layers_of(self))
-
-    def _refuse_if_killed(self) -> None:
-        if death := self.writer.cause_of_death():
-            raise self._edit.refuse(self, RefusedSaveError(death))
-
-    def _raise_refusal(self) -> None:
-        if self.refusal:
-            raise RefusedSaveError(self.refusal)
+        handle.written = self.new_bytes()
+        if handle.can_map:
+            self.mapped = self.new_bytes()
+        return layers

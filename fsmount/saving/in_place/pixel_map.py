@@ -1,16 +1,18 @@
 """Bytes written in place into a file, and the elements of its array that they stand for."""
 
+import math
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fsmount.formats.layout import Layout
 from fsmount.saving.in_place.sparse import SparseBytes
-from fsmount.store.arrays import Patch, shape_of
+from fsmount.store.arrays import Box, Patch, Selection, shape_of
 from fsmount.store.arrays.selection import boxes_of_run
+from fsmount.store.location import Location
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.writing.transactions.transaction import Transaction
 
@@ -36,6 +38,16 @@ class PixelMap:
             if segment is not self.pixels and segment.read(first, last, wait=True) != written:
                 return "it changed the file's header"
         return None
+
+    def check_values(self, offset: int, data: bytes) -> None:
+        """Raises `InexactValueError` if an element that is written whole cannot be stored."""
+        size = self._itemsize
+        first = -(-(max(offset, self.start) - self.start) // size)
+        count = (min(offset + len(data), self.stop) - self.start) // size - first
+        if count > 0:
+            values = np.frombuffer(data, self.pixels.dtype, count, self.start + first * size - offset)
+            for box, place in _boxes(self.pixels.array.shape, first, count):
+                self.pixels.array.write(_Trial(), box, Patch(values[place].reshape(shape_of(box))))
 
     def is_like_mapped_pages(self, offset: int, size: int) -> bool:
         """Stores into a mapping arrive as whole pages, and nothing else sets them apart."""
@@ -64,10 +76,9 @@ class PixelMap:
             chosen = self.spread(present)
             self._complete(span, data, chosen & ~present)
             values, mask = data.view(self.pixels.dtype), chosen[:: self._itemsize]
-            first, done = (span.start - self.start) // self._itemsize, 0
-            for box in boxes_of_run(array.shape, first, first + len(values)):
+            first = (span.start - self.start) // self._itemsize
+            for box, place in _boxes(array.shape, first, len(values)):
                 shape = shape_of(box)
-                place = slice(done, done := done + int(np.prod(shape)))
                 if mask[place].any():
                     part = None if mask[place].all() else mask[place].reshape(shape)
                     array.write(transaction, box, Patch(values[place].reshape(shape), part))
@@ -79,6 +90,23 @@ class PixelMap:
             assert now is not None
             part = slice(first, last + 1)
             np.copyto(data[part], np.frombuffer(now, np.uint8), where=lacking[part])
+
+
+class _Trial:
+    """In place of a transaction, which would convert the values only at its commit."""
+
+    def stage(self, stored: object, selection: Selection, patch: Patch) -> None:
+        patch.convert(patch.values)
+
+    def keep_true(self, finest: Location, make_pyramid: Callable[[], object]) -> None:
+        pass
+
+
+def _boxes(shape: Sequence[int], first: int, count: int) -> Iterator[tuple[Box, slice]]:
+    """Those of a run of elements, each with its place in the run."""
+    done = 0
+    for box in boxes_of_run(shape, first, first + count):
+        yield box, slice(done, done := done + math.prod(shape_of(box)))
 
 
 def write_patch_file(layers: Sequence[SparseBytes], path: Path) -> None:

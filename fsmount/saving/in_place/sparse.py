@@ -2,14 +2,15 @@
 
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from fsmount.store.arrays.selection import split_axis
 from fsmount.store.kv.local import write_all
+from fsmount.store.runtime.spill import Lease, Room
 
 _BLOCK = 1 << 16
 
@@ -17,8 +18,8 @@ _BLOCK = 1 << 16
 class SparseBytes:
     """Each block in use has a slot: its bytes, then a flag for each that is present."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, room: Room) -> None:
+        self._folder, self._lease = room.folder, Lease(room)
         self._file: IO[bytes] | None = None
         self._slots: dict[int, int] = {}
         self._full: set[int] = set()
@@ -69,12 +70,16 @@ class SparseBytes:
     def clear(self) -> None:
         self._slots.clear()
         self._full.clear()
+        self._lease.resize(0)
         if self._file:
             self._file.close()
             self._file = None
 
     def _slot(self, block: int) -> int:
-        return self._slots.setdefault(block, 2 * self.nbytes)
+        if block not in self._slots:
+            self._lease.resize(self.nbytes + _BLOCK)
+            self._slots[block] = 2 * self.nbytes
+        return self._slots[block]
 
     def _flags(self, block: int, within: slice) -> np.ndarray:
         size = within.stop - within.start
@@ -86,7 +91,9 @@ class SparseBytes:
         return np.frombuffer(os.pread(self._descriptor(), size, at).ljust(size, b"\0"), np.uint8)
 
     def _descriptor(self) -> int:
-        self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
         return self._file.fileno()
 
 

@@ -1,0 +1,63 @@
+"""Closed drafts that are still waiting. Their programs were told of no error, so a crash of ours
+must not lose them.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fsmount.saving.drafts.draft import Draft
+from fsmount.store.kv.local import sync_folder
+
+VERSION = 1
+FOLDER = "waiting"
+
+
+class Parking:
+    def __init__(self, state_dir: Path, mount: str) -> None:
+        self._folder, self._mount = state_dir / FOLDER, mount
+
+    def park(self, draft: Draft) -> None:
+        self.unpark(draft)
+        save, path = draft.save, self._folder / draft.identity
+        note = {"version": VERSION, "mount": self._mount, "path": save.path, "time": time.time()}
+        note |= {"temporary": draft.awaits_rename, **save.writer.about()}
+        self._folder.mkdir(exist_ok=True, mode=0o700)
+        draft.spool.link(path)
+        with path.with_suffix(".json").open("w") as file:
+            json.dump(note, file)
+            if draft.is_synced:
+                file.flush()
+                os.fsync(file.fileno())
+                draft.spool.sync()
+                sync_folder(self._folder)
+
+    def unpark(self, draft: Draft) -> None:
+        _remove(self._folder / draft.identity)
+
+    def orphans(self) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """Those of this source whose daemon has gone. Each is deleted once the next is asked for."""
+        for path, note in list_parked(self._folder.parent):
+            if note["mount"] == self._mount:
+                with contextlib.suppress(BlockingIOError, FileNotFoundError), path.open() as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if path.exists():
+                        yield path, note
+                        _remove(path)
+
+
+def list_parked(state_dir: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for path in sorted((state_dir / FOLDER).glob("*.json")):
+        with contextlib.suppress(OSError, ValueError):
+            if (note := json.loads(path.read_text()))["version"] == VERSION:
+                yield path.with_suffix(""), note
+
+
+def _remove(path: Path) -> None:
+    path.with_suffix(".json").unlink(missing_ok=True)
+    path.unlink(missing_ok=True)

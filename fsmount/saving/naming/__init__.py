@@ -1,0 +1,1 @@
+"""Making folders, and renaming and removing what saves have made."""

@@ -1,0 +1,219 @@
+"""rename. To a name of the same kind it moves objects; to any other it is a save under that name."""
+
+from collections.abc import Callable
+
+from fsmount import errors, names
+from fsmount.formats.registry import formats_with
+from fsmount.formats.spool import Spool
+from fsmount.saving import rules
+from fsmount.saving.commit_log import CommitLog
+from fsmount.saving.destinations import ordinary
+from fsmount.saving.destinations.ordinary import OrdinaryFile, OutputOrFile
+from fsmount.saving.drafts.draft import Draft, Stage
+from fsmount.saving.drafts.opening import Drafts
+from fsmount.saving.drafts.overrides import Drafting
+from fsmount.saving.naming import folders
+from fsmount.saving.naming.removing import stage_unlink
+from fsmount.saving.processes.writers import Writer
+from fsmount.saving.refused import RefusedFile
+from fsmount.saving.states import Event, State
+from fsmount.store.errors import PendingCommitError
+from fsmount.store.location import join
+from fsmount.store.writing import new_labels, outputs
+from fsmount.store.writing.transactions.transaction import Transaction
+from fsmount.tree.held import Inode
+from fsmount.tree.nodes import File, Folder, Node
+from fsmount.tree.shelves import Shelf, shelf_of
+
+_PROTECTED = "only ordinary files, and datasets that saves made, can be renamed"
+Place = tuple[Inode, str]
+
+
+class Renaming:
+    def __init__(
+        self, commits: CommitLog, drafts: Drafts, folder_of: Callable[[Inode], Folder]
+    ) -> None:
+        self._commits, self._drafts, self._folder_of = commits, drafts, folder_of
+        self._names = drafts.names
+
+    def rename(self, node: Node, old: Place, new: Place, writer: Writer) -> None:
+        if isinstance(node, Folder):
+            self._rename_folder(node, old, new, writer)
+        elif isinstance(node, Draft):
+            with node.lock:
+                self._rename_draft(node, old, new, writer)
+        elif isinstance(node, RefusedFile):
+            self._save_as(self._spool_of(node), new, writer, None)
+            self._commits.refused_files.remove(old[0].path, old[1])
+        else:
+            assert isinstance(node, File)
+            self._rename_stored(node, old, new, writer)
+
+    def _rename_draft(self, draft: Draft, old: Place, new: Place, writer: Writer) -> None:
+        stored = rules.existing(self._folder_of(old[0]), old[1])
+        if stored and not _is_movable(stored):
+            raise errors.ProtectedError(_PROTECTED)
+        leave = _leaving(stored, old[1])
+        if draft.save.state is State.SPOILED:
+            draft.save.raise_refusal()
+        if draft.handles:
+            self._redirect(draft, new, leave)
+        elif stored and draft.save.state is State.SAVED:
+            assert isinstance(stored, File)
+            self._rename_stored(stored, old, new, writer)
+            self._names.retire(draft)
+        elif draft.save.state is State.SAVED:
+            raise errors.ProtectedError("its rows have been appended")
+        else:
+            # The program that wrote it is the one that may have read what it replaces.
+            author = draft.save.writer
+            try:
+                self._save_as(draft.share_spool(), new, author, leave, like=draft)
+            except PendingCommitError:
+                self._names.retire(draft)
+                raise
+            draft.save.note(Event.UNLINK)
+            self._names.retire(draft)
+
+    def _redirect(self, draft: Draft, new: Place, leave: Stage | None) -> None:
+        """It is still open. What it has is committed now if it is whole, and the rest at its close."""
+        model = self._drafts.new(*new, draft.save.writer, stated_ns=draft.stated_ns)
+        self._names.retire(draft)
+        self._displace(new)
+        draft.destination, draft.source, draft.base = model.destination, model.source, None
+        draft.awaits_rename, draft.also = model.awaits_rename and not leave, leave
+        draft.save.note(Event.WRITE)
+        self._names.show(*new, draft)
+        if leave or draft.is_synced:
+            draft.commit_if_whole()
+
+    def _rename_stored(self, file: File, old: Place, new: Place, writer: Writer) -> None:
+        if not _is_movable(file):
+            raise errors.ProtectedError(_PROTECTED)
+        folder, (parent, name) = self._folder_of(new[0]), new
+        target, shelf = rules.existing(folder, name), shelf_of(folder)
+        was_read = self._commits.readings.has_opened(writer, parent.path_of(name))
+        meaning = rules.destination(folder, name, was_read=was_read)
+        (_, suffix), (stem, new_suffix) = map(_split_parsed_suffix, (old[1], name))
+        is_alike = isinstance(meaning, OutputOrFile) and suffix == new_suffix and not target
+        if file.shelf and shelf and _are_in_one_store(file.shelf, shelf):
+            if is_alike or isinstance(meaning, OrdinaryFile):
+                self._move(file.shelf, old[1], shelf, name, new, writer)
+                return
+        elif file.output_key is not None and shelf and suffix == new_suffix and not target:
+            above, _, old_stem = file.output_key.rpartition("/")
+            home = Shelf(rules.writable_source(self._folder_of(old[0])), above, is_plain=True)
+            if not isinstance(meaning, OrdinaryFile) and _can_hold_the_same(home, shelf):
+                self._move(home, old_stem, shelf, stem, new, writer, is_folder=True)
+                return
+        self._save_as(self._spool_of(file), new, writer, _leaving(file, old[1]))
+
+    def _rename_folder(self, folder: Folder, old: Place, new: Place, writer: Writer) -> None:
+        own, is_output = shelf_of(folder), folders.output_key_of(folder)
+        if not (is_output or (own and folders.is_ordinary(folder))):
+            raise errors.ProtectedError(_PROTECTED)
+        if own and not is_output and not folders.holds_no_other_dataset(own):
+            raise errors.ProtectedError(f"{_PROTECTED}, and it holds another dataset")
+        home, there = (rules.writable_shelf(self._folder_of(place[0])) for place in (old, new))
+        if not _can_hold_the_same(home, there):
+            if is_output:
+                raise errors.ProtectedError("an array can be moved only among its store's groups")
+            raise errors.OtherStoreError("such a folder is stored differently there")
+        if rules.existing(self._folder_of(new[0]), new[1]):
+            raise errors.NotEmptyError(f"{new[1]} exists already")
+        ordinary.require_free_name(there, new[1])
+        for override in self._names.drafts_below(old[0].path_of(old[1])):
+            if override.draft.handles:
+                raise errors.BusyError(f"{override.path} is being saved")
+            self._names.finish(override)
+        self._move(home, old[1], there, new[1], new, writer, is_folder=True)
+
+    def _move(
+        self,
+        home: Shelf,
+        old: str,
+        there: Shelf,
+        name: str,
+        new: Place,
+        writer: Writer,
+        *,
+        is_folder: bool = False,
+    ) -> None:
+        catalog, keys = home.source.catalog, (join(home.key, old), join(there.key, name))
+
+        def stage(transaction: Transaction) -> None:
+            if is_folder and home.is_plain:
+                outputs.stage_move(transaction, catalog, *keys)
+            else:
+                ordinary.stage_arrival(there, name, transaction)
+                transaction.move(catalog.store, *keys)
+            ordinary.stage_departure(home, old, transaction)
+
+        self._commits.commit(stage, new[0].path_of(new[1]), writer)
+        self._displace(new)
+
+    def _save_as(
+        self,
+        spool: Spool,
+        new: Place,
+        writer: Writer,
+        leave: Stage | None,
+        like: Draft | None = None,
+    ) -> None:
+        """If it is refused, the old name still has it."""
+        draft = self._drafts.new(*new, writer, spool, like and like.stated_ns)
+        draft.is_synced, draft.also = like.is_synced if like else True, leave
+        if like:
+            draft.mode, draft.uid, draft.stated_ns = like.mode, like.uid, like.stated_ns
+        with draft.lock:
+            draft.save.note(Event.CLOSE)
+            if leave or not draft.awaits_rename:
+                draft.awaits_rename = False
+                draft.commit_finally()
+            self._displace(new)
+            self._names.show(*new, draft)
+            self._names.closed(draft)
+
+    def _displace(self, place: Place) -> None:
+        """As on a disk, whoever still has the name's earlier file open writes to nowhere."""
+        if override := self._names.get(*place):
+            self._names.remove(override)
+            if isinstance(override, Drafting) and override.draft.awaits_rename:
+                override.draft.save.note(Event.UNLINK)
+                self._names.parking.unpark(override.draft)
+
+    def _spool_of(self, file: File) -> Spool:
+        spool = Spool(self._commits.room.folder, self._commits.room)
+        spool.fill(content := file.content(), range(content.size))
+        return spool
+
+
+def _is_movable(node: Node) -> bool:
+    is_made = isinstance(node, File) and (node.shelf or node.output_key is not None)
+    return bool(is_made) and rules.why_read_only(node) is None
+
+
+def _leaving(stored: Node | None, name: str) -> Stage | None:
+    if not isinstance(stored, File):
+        return None
+    return lambda transaction: stage_unlink(stored, name, transaction)
+
+
+def _are_in_one_store(first: Shelf, second: Shelf) -> bool:
+    return first.source.catalog.store is second.source.catalog.store
+
+
+def _can_hold_the_same(first: Shelf, second: Shelf) -> bool:
+    """Groups hold datasets, `labels/` only labels, and a dataset's own folders neither."""
+
+    def kind(shelf: Shelf) -> object:
+        image = shelf.is_plain and new_labels.image_labelled_by(shelf.source.catalog, shelf.key)
+        return shelf.key if image else shelf.is_plain
+
+    return _are_in_one_store(first, second) and kind(first) == kind(second)
+
+
+def _split_parsed_suffix(name: str) -> tuple[str, str]:
+    """A name and, in lower case, its suffix if that is of a format that we parse."""
+    _, suffix = names.split_suffix(name.lower(), formats_with("parse"))
+    return name[: -len(suffix) - 1] if suffix else name, suffix
