@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from fsmount.store.runtime.engine import MIB, Engine
 from tests.support import corpus
+from tests.support.labs import disk, disk_lab, lab, minio_lab  # noqa: F401 - fixtures
 from tests.support.mounts import Mount
 from tests.support.needs import require
 from tests.support.programs.imagej import ImageJ, is_installed

@@ -19,7 +19,8 @@ from fsmount.store.writing import outputs
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.folders import DatasetFolder
 from fsmount.tree.nodes import AppendFolder, File, Folder, Node
-from fsmount.tree.shelves import Shelf, child_of, shelf_of
+from fsmount.paths.shelf import Shelf
+from fsmount.tree.shelves import child_of, shelf_of
 
 UNREAD_ALIAS = (
     "it is an alias of an array, which ls does not show, and this program has not opened it; "

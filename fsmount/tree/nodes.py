@@ -15,6 +15,7 @@ import numpy as np
 from fsmount.errors import NoSuchPathError
 from fsmount.formats.layout import Content, Literal
 from fsmount.paths.base import Source
+from fsmount.paths.shelf import Shelf
 from fsmount.store.arrays.generation import Generation
 from fsmount.store.location import Location, derive_key
 
@@ -32,6 +33,11 @@ class File(Node, abc.ABC):
     identity: str
     """Differs whenever the size or the meaning of the bytes does. Stable across mounts."""
     modified_ns: int
+    shelf: Shelf | None = None
+    """If it is an ordinary file."""
+    mode: int | None = None
+    uid: int | None = None
+    """With `mode`, for the few files that do not have the mount's own."""
     sources: frozenset[Location] = frozenset()
     """The datasets that the bytes come from: their expiry drops the kernel's cached pages."""
     generations: frozenset[Generation] = frozenset()
@@ -63,6 +69,8 @@ class Folder(Node):
 
     source: Source | None = None
     """Where a file that is saved here would go."""
+    above: "tuple[Folder, str] | None" = None
+    """The folder that it was reached from, and its name there."""
     modified_ns = 0
     """Only the root's is used: other folders are listed before their metadata is read."""
 
@@ -75,8 +83,10 @@ class Folder(Node):
         raise NoSuchPathError("there is no such file or folder")
 
     def enter(self, name: str) -> "Folder | None":
-        child = self.child(name)
-        return child if isinstance(child, Folder) else None
+        if not isinstance(child := self.child(name), Folder):
+            return None
+        child.above = self, name
+        return child
 
     def lists_folder(self, name: str) -> bool:
         """Whether the name is surely a folder, without reading anything about the folder itself."""

@@ -1,16 +1,12 @@
-"""Where each folder's ordinary files are in the store.
-
-In a group or a plain folder they are plain objects. Any other folder is a dataset or is made by us,
-so its files go under a dot-name inside the dataset, which other libraries pass over.
-"""
+"""Ordinary files in the tree: which shelf each folder has, and what is on it."""
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from fsmount.errors import NoSuchPathError
 from fsmount.paths.base import Source
+from fsmount.paths.shelf import INSIDE, Shelf
 from fsmount.paths.stored import GroupPath
 from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.drivers.blob import Blob
@@ -23,33 +19,6 @@ from fsmount.tree.groups import plain_file
 from fsmount.tree.nodes import AppendFolder, File, Folder, Node
 
 log = logging.getLogger(__name__)
-
-INSIDE = f"{OURS}-files-v1"
-PLACEHOLDER = f"{OURS}-folder-v1"
-"""An empty object. Without one, a store forgets a folder that has nothing in it."""
-
-
-@dataclass(frozen=True)
-class Shelf:
-    source: Source
-    key: str
-    above: "Shelf | None" = None
-    """Inside a dataset, that of the folder above."""
-    is_plain: bool = False
-
-    def listing(self) -> Listing:
-        """A view is asked about only if the folder above says that it has files."""
-        is_absent = self.above and self.key.rpartition("/")[2] not in self.above.listing().folders
-        if is_absent or not self.source.catalog.store.holds_any_object:
-            return Listing()
-        return self.source.catalog.list(self.key) or Listing()
-
-    def below(self, name: str) -> "Shelf":
-        top = Shelf(self.source, join(self.key, INSIDE)) if self.is_plain else self
-        return Shelf(self.source, join(top.key, name), top)
-
-    def file(self, name: str, stat: Stat) -> File:
-        return plain_file(Blob(self.source.catalog, join(self.key, name), stat))
 
 
 class OrdinaryFolder(Folder):
@@ -78,6 +47,12 @@ def shelf_of(folder: Folder) -> Shelf | None:
     return Shelf(path.source, join(path.key, INSIDE))
 
 
+def file_on(shelf: Shelf, name: str, stat: Stat) -> File:
+    file = plain_file(Blob(shelf.source.catalog, join(shelf.key, name), stat))
+    file.shelf = shelf
+    return file
+
+
 def child_of(folder: Folder, name: str) -> Node:
     """Ours come first, so that they cost no request and nothing can shadow them."""
     try:
@@ -88,7 +63,7 @@ def child_of(folder: Folder, name: str) -> Node:
         if not shelf or not (name in listing.files or name in listing.folders):
             raise
         stat = listing.files.get(name)
-        node = shelf.file(name, stat) if stat else OrdinaryFolder(shelf.source)
+        node = file_on(shelf, name, stat) if stat else OrdinaryFolder(shelf.source)
     if isinstance(node, Folder):
         node.above = node.above or (folder, name)
     elif isinstance(node, File) and node.sources and not node.generations:
@@ -107,11 +82,8 @@ def entries_of(folder: Folder) -> Iterator[tuple[str, Node]]:
         yield name, node
     for name in sorted(unseen):
         assert shelf
-        if stat := listing.files.get(name):
-            _mark_if_ordinary(file := shelf.file(name, stat), shelf, name)
-            yield name, file
-        else:
-            yield name, Folder()
+        stat = listing.files.get(name)
+        yield name, file_on(shelf, name, stat) if stat else Folder()
 
 
 def _mark_if_ordinary(file: File, shelf: Shelf | None, name: str) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from fsmount.fuse.inodes import InodeTable
 from fsmount.saving.drafts import overrides
-from fsmount.saving.drafts.overrides import Override, Overrides
+from fsmount.saving.drafts.overrides import Override, Overrides, Saved
 from fsmount.tree.nodes import Folder
 
 FOLDER = InodeTable(Folder()).root
@@ -26,8 +26,8 @@ class Names(Overrides):
             raise TypeError("the cause")
         self.remove(override)
 
-    def add(self, name, **settings):
-        self.put(override := Override(FOLDER, name, None, **settings))
+    def add(self, name, kind=Override, *more, **settings):
+        self.put(override := kind(FOLDER, name, *more, **settings))
         return override
 
     def left(self):
@@ -57,7 +57,7 @@ def test_only_the_latest_saved_files_are_kept(names, monkeypatch):
     monkeypatch.setattr(overrides, "_MOST_SAVED_FILES", 2)
     names.add("draft")
     for name in "abca":
-        names.add(name, array=object())
+        names.add(name, Saved, None, "key")
     names.sweep()
     assert names.left() == ["draft", "c", "a"]
 
@@ -65,5 +65,5 @@ def test_only_the_latest_saved_files_are_kept(names, monkeypatch):
 def test_a_superseded_override_cannot_touch_its_successor(names):
     old, new = names.add("a"), names.add("a")
     names.remove(old)
-    names.put(Override(FOLDER, "a", None), instead_of=old)
+    names.put(Override(FOLDER, "a"), instead_of=old)
     assert names.get(FOLDER, "a") is new

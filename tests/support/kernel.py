@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import time
+from unittest.mock import Mock
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from fsmount.fuse.kernel import Operations
 from fsmount.fuse.protocol import NUMBER, TRANSFER_IN, Opcode
 from fsmount.paths.stored import open_source, top_of
 from fsmount.saving.operations import Saving
-from fsmount.saving.writers import Writer
+from fsmount.saving.processes.writers import Writer
+from fsmount.store.runtime.spill import Room
 from fsmount.tree.folders import DatasetFolder
 from fsmount.tree.root import Root
 from tests.support import tables
@@ -51,14 +53,21 @@ class Kernel:
         options = Options(writable=True, timeout=timeout)
         source = open_source(str(folder), options, engine)
         self.store = source.catalog.store
-        self.saving = Saving(
-            engine, lambda i: self.files.folder(i), lambda _: None, lambda _: Writer()
-        )
+        self.saving = Saving(engine, "mount", Room(engine.spill.folder, None), self)
         self.saving.recover(source)
         root = Root("", lambda: DatasetFolder(top_of(source)), engine.workers)
-        self.files = Filesystem(root, options, engine, dict, self.saving)
+        self.files = Filesystem(root, options, engine, Mock(status=lambda _: {}), self.saving)
         self.operations = Operations(self.files, self._receive)
         self.replies, self._uniques = {}, itertools.count(1)
+
+    def folder(self, inode):
+        return self.files.folder(inode)
+
+    def drop_pages(self, inode):
+        pass
+
+    def writer_of(self, caller):
+        return Writer()
 
     def _receive(self, unique, code, parts):
         self.replies.setdefault(unique, []).append((-code, b"".join(parts)))
@@ -66,7 +75,7 @@ class Kernel:
 
     def ask(self, opcode, inode, body):
         unique = next(self._uniques)
-        header = protocol.IN_HEADER.pack(opcode, unique, inode.number, 0)
+        header = protocol.IN_HEADER.pack(opcode, unique, inode.number, 0, 0)
         self.operations.take(memoryview(header + body))
         while unique not in self.replies:
             time.sleep(min(self.operations.requests.watch(), 0.01))
@@ -93,7 +102,7 @@ class Kernel:
 
     def save(self, folder="raw", name=b"data.raw"):
         self.files.folder(parent := self.find(folder))
-        body = protocol.CREATE_IN.pack(os.O_WRONLY) + name + b"\0"
+        body = protocol.CREATE_IN.pack(os.O_WRONLY | os.O_TRUNC, 0o644) + name + b"\0"
         reply = self.send(Opcode.CREATE, parent, body)
         inode = self.files.inodes[NUMBER.unpack_from(reply)[0]]
         return OpenFile(inode, reply[-protocol.OPEN_OUT.size :]), inode.node.lock

@@ -11,7 +11,7 @@ from fsmount.store.kv.base import ANYTHING, Expected
 from fsmount.store.location import AS_FILES, OURS, join
 from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
-from fsmount.tree.shelves import INSIDE, PLACEHOLDER, Shelf
+from fsmount.paths.shelf import INSIDE, PLACEHOLDER, Shelf
 
 ZARR_METADATA = frozenset({"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
 # With one of these, a plain folder would be taken for a dataset.

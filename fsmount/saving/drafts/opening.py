@@ -22,6 +22,7 @@ from fsmount.saving.states import State
 from fsmount.store.runtime.jobs import JobLock
 from fsmount.tree.held import Inode
 from fsmount.tree.nodes import File, Folder
+from fsmount.tree.shelves import file_on
 
 _Promise = tuple[int, int, str]
 """A thread, and the folder and name that it was told to look up again."""
@@ -130,7 +131,7 @@ class Drafts:
         draft = self.new(parent, name, writer)
         if isinstance(file := draft.destination, OrdinaryFile):
             stat = file.source.catalog.store.stat(file.key)
-            file.replaces, shown = stat and stat.fingerprint, stat and file.shelf.file(name, stat)
+            file.replaces, shown = stat and stat.fingerprint, stat and file_on(file.shelf, name, stat)
         else:
             shown = shown or rules.existing(self._folder_of(parent), name)  # type: ignore[assignment]
         if isinstance(shown, File):

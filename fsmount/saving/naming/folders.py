@@ -10,7 +10,8 @@ from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.folders import DatasetFolder
 from fsmount.tree.nodes import Folder
-from fsmount.tree.shelves import OrdinaryFolder, Shelf, shelf_of
+from fsmount.paths.shelf import Shelf
+from fsmount.tree.shelves import OrdinaryFolder, shelf_of
 
 
 def output_key_of(folder: Folder) -> str | None:

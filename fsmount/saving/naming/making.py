@@ -7,7 +7,7 @@ from fsmount.saving.destinations.ordinary import require_free_name
 from fsmount.store.location import join
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.nodes import Folder
-from fsmount.tree.shelves import PLACEHOLDER
+from fsmount.paths.shelf import PLACEHOLDER
 
 
 def stage_folder(folder: Folder, name: str, transaction: Transaction) -> None:

@@ -23,7 +23,8 @@ from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.held import Inode
 from fsmount.tree.nodes import File, Folder, Node
-from fsmount.tree.shelves import INSIDE, Shelf, entries_of, shelf_of
+from fsmount.paths.shelf import INSIDE, Shelf
+from fsmount.tree.shelves import entries_of, shelf_of
 
 _PROTECTED = "only ordinary files, and datasets that saves made, can be removed"
 

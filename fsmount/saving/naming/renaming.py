@@ -23,7 +23,8 @@ from fsmount.store.writing import new_labels, outputs
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.held import Inode
 from fsmount.tree.nodes import File, Folder, Node
-from fsmount.tree.shelves import Shelf, shelf_of
+from fsmount.paths.shelf import Shelf
+from fsmount.tree.shelves import shelf_of
 
 _PROTECTED = "only ordinary files, and datasets that saves made, can be renamed"
 Place = tuple[Inode, str]
