@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -83,11 +84,11 @@ def test_the_side_view(demo, imagej):
     facts = open_suggested(demo, imagej, "transpose_")
     assert [facts[f"pixel_{side}"] for side in ("width", "height", "depth")] == [1, 1, 1]
     side = downsample(demo.stored("organoid/0")[1], [1, 2, 2], "mean")[:, 66].astype(float)
-    np.testing.assert_array_equal(imagej.plane(66), np.rint((side - 100) * 255 / 1900).clip(0, 255))
+    np.testing.assert_array_equal(imagej.plane(0), np.rint((side - 100) * 255 / 1900).clip(0, 255))
 
 
 def test_the_labels(demo, imagej):
-    open_suggested(demo, imagej, "labels")
+    open_suggested(demo, imagej, "labels/cells")
     labels = demo.stored("organoid/labels/cells/0")[48]
     assert len(np.unique(labels)) > 30
     np.testing.assert_array_equal(imagej.plane(48), labels)
@@ -96,18 +97,28 @@ def test_the_labels(demo, imagej):
 
 def test_the_commands(demo):
     assert "data.tif" in demo.shell(suggestion(demo, "ls -lh"))
-    assert int(demo.shell(suggestion(demo, "numpy"))) == demo.stored("organoid/0")[0, 48].max()
-    assert "2 x 16 x 128 x 128" in demo.shell(suggestion(demo, "explain"))
+    assert int(demo.shell(suggestion(demo, "import numpy"))) == demo.stored("organoid/0")[0, 48].max()
+    assert "2 x 16 x 128 x 128" in demo.shell(suggestion(demo, "explain organoid/"))
+
+
+def test_imagej_opens_each_suggestion_on_something_to_see(demo, imagej):
+    for path in re.findall(r"(?m)^    imagej (.*)", TOUR):
+        imagej.open(demo.point / path)
+        first, brightest = imagej.plane(0), imagej.planes().max()
+        assert (first > brightest / 4).mean() > 0.01, path
 
 
 def test_saving(demo):
-    expected = demo.stored("organoid/0")
-    expected[:, 0] = expected[:, 48, :, ::-1]
-    demo.shell(suggestion(demo, "flip_x"))
-    np.testing.assert_array_equal(demo.stored("organoid/0"), expected)
+    image = demo.stored("organoid/0")
+    demo.shell(suggestion(demo, "labels/bright"))
+    np.testing.assert_array_equal(demo.stored("organoid/labels/bright/0")[0], image[0] > 999)
+    assert "/organoid/labels/bright.npy" in demo.shell(suggestion(demo, "undo"))
+    assert not (demo.folder / "samples/organoid/labels/bright").exists()
+    demo.shell(suggestion(demo, "notes.txt"))
+    assert "uint16" in (demo.point / "organoid/notes.txt").read_text()
     assert "zarr.json" in demo.shell(suggestion(demo, "small"))
-    small = downsample(expected, [1, 4, 4, 4], "mean")
-    np.testing.assert_array_equal(demo.stored("small/0"), small)
+    np.testing.assert_array_equal(demo.stored("small/0"), downsample(image, [1, 4, 4, 4], "mean"))
+    np.testing.assert_array_equal(demo.stored("organoid/0"), image)
 
 
 def test_the_table(demo, imagej):

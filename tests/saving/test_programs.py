@@ -107,7 +107,6 @@ VARIANTS = {
     "dash >": with_shell('cat new.raw > "$2/data.raw"', "dash"),
     "grouped >": with_shell('{ head -c 999 new.npy; tail -c +1000 new.npy; } > "$2/data.npy"'),
     "cp -p": with_shell('cp -p new.tif "$2/data.tif"'),
-    "view alias": with_shell('cp new.tif "$2.tif"'),
     "O_SYNC": with_shell('dd if=new.npy of="$2/data.npy" bs=4000 oflag=sync'),
     "mv within": with_shell('cp new.npy "$2/data.tmp.npy" && mv "$2/data.tmp.npy" "$2/data.npy"'),
     "big-endian": with_call(lambda d, new: np.save(d / "data.npy", new.astype(">u2"))),
@@ -204,11 +203,11 @@ def test_a_saved_tiff_is_matched_by_role(local, imagej):
 
 def test_an_rgb_image_survives_imagej(local, imagej):
     expected = noise((2, 6, 7, 3), dtype="uint8")
-    array, folder = local.add(expected, chunks=(1, 4, 4, 3))
+    _, folder = local.add(expected, chunks=(1, 4, 4, 3))
     imagej.open(folder / "data.tif")
-    array[...] = 0
-    imagej.save(folder / "data.tif")
-    np.testing.assert_array_equal(array[...], expected)
+    _, other = local.add(np.zeros_like(expected), chunks=(1, 4, 4, 3))
+    imagej.save(other / "data.tif")
+    np.testing.assert_array_equal(zarr.open_array(local.store / other.name)[...], expected)
 
 
 @pytest.mark.parametrize(

@@ -200,12 +200,55 @@ def test_one_writer_closing_does_not_publish_half_of_another(scene):
     assert scene.array[0, 0, :2].tolist() == [1, 2]
 
 
-def test_a_file_that_was_only_extended_is_not_committed(scene):
-    np.lib.format.open_memmap(scene.folder / "data.npy", "w+", "u2", SHAPE).flush()
-    tifffile.memmap(scene.folder / "data.tif", shape=SHAPE, dtype="u2").flush()
-    eventually(lambda: len(scene.refusals()) == 2)
-    assert all("never written" in refusal["reason"] for refusal in scene.refusals())
-    scene.assert_unchanged()
+def test_a_header_with_no_pixels_is_not_committed(scene):
+    (scene.folder / "data.npy").write_bytes(npy_bytes(NEW)[:128])
+    scene.assert_refused("never written")
+
+
+def test_a_refused_save_shows_in_its_folder_until_it_is_removed(mount, tmp_path):
+    array, mounted = create(tmp_path, "a", OLD), mount(tmp_path, "writable")
+    for values in (NEW[:3], NEW[:4]):
+        with pytest.raises(OSError, match="Input/output"):
+            (mounted / "a/z_0-5/data.npy").write_bytes(npy_bytes(values))
+    assert "z_0-5/data.npy was not saved: its shape" in fsmount("unmount", mounted.path).stderr
+    mounted = mount(tmp_path, "writable", state_dir=mounted.state_dir)
+    folder = mounted / "a/z_0-5"
+    shown = {f"{stem}.refused.{suffix}" for stem in ("data", "data-2") for suffix in ("npy", "txt")}
+    assert {name for name in os.listdir(folder) if "refused" in name} == shown
+    assert "its shape is (3, 40, 50)" in (folder / "data.refused.txt").read_text()
+    os.rename(folder / "data.refused.npy", mounted / "a/z_0-3/data.npy")
+    np.testing.assert_array_equal(array[:3], NEW[:3])
+    shell('rm "$1"/*.refused.*', folder)
+    mounted.unmount()
+    mounted = mount(tmp_path, "writable", state_dir=mounted.state_dir)
+    assert not [name for name in os.listdir(mounted / "a/z_0-5") if "refused" in name]
+    assert len(list(mounted.state_dir.glob("set-aside/*/*.npy"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "data"),
+    [
+        ("data.npy", os.O_TRUNC, npy_bytes(NEW[:3])[:128]),
+        ("data.raw", os.O_TRUNC, bytes(OLD.nbytes + 1)),
+        ("as_float32/data.raw", 0, np.float32(0.5).tobytes()),
+    ],
+    ids=["shape", "size", "value"],
+)
+def test_a_misfit_fails_at_the_write_that_shows_it(scene, name, flags, data):
+    descriptor = os.open(scene.folder / name, os.O_WRONLY | flags)
+    for step in (lambda: os.write(descriptor, data), lambda: os.close(descriptor)):
+        with pytest.raises(OSError, match="Input/output"):
+            step()
+    assert scene.assert_refused("").endswith(data)
+
+
+def test_a_save_is_held_to_spill_size(mount, tmp_path):
+    mounted = mount(tmp_path, "writable", "spill_size=2M")
+    with pytest.raises(OSError, match="No space left"):
+        (mounted / "large.bin").write_bytes(bytes(3 << 20))
+    assert "within spill_size" in commits(mounted)["refused"][0]["reason"]
+    (mounted / "small.bin").write_bytes(bytes(1 << 20))
+    assert os.listdir(tmp_path) == ["small.bin"]
 
 
 def test_removing_and_truncating_destroy_nothing(scene):
@@ -217,6 +260,7 @@ def test_removing_and_truncating_destroy_nothing(scene):
         lambda: os.rename(scene.folder, scene.mount / "other"),
         lambda: os.unlink(scene.folder / "info.json"),
         lambda: os.rmdir(scene.folder),
+        lambda: os.chmod(scene.folder / "data.npy", 0o444),
         lambda: os.symlink("data.npy", scene.folder / "link"),
     ):
         with pytest.raises(PermissionError) as failure:
@@ -231,8 +275,8 @@ def test_removing_and_truncating_destroy_nothing(scene):
 @pytest.mark.parametrize(
     "name",
     [
-        *(".tif", ".npy", ".tiff", "/other.npy", "/notes.txt", "/info.json", "/bin_2/data.npy"),
-        *("/as_uint8/data.npy", "/z_1+1/data.npy", "/project_z_max.npy", "/../notes.txt"),
+        *(".tif", ".npy", ".tiff", "/z_0.npy", "/info.json", "/bin_2/data.npy"),
+        *("/as_uint8/data.npy", "/z_1+1/data.npy", "/project_z_max.npy"),
     ],
 )
 def test_names_that_cannot_be_saved_are_refused_at_open(scene, name):
@@ -252,18 +296,6 @@ def test_without_writable_the_mount_is_read_only(mount, tmp_path, options):
     for action in (lambda: np.save(mounted / "a/data.npy", NEW), (mounted / "group").mkdir):
         with pytest.raises(OSError, match="Read-only file system"):
             action()
-
-
-def test_a_temporary_file_never_renamed_is_set_aside(mount, tmp_path):
-    create(tmp_path, "a", OLD)
-    mounted = mount(tmp_path, "writable")
-    (mounted / "a/sedXq3f").write_bytes(b"work")
-    (mounted / "a/.data.npy.swp").write_bytes(b"litter")
-    (mounted / "a/.data.npy.swp").unlink()
-    assert (mounted / "a/sedXq3f").read_bytes() == b"work"
-    mounted.unmount()
-    kept = [path for path in mounted.state_dir.glob("set-aside/*/*") if path.name != "note.json"]
-    assert [(path.name, path.read_bytes()) for path in kept] == [("sedXq3f", b"work")]
 
 
 def test_under_commit_fsync_only_fsync_publishes(mount, tmp_path):

@@ -210,6 +210,41 @@ def test_programs_that_rename_or_sync_append_once(sample):
     assert sample.added() == ADDED * 2
 
 
+COPIERS = {
+    "shutil.copy": shutil.copy,
+    "shutil.copy2": shutil.copy2,
+    "shutil.move": shutil.move,
+    "install": lambda file, folder: subprocess.run(["install", file, folder], check=True),
+    "rsync": lambda file, folder: subprocess.run(["rsync", "-a", file, folder], check=True),
+}
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_programs_that_set_the_mode_afterwards_append_once(sample, tmp_path, copier):
+    sample.seed()
+    for times in (1, 2):
+        (tmp_path / "new.csv").write_text(CLEAN)
+        COPIERS[copier](tmp_path / "new.csv", sample.folder / "append")
+        assert sample.added() == ADDED * times
+        assert os.listdir(sample.folder / "append") == []
+
+
+def test_rsync_run_again_sends_no_rows_twice(sample, tmp_path):
+    sample.seed()
+    (tmp_path / "new.csv").write_text(CLEAN)
+    for _ in range(2):
+        COPIERS["rsync"](tmp_path / "new.csv", sample.folder / "append")
+    assert sample.added() == ADDED
+
+
+def test_a_csv_file_can_be_made_a_line_at_a_time(sample):
+    sample.seed()
+    script = 'echo "$1" > "$0"; echo "$2" >> "$0"; /bin/echo "$3" >> "$0"'
+    path = sample.folder / "append/new.csv"
+    subprocess.run(["bash", "-ec", script, path, *CLEAN.splitlines()], check=True)
+    assert sample.added() == ADDED
+
+
 def test_a_killed_writer_appends_nothing(sample):
     sample.seed()
     script = f'exec > {sample.folder}/append/new.csv; printf %s "$0"; kill -9 $$'

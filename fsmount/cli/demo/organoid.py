@@ -8,7 +8,8 @@ SHAPE = (96, 256, 256)
 VOXEL_MICRONS = (1.0, 0.5, 0.5)
 
 # Centre (z, y, x) and radius of each hollow ball. All lengths are in microns.
-_BALLS = (((48, 66, 62), 34), ((46, 30, 96), 18), ((52, 98, 98), 17), ((46, 38, 27), 15))
+# The first slice, which is the one that a viewer opens on, cuts through them all.
+_BALLS = (((24, 66, 62), 34), ((10, 32, 94), 18), ((12, 96, 96), 17), ((8, 40, 30), 15))
 _CELL_SPACING = 7.5
 _CELL_REACH = 7.0
 _NUCLEUS_RADIUS = 2.7
