@@ -1,1 +1,1 @@
-"""File writes to commits. docs/semantics.md says what is promised."""
+"""File writes to commits. docs/saving.md says what each way of saving does."""

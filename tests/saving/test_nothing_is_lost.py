@@ -6,7 +6,6 @@ element changes that no program changed.
 
 import contextlib
 import itertools
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +33,7 @@ SHAPE, CHUNKS = (4, 20, 24), (2, 8, 8)
 VIEWS = {".": np.s_[:], "z_1-4/x_3-20": np.s_[1:4, :, 3:20], "flip_y": np.s_[:, ::-1]}
 FILES = ["a.txt", "b.lif", "raw/a.txt", "raw/z_1/Results.csv"]
 OUTPUTS = ["one.npy", "two.npy"]
-EXAMPLES = int(os.environ.get("FSMOUNT_TEST_EXAMPLES", 150 if IS_LONG else 6))
+EXAMPLES = 150 if IS_LONG else 6
 SAVER = """
 import sys, numpy as np
 for line in sys.stdin:

@@ -110,7 +110,7 @@ def _boxes(shape: Sequence[int], first: int, count: int) -> Iterator[tuple[Box, 
 
 
 def write_patch_file(layers: Sequence[SparseBytes], path: Path) -> None:
-    """For setting aside. docs/semantics.md has the format."""
+    """For setting aside. docs/saving.md has the format."""
     with path.open("wb") as file:
         file.write(_PATCH_MAGIC)
         for run in _runs(layers):
