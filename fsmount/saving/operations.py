@@ -344,8 +344,5 @@ class Saving:
 
     def _changed(self, event: CommitEvent) -> None:
         self._names.changed(event)
-        if event.changes_metadata:
-            within = event.only_within.url if event.only_within else ""
-            for catalog in (source.catalog for source in self.commits.sources):
-                top = f"{catalog.store.url}/"
-                catalog.refresh(within.removeprefix(top) if within.startswith(top) else "")
+        for source in list(self.commits.sources):
+            event.refresh(source.catalog)

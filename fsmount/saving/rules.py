@@ -39,8 +39,8 @@ def why_read_only(node: Node) -> str | None:
         return "it is a folder"
     if node.shelf:
         source, key = node.shelf.source, node.shelf.key
-    elif isinstance(node, ArrayFile) or node.output_key is not None:
-        source, key = node.source, node.output_key  # type: ignore[attr-defined]
+    elif isinstance(node, ArrayFile):
+        source, key = node.source, node.output_key
     else:
         return "only ordinary files, and the data files of arrays, can be written"
     if not source.options.can_write:
@@ -91,18 +91,18 @@ def destination(
     node, group = existing(folder, name), group_shown_by(folder)
     if isinstance(node, Folder):
         raise ExistsError(f"{name} is a folder")
-    if isinstance(node, File) and not (node.shelf or node.output_key is not None):
-        require_writable(folder, name, node, was_read=was_read)
-        assert isinstance(node, ArrayFile)
-        return OverFile(node)
     shelf, can_be_stored = shelf_of(folder), source.catalog.store.holds_any_object
     output_key = node.output_key if isinstance(node, File) else None
     is_temporary = node is None and looks_temporary(folder, name)
-    if output_key is not None or not (node or is_temporary):
+    if not (is_temporary or (isinstance(node, File) and node.shelf)):
         if output := output_in(folder, name):
             if shelf and can_be_stored:
                 return OutputOrFile(output, OrdinaryFile(shelf, name), output_key)
             return output
+        if node:
+            require_writable(folder, name, node, was_read=was_read)
+            assert isinstance(node, ArrayFile)
+            return OverFile(node)
         _refuse_names_of_data(folder, group, name)
     if shelf and can_be_stored:
         require_free_name(shelf, name)

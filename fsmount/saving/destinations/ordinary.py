@@ -46,7 +46,7 @@ class OutputOrFile(Destination):
         """`existing` is the key of the output that the name stands for now."""
         self.source, self.changes = output.source, output.changes
         self._output, self._file, self._existing = output, file, existing
-        self._is_file = self._is_staged_as_file = False
+        self._is_file = self._may_be_file = False
 
     def check(self, spool: Spool, written: range) -> None:
         self._output.check(spool, written)
@@ -61,11 +61,12 @@ class OutputOrFile(Destination):
             catalog = self.source.catalog
             if self._existing and outputs.saved_name(catalog, self._existing):
                 outputs.stage_removal(transaction, catalog, self._existing)
-        self._is_staged_as_file = True
+        self._may_be_file = True
         return self._file.stage(spool, transaction, as_read)
 
     def note_committed(self) -> None:
-        self._is_file = self._is_staged_as_file
+        store = self.source.catalog.store
+        self._is_file = self._may_be_file and store.stat(self._file.key) is not None
 
 
 def require_free_name(shelf: Shelf, name: str) -> None:

@@ -21,6 +21,7 @@ from fsmount.store.errors import EngineError, NotWritableError
 from fsmount.store.location import join
 from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
+from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Inode
 from fsmount.tree.nodes import File, Folder, Node
 from fsmount.paths.shelf import INSIDE, Shelf
@@ -135,7 +136,9 @@ def stage_unlink(file: File, name: str, transaction: Transaction) -> None:
         transaction.remove(shelf.source.catalog.store, OrdinaryFile(shelf, name).key)
         stage_departure(shelf, name, transaction)
         return
-    source, key = file.source, file.output_key  # type: ignore[attr-defined]
+    assert isinstance(file, ArrayFile)
+    assert file.output_key is not None
+    source, key = file.source, file.output_key
     outputs.stage_removal(transaction, source.catalog, key)
     above, _, stem = key.rpartition("/")
     stage_departure(Shelf(source, above, is_plain=True), stem, transaction)

@@ -95,17 +95,19 @@ class Renaming:
         target, shelf = rules.existing(folder, name), shelf_of(folder)
         was_read = self._commits.readings.has_opened(writer, parent.path_of(name))
         meaning = rules.destination(folder, name, was_read=was_read)
-        (_, suffix), (stem, new_suffix) = map(_split_parsed_suffix, (old[1], name))
-        is_alike = isinstance(meaning, OutputOrFile) and suffix == new_suffix and not target
+        parts, new_parts = outputs.split_name(old[1]), outputs.split_name(name)
+        is_alike = parts and new_parts and parts[1] == new_parts[1] and not target
+        is_plain = isinstance(meaning, OrdinaryFile)
         if file.shelf and shelf and _are_in_one_store(file.shelf, shelf):
-            if is_alike or isinstance(meaning, OrdinaryFile):
+            # Among a store's plain objects, a TIFF that is none of ours stays what it is.
+            if is_plain or (is_alike and file.shelf.is_plain and shelf.is_plain):
                 self._move(file.shelf, old[1], shelf, name, new, writer)
                 return
-        elif file.output_key is not None and shelf and suffix == new_suffix and not target:
-            above, _, old_stem = file.output_key.rpartition("/")
+        elif file.output_key is not None and shelf and is_alike and new_parts and not is_plain:
+            above, _, stem = file.output_key.rpartition("/")
             home = Shelf(rules.writable_source(self._folder_of(old[0])), above, is_plain=True)
-            if not isinstance(meaning, OrdinaryFile) and _can_hold_the_same(home, shelf):
-                self._move(home, old_stem, shelf, stem, new, writer, is_folder=True)
+            if not _why_not_movable(home, stem, shelf, new_parts[0]):
+                self._move(home, stem, shelf, new_parts[0], new, writer, is_folder=True)
                 return
         self._save_as(self._spool_of(file), new, writer, _leaving(file, old[1]))
 
@@ -116,10 +118,8 @@ class Renaming:
         if own and not is_output and not folders.holds_no_other_dataset(own):
             raise errors.ProtectedError(f"{_PROTECTED}, and it holds another dataset")
         home, there = (rules.writable_shelf(self._folder_of(place[0])) for place in (old, new))
-        if not _can_hold_the_same(home, there):
-            if is_output:
-                raise errors.ProtectedError("an array can be moved only among its store's groups")
-            raise errors.OtherStoreError("such a folder is stored differently there")
+        if reason := _why_not_movable(home, old[1], there, new[1]):
+            raise (errors.ProtectedError if is_output else errors.OtherStoreError)(reason)
         if rules.existing(self._folder_of(new[0]), new[1]):
             raise errors.NotEmptyError(f"{new[1]} exists already")
         ordinary.require_free_name(there, new[1])
@@ -144,7 +144,8 @@ class Renaming:
 
         def stage(transaction: Transaction) -> None:
             if is_folder and home.is_plain:
-                outputs.stage_move(transaction, catalog, *keys)
+                file = new[1] if new[1] != name else None
+                outputs.stage_move(transaction, catalog, *keys, file)
             else:
                 ordinary.stage_arrival(there, name, transaction)
                 transaction.move(catalog.store, *keys)
@@ -204,17 +205,9 @@ def _are_in_one_store(first: Shelf, second: Shelf) -> bool:
     return first.source.catalog.store is second.source.catalog.store
 
 
-def _can_hold_the_same(first: Shelf, second: Shelf) -> bool:
-    """Groups hold datasets, `labels/` only labels, and a dataset's own folders neither."""
-
-    def kind(shelf: Shelf) -> object:
-        image = shelf.is_plain and new_labels.image_labelled_by(shelf.source.catalog, shelf.key)
-        return shelf.key if image else shelf.is_plain
-
-    return _are_in_one_store(first, second) and kind(first) == kind(second)
-
-
-def _split_parsed_suffix(name: str) -> tuple[str, str]:
-    """A name and, in lower case, its suffix if that is of a format that we parse."""
-    _, suffix = names.split_suffix(name.lower(), formats_with("parse"))
-    return name[: -len(suffix) - 1] if suffix else name, suffix
+def _why_not_movable(home: Shelf, old: str, there: Shelf, new: str) -> str | None:
+    """Of a folder, as its objects are."""
+    if not _are_in_one_store(home, there) or home.is_plain != there.is_plain:
+        return "such a folder is stored differently there"
+    keys = join(home.key, old), join(there.key, new)
+    return outputs.why_not_movable(home.source.catalog, *keys) if home.is_plain else None
