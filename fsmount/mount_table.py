@@ -82,7 +82,9 @@ def containing_mount(path: Path) -> Path:
     raise UsageError(f"{path} is not in a folder mounted by fsmount")
 
 
-def ask(folder: Path, question: str, *, timeout: float | None = None, is_command: bool = False) -> dict[str, Any]:
+def ask(
+    folder: Path, question: str, *, timeout: float | None = None, is_command: bool = False
+) -> dict[str, Any]:
     """Read a control file. Raises `OSError`, or `TimeoutError` if the daemon is frozen."""
 
     def read() -> bytes:
@@ -104,7 +106,9 @@ def undo(point: Path, commit: str | None) -> dict[str, Any]:
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EROFS):
             raise
-        cause = "it is mounted read-only" if error.errno == errno.EROFS else "you may not write in it"
+        cause = (
+            "it is mounted read-only" if error.errno == errno.EROFS else "you may not write in it"
+        )
         raise UsageError(f"nothing can be undone in {point}: {cause}") from None
     if "error" in answer:
         raise UsageError(answer["error"])

@@ -85,7 +85,7 @@ class Spool:
         return other
 
     def link(self, path: Path) -> None:
-        """A second name needs no room, and keeps up with later writes. It is locked while we live."""
+        """A second name needs no room, and keeps up with later writes. We keep it locked."""
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
         os.link(self.path, path)
 

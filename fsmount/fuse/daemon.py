@@ -31,12 +31,12 @@ from fsmount.saving.processes.writers import Caller, Writer
 from fsmount.store.errors import PendingCommitError
 from fsmount.store.kv.opening import url_of
 from fsmount.store.location import derive_key, public_url
-from fsmount.store.runtime.spill import Room
-from fsmount.tree.held import Inode
-from fsmount.tree.nodes import Folder
 from fsmount.store.runtime.jobs import Job
+from fsmount.store.runtime.spill import Room
 from fsmount.store.runtime.workers import start_thread
 from fsmount.tree.folders import DatasetFolder, MountFileFolder
+from fsmount.tree.held import Inode
+from fsmount.tree.nodes import Folder
 from fsmount.tree.root import Root
 
 log = logging.getLogger(__name__)

@@ -31,7 +31,9 @@ def errno_for(error: BaseException, request: object, uid: int | None = None) -> 
         log.log(level, "%s: %s", request, error, extra={"uid": uid, "is_denial": code in _DENIALS})
         return code
     is_understood = isinstance(error, engine_errors.EngineError | OSError)
-    log.error("%s: %s", request, error, exc_info=None if is_understood else error, extra={"uid": uid})
+    log.error(
+        "%s: %s", request, error, exc_info=None if is_understood else error, extra={"uid": uid}
+    )
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, OSError) and cause.errno in _DISK_FULL:

@@ -14,17 +14,17 @@ from fsmount.fuse.control import Control, ControlFolder, LiveFile
 from fsmount.fuse.freshness import TIME_SECONDS, Freshness, source_of
 from fsmount.fuse.inodes import InodeTable
 from fsmount.mount_table import CONTROL_FOLDER
-from fsmount.saving.operations import Saving
 from fsmount.saving.drafts.draft import Draft
 from fsmount.saving.naming.renaming import Place
+from fsmount.saving.operations import Saving
 from fsmount.saving.processes.writers import Caller
 from fsmount.store.errors import ViewError
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import current_job
+from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Handle, Inode
 from fsmount.tree.nodes import File, Folder, ListedFile, Node
 from fsmount.tree.root import Root
-from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.shelves import child_of, entries_of
 
 _RENAME_NOREPLACE = 1
@@ -160,9 +160,8 @@ class Filesystem:
         # The kernel retries an open only once after ESTALE, and a save needs that for its new
         # inode. A file that can be saved over is looked up before every open anyway.
         can_be_saved = self.options.can_write and self.saving.can_write(file)
-        if file.shelf and not is_writing:
-            self._check_current(inode, file, thread)
-        elif not (can_be_saved and (is_as_found or flags & os.O_TRUNC or file.shelf)):
+        is_fit = is_writing if file.shelf else is_as_found or flags & os.O_TRUNC
+        if not (can_be_saved and is_fit):
             self._check_current(inode, file, thread)
         valid_since, served = freshness.expire(file, source), None
         freshness.note_opening(inode)

@@ -262,7 +262,9 @@ class Operations:
         self._commit(request, handle, functools.partial(handle.flush, request.thread))
 
     def _fsync(self, request: Request, inode: Inode, body: memoryview) -> None:
-        self._change(request, functools.partial(self._files.sync, self._handles[NUMBER.unpack_from(body)[0]]))
+        self._change(
+            request, functools.partial(self._files.sync, self._handles[NUMBER.unpack_from(body)[0]])
+        )
 
     def _release(self, request: Request, inode: Inode, body: memoryview) -> None:
         handle = self._unregister(number := NUMBER.unpack_from(body)[0])

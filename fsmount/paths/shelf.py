@@ -33,4 +33,3 @@ class Shelf:
     def below(self, name: str) -> "Shelf":
         top = Shelf(self.source, join(self.key, INSIDE)) if self.is_plain else self
         return Shelf(self.source, join(top.key, name), top)
-

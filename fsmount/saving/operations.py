@@ -23,9 +23,9 @@ from fsmount.saving.drafts.overrides import Appended, Drafting, Hidden, Saved
 from fsmount.saving.in_place.edits import Edit
 from fsmount.saving.in_place.handle import EditHandle
 from fsmount.saving.naming.copies import DatasetCopies
+from fsmount.saving.naming.making import stage_folder
 from fsmount.saving.naming.removing import Removing
 from fsmount.saving.naming.renaming import Place, Renaming
-from fsmount.saving.naming.making import stage_folder
 from fsmount.saving.processes.readings import Reading, Witness
 from fsmount.saving.processes.witnessed import WitnessedHandle
 from fsmount.saving.processes.writers import Caller, Writer
@@ -267,7 +267,8 @@ class Saving:
             if isinstance(named, Appended):  # that is their last step
                 named.visible_until = 0
         elif not mode & 0o222 and isinstance(file, File) and self.can_write(file):
-            if not self._readings.has_just_saved(self._mounted.writer_of(caller), inode.path):
+            writer = self._mounted.writer_of(caller)
+            if not self._readings.has_just_saved(writer, inode.path):
                 raise errors.ProtectedError("a mode would protect nothing; mount it read-only")
 
     def _truncate_by_name(self, inode: Inode, size: int, writer: Writer) -> None:
@@ -286,10 +287,10 @@ class Saving:
     def _abandon_if_empty(self, draft: Draft) -> None:
         """A reader should not be shown a bare truncation, which destroys nothing."""
         is_bare = not (draft.handles or draft.size or draft.is_ordinary)
-        if is_bare and draft.destination and draft.destination.changes:
-            if override := self._names.of(draft):
-                self._names.finish(override)
-                raise errors.StaleError("the name means the array again")
+        is_over_an_array = draft.destination and draft.destination.changes
+        if is_bare and is_over_an_array and (override := self._names.of(draft)):
+            self._names.finish(override)
+            raise errors.StaleError("the name means the array again")
 
     def _note_read_draft(self, inode: Inode, draft: Draft, caller: Caller) -> None:
         if draft.save.state is State.SAVED and draft.destination and draft.destination.merges:

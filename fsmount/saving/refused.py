@@ -48,7 +48,7 @@ class _Kept:
         note, when = self.note, time.strftime("%F %T", time.localtime(self.note["time"]))
         return (
             f"{posixpath.basename(note['path'])} was not saved: {note['reason']}.\n"
-            f"What {note['program']} (pid {note['pid']}) wrote at {when} is in {note['shown'][0]}.\n"
+            f"What {note['program']} wrote at {when} is in {note['shown'][0]}.\n"
         )
 
 

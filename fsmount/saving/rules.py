@@ -7,19 +7,19 @@ from fsmount import names
 from fsmount.errors import ExistsError, ForbiddenError, NoSuchPathError, ReadOnlyError
 from fsmount.formats.registry import FORMATS, formats_with
 from fsmount.paths.base import ArrayPath, Source
+from fsmount.paths.shelf import Shelf
 from fsmount.paths.stored import GroupPath
 from fsmount.saving.destinations.base import Destination
 from fsmount.saving.destinations.ordinary import OrdinaryFile, OutputOrFile, require_free_name
 from fsmount.saving.destinations.outputs import output_in
 from fsmount.saving.destinations.over_files import OverFile
 from fsmount.store.errors import ViewError
-from fsmount.store.location import OURS, join
 from fsmount.store.group import Group
+from fsmount.store.location import OURS, join
 from fsmount.store.writing import outputs
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.folders import DatasetFolder
 from fsmount.tree.nodes import AppendFolder, File, Folder, Node
-from fsmount.paths.shelf import Shelf
 from fsmount.tree.shelves import child_of, shelf_of
 
 UNREAD_ALIAS = (
@@ -37,6 +37,7 @@ def why_read_only(node: Node) -> str | None:
     """For a process that has read it."""
     if not isinstance(node, File):
         return "it is a folder"
+    key: str | None
     if node.shelf:
         source, key = node.shelf.source, node.shelf.key
     elif isinstance(node, ArrayFile):
@@ -166,7 +167,7 @@ def _require_writable_source(source: Source) -> Source:
 
 
 def looks_temporary(folder: Folder, name: str) -> bool:
-    """Whether a new name could be a rename-style save's, such as `.data.npy.Xq3f` or `sedXq3f2a`."""
+    """Whether a new name could be a rename-style save's, such as `.data.npy.Xq3f`."""
     if _MARKED_TEMPORARY.search(name) or _AFTER_A_DATA_FILE.search(name):
         return True
     if isinstance(folder, AppendFolder):

@@ -97,7 +97,9 @@ def test_the_labels(demo, imagej):
 
 def test_the_commands(demo):
     assert "data.tif" in demo.shell(suggestion(demo, "ls -lh"))
-    assert int(demo.shell(suggestion(demo, "import numpy"))) == demo.stored("organoid/0")[0, 48].max()
+    assert (
+        int(demo.shell(suggestion(demo, "import numpy"))) == demo.stored("organoid/0")[0, 48].max()
+    )
     assert "2 x 16 x 128 x 128" in demo.shell(suggestion(demo, "explain organoid/"))
 
 

@@ -37,7 +37,9 @@ def refusals(lab):
 )
 def test_a_script_that_fails_changes_nothing(disk, case, ending):
     array = disk.add("raw", OLD)
-    assert run_python(f"{START}{UNFINISHED[case]}\n{ending}", disk.folder / "raw/data.npy").returncode
+    assert run_python(
+        f"{START}{UNFINISHED[case]}\n{ending}", disk.folder / "raw/data.npy"
+    ).returncode
     np.testing.assert_array_equal(np.load(disk.folder / "raw/data.npy"), OLD)
     np.testing.assert_array_equal(array[...], OLD)
     (refusal,) = refusals(disk)
@@ -55,7 +57,9 @@ def test_the_same_script_is_in_the_store_when_it_has_ended_well(disk, case):
 
 def test_a_program_that_closes_and_then_fails_has_committed_and_is_marked(disk):
     array = disk.add("raw", OLD)
-    run_python(f"{START}np.save(path, np.load(path) + 1); sys.exit(3)", disk.folder / "raw/data.npy")
+    run_python(
+        f"{START}np.save(path, np.load(path) + 1); sys.exit(3)", disk.folder / "raw/data.npy"
+    )
     assert "status 3" in disk.log()[0]["failed"]
     np.testing.assert_array_equal(array[...], OLD + 1)
 
@@ -63,7 +67,9 @@ def test_a_program_that_closes_and_then_fails_has_committed_and_is_marked(disk):
 def test_a_script_that_fails_appends_no_cut_row(mount, tmp_path):
     write(tmp_path / "part-0.parquet", {"id": [1], "x": [5]})
     mounted = mount(tmp_path, "writable")
-    run_python(f"{START}f = open(path, 'w'); f.write('id,x\\n2,67'); 1 / 0", mounted / "append/n.csv")
+    run_python(
+        f"{START}f = open(path, 'w'); f.write('id,x\\n2,67'); 1 / 0", mounted / "append/n.csv"
+    )
     assert (mounted / "append/n.refused.csv").read_text() == "id,x\n2,67"
     assert os.listdir(tmp_path) == ["part-0.parquet"]
 
@@ -85,7 +91,8 @@ def test_a_killed_child_spoils_a_mapping_but_a_pool_that_is_ended_does_not(disk)
     assert "signal 9" in refusals(disk)[0]["reason"]
     pool = (
         "def idle(): work(0); ready.set(); signal.pause()\nready = multiprocessing.Event()\n"
-        "(p := multiprocessing.Process(target=idle)).start(); ready.wait(); p.terminate(); p.join()\n"
+        "(p := multiprocessing.Process(target=idle)).start(); ready.wait()\n"
+        "p.terminate(); p.join()\n"
         "with multiprocessing.Pool(2) as pool: pool.map(work, range(1, 10))\nm.flush()"
     )
     assert run_python(START + POOL.format(victim=-1) + pool, path).stderr == ""
@@ -149,10 +156,16 @@ def test_sync_after_the_close_publishes_under_commit_fsync(mount, tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    ['cp zeros.raw "$2/data.raw"', 'mv zeros.raw "$2/data.raw"', 'rsync -S zeros.npy "$2/data.npy"'],
+    [
+        'cp zeros.raw "$2/data.raw"',
+        'mv zeros.raw "$2/data.raw"',
+        'rsync -S zeros.npy "$2/data.npy"',
+    ],
 )
 def test_a_file_of_holes_saves_as_zeros(disk, tmp_path, command):
     array = disk.add("raw", OLD)
     np.save(tmp_path / "zeros.npy", np.zeros_like(OLD))
-    shell(f'cd "$1" && truncate -s {OLD.nbytes} zeros.raw && {command}', tmp_path, disk.folder / "raw")
+    shell(
+        f'cd "$1" && truncate -s {OLD.nbytes} zeros.raw && {command}', tmp_path, disk.folder / "raw"
+    )
     assert not array[...].any()

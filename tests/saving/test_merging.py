@@ -1,6 +1,5 @@
 """A save changes only what its author changed."""
 
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -180,5 +179,6 @@ for _ in range(10):
 
 def test_a_wait_for_a_lock_can_be_declined_or_interrupted(disk):
     disk.add("raw", OLD)
-    script = 'flock -s "$1" sh -c \'flock -s -n "$0" true && ! flock -n "$0" true && ! flock -w 0.1 "$0" true\' "$1"'
-    shell(f'{script} && flock -n "$1" true', os.fspath(disk.folder / "raw/data.npy"))
+    meanwhile = 'flock -s -n "$0" true && ! flock -n "$0" true && ! flock -w 0.1 "$0" true'
+    script = 'flock -s "$1" sh -c "$2" "$1" && flock -n "$1" true'
+    assert shell(script, disk.folder / "raw/data.npy", meanwhile, check=False).returncode == 0

@@ -67,7 +67,11 @@ class State:
     def names_unlike(self, other):
         def text(state, name):
             value = state.named.get(name)
-            return value.tobytes() + str(value.shape).encode() if name in OUTPUTS and name in state.named else value
+            return (
+                value.tobytes() + str(value.shape).encode()
+                if name in OUTPUTS and name in state.named
+                else value
+            )
 
         return {name for name in FILES + OUTPUTS if text(self, name) != text(other, name)}
 
@@ -106,7 +110,9 @@ def test_no_saved_byte_is_lost_and_no_other_changes(s3_proxy, bucket, mount, tmp
         @initialize(shards=st.sampled_from([None, (2, 16, 16)]))
         def begin(self, shards):
             self.name, self.now = next(names), State(noise(SHAPE), {})
-            self.array = create(store, f"{self.name}/raw", noise(SHAPE), chunks=CHUNKS, shards=shards)
+            self.array = create(
+                store, f"{self.name}/raw", noise(SHAPE), chunks=CHUNKS, shards=shards
+            )
             self.before, self.commits, self.outside_writes = self.now.copy(), [], 0
             self.known = {entry["id"] for entry in self.log()}
             self.read = {}
@@ -127,7 +133,9 @@ def test_no_saved_byte_is_lost_and_no_other_changes(s3_proxy, bucket, mount, tmp
 
         @rule(person=people, view=views)
         def open_a_view(self, person, view):
-            assert savers[person].run(f"a = np.load(path := {str(self.path('raw', view, 'data.npy'))!r})")
+            assert savers[person].run(
+                f"a = np.load(path := {str(self.path('raw', view, 'data.npy'))!r})"
+            )
             self.read[person] = view, self.now.raw[VIEWS[view]].copy()
 
         @precondition(lambda self: self.read)
@@ -244,10 +252,14 @@ def test_no_saved_byte_is_lost_and_no_other_changes(s3_proxy, bucket, mount, tmp
             np.testing.assert_array_equal(self.array[...], self.now.raw)
             assert_shows(self.path(), self.now)
             new = [entry["id"] for entry in self.log() if entry["id"] not in self.known]
-            is_changed = self.now.names_unlike(self.before) or (self.now.raw != self.before.raw).any()
+            is_changed = (
+                self.now.names_unlike(self.before) or (self.now.raw != self.before.raw).any()
+            )
             assert len(new) == bool(is_changed)
             self.known.update(new)
-            self.commits += [Commit(id, self.before, self.now.copy(), self.outside_writes) for id in new]
+            self.commits += [
+                Commit(id, self.before, self.now.copy(), self.outside_writes) for id in new
+            ]
             self.before = self.now.copy()
 
         @precondition(lambda self: self.commits)

@@ -1,4 +1,4 @@
-"""Results beside the data: stored byte for byte, and rewritten, renamed and removed as on a disk."""
+"""Results beside the data: stored byte for byte, rewritten, renamed and removed as on a disk."""
 
 import errno
 import os
@@ -121,7 +121,9 @@ def test_a_file_that_is_renamed_while_open_has_only_its_new_name(disk):
 def test_outputs_can_be_renamed_and_removed(lab):
     tifffile.imwrite(lab.folder / "scan.tif", OLD)
     (lab.folder / "scan/Results.csv").write_text("area\n1\n")
-    shell('cd "$1" && mkdir day && mv scan.tif day/cells.tif && mv day/cells day/nuclei', lab.folder)
+    shell(
+        'cd "$1" && mkdir day && mv scan.tif day/cells.tif && mv day/cells day/nuclei', lab.folder
+    )
     assert {"nuclei", "nuclei.tif"} <= set(os.listdir(lab.folder / "day"))
     assert not {"scan", "scan.tif"} & set(os.listdir(lab.folder))
     np.testing.assert_array_equal(tifffile.imread(lab.folder / "day/nuclei.tif"), OLD)
@@ -212,8 +214,12 @@ COPIERS = {
     "mv": lambda source, to: shell('mv "$1" "$2"', source, to, check=False).returncode,
     "rsync": lambda source, to: shell('rsync -a "$1" "$2"', source, to, check=False).returncode,
     "copytree": lambda source, to: (
-        run_python("import shutil, sys; shutil.copytree(*sys.argv[1:])", source, to / source.name)
-    ).returncode,
+        (
+            run_python(
+                "import shutil, sys; shutil.copytree(*sys.argv[1:])", source, to / source.name
+            )
+        ).returncode
+    ),
 }
 
 

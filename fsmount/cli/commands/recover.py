@@ -10,6 +10,7 @@ import click
 from fsmount.config.mount_file import plan_mount
 from fsmount.config.options import Options, given_options
 from fsmount.errors import UsageError
+from fsmount.saving.drafts.parking import list_parked
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.opening import url_of
 from fsmount.store.location import public_url, urls_overlap
@@ -76,3 +77,6 @@ def _show_set_aside(state_dir: Path) -> None:
             whose = f"{note.get('program')} (pid {note.get('pid')}, uid {note.get('uid')})"
             click.echo(click.format_filename(f"  {when}, {note.get('path')}, from {whose}"))
             click.echo(click.format_filename(f"  {note['reason']}"))
+    for path, note in list_parked(state_dir):
+        click.echo(f"\nWaiting: {click.format_filename(path)}")
+        click.echo(click.format_filename(f"  {note['path']}, until it is mounted writable again"))

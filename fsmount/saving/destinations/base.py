@@ -43,5 +43,5 @@ class Destination(abc.ABC):
         writer did not change. This may run again, and in a transaction that is never committed.
         """
 
-    def note_committed(self) -> None:  # noqa: B027
+    def note_committed(self) -> None:
         """What was last staged is in the store or the journal."""

@@ -5,13 +5,13 @@ import re
 from fsmount.errors import ForbiddenError
 from fsmount.formats.layout import Content
 from fsmount.formats.spool import IncompleteError, Spool
+from fsmount.paths.shelf import INSIDE, PLACEHOLDER, Shelf
 from fsmount.saving.destinations.base import Destination, NotAnArrayError, Staged
 from fsmount.store.drivers.parquet.discovery import TRANSACTION_LOGS, has_parquet_suffix
 from fsmount.store.kv.base import ANYTHING, Expected
 from fsmount.store.location import AS_FILES, OURS, join
 from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
-from fsmount.paths.shelf import INSIDE, PLACEHOLDER, Shelf
 
 ZARR_METADATA = frozenset({"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
 # With one of these, a plain folder would be taken for a dataset.

@@ -161,9 +161,7 @@ class Draft(File):
             except RefusedSaveError as error:
                 raise self.refuse(error, Event.FAILURE) from None
 
-    def _commit(
-        self, *, tolerating: type[IncompleteError] | tuple[()]
-    ) -> str | None:
+    def _commit(self, *, tolerating: type[IncompleteError] | tuple[()]) -> str | None:
         save, destination, staged = self.save, self.destination, Staged()
         save.raise_refusal()
         if destination is None or not save.is_uncommitted:

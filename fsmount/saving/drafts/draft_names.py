@@ -48,9 +48,9 @@ class DraftNames(Overrides):
 
     def put(self, override: Override, *, instead_of: Override | None = None) -> bool:
         displaced = self.get(override.folder, override.name)
-        if is_put := super().put(override, instead_of=instead_of):
-            if isinstance(override, Drafting | Appended):
-                self._latest[override.draft.identity] = override
+        is_put = super().put(override, instead_of=instead_of)
+        if is_put and isinstance(override, Drafting | Appended):
+            self._latest[override.draft.identity] = override
         if isinstance(displaced, Drafting) and instead_of is None and not self.of(displaced.draft):
             self.parking.unpark(displaced.draft)
         return is_put

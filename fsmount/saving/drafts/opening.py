@@ -21,7 +21,7 @@ from fsmount.saving.save import REOPEN_SECONDS, Save
 from fsmount.saving.states import State
 from fsmount.store.runtime.jobs import JobLock
 from fsmount.tree.held import Inode
-from fsmount.tree.nodes import File, Folder
+from fsmount.tree.nodes import File, Folder, Node
 from fsmount.tree.shelves import file_on
 
 _Promise = tuple[int, int, str]
@@ -33,9 +33,7 @@ class Drafts:
     with ESTALE. The kernel then looks the name up again, but only once: hence the promises.
     """
 
-    def __init__(
-        self, commits: CommitLog, folder_of: Callable[[Inode], Folder]
-    ) -> None:
+    def __init__(self, commits: CommitLog, folder_of: Callable[[Inode], Folder]) -> None:
         self.names = DraftNames(commits, folder_of)
         self._commits, self._folder_of = commits, folder_of
         self._promised: dict[_Promise, tuple[Draft, float]] = {}
@@ -127,13 +125,14 @@ class Drafts:
             ending = self._commits.exits.of(writer)
             return DraftHandle(inode, draft, flags, ending, self.names.closed)
 
-    def _copy_of(self, parent: Inode, name: str, writer: Writer, shown: File | None) -> Draft:
+    def _copy_of(self, parent: Inode, name: str, writer: Writer, shown: Node | None) -> Draft:
         draft = self.new(parent, name, writer)
         if isinstance(file := draft.destination, OrdinaryFile):
             stat = file.source.catalog.store.stat(file.key)
-            file.replaces, shown = stat and stat.fingerprint, stat and file_on(file.shelf, name, stat)
+            file.replaces = stat.fingerprint if stat else None
+            shown = file_on(file.shelf, name, stat) if stat else None
         else:
-            shown = shown or rules.existing(self._folder_of(parent), name)  # type: ignore[assignment]
+            shown = shown or rules.existing(self._folder_of(parent), name)
         if isinstance(shown, File):
             draft.spool.fill(content := shown.content(), range(content.size))
             draft.save.state, draft.modified_ns = State.SAVED, shown.modified_ns

@@ -92,7 +92,9 @@ class Overrides(abc.ABC):
 
     def _sweep(self) -> None:
         overrides = self.all()
-        surplus = set([o for o in overrides if isinstance(o, Saved | Appended)][:-_MOST_SAVED_FILES])
+        surplus = set(
+            [o for o in overrides if isinstance(o, Saved | Appended)][:-_MOST_SAVED_FILES]
+        )
         for override in overrides:
             if override.expires_at <= time.monotonic() or override in surplus:
                 try:

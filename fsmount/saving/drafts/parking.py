@@ -41,7 +41,7 @@ class Parking:
         _remove(self._folder / draft.identity)
 
     def orphans(self) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """Those of this source whose daemon has gone. Each is deleted once the next is asked for."""
+        """Those of this source whose daemon has gone. Each is deleted as the next is taken."""
         for path, note in list_parked(self._folder.parent):
             if note["mount"] == self._mount:
                 with contextlib.suppress(BlockingIOError, FileNotFoundError), path.open() as file:

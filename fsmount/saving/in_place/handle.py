@@ -1,4 +1,4 @@
-"""An array's file that is open for writing in place, and how to tell that its program has finished."""
+"""A file that is open for writing in place, and how to tell that its program has finished."""
 
 import contextlib
 import math
@@ -66,7 +66,9 @@ class EditHandle(WitnessedHandle):
             self.save.raise_refusal()
             if not edit.has_changes(self):
                 return
-            self._refuse_if_failed(writer.failure_of_holder(thread, may_share_a_mapping=self.can_map))
+            self._refuse_if_failed(
+                writer.failure_of_holder(thread, may_share_a_mapping=self.can_map)
+            )
             own = [h for h in edit.handles if isinstance(h, EditHandle) and h.save.writer == writer]
             others = sum(not h.is_closed and h is not self for h in own)
             is_last = is_last_descriptor(writer, self.inode.number, others)

@@ -45,7 +45,9 @@ class PixelMap:
         first = -(-(max(offset, self.start) - self.start) // size)
         count = (min(offset + len(data), self.stop) - self.start) // size - first
         if count > 0:
-            values = np.frombuffer(data, self.pixels.dtype, count, self.start + first * size - offset)
+            values = np.frombuffer(
+                data, self.pixels.dtype, count, self.start + first * size - offset
+            )
             for box, place in _boxes(self.pixels.array.shape, first, count):
                 self.pixels.array.write(_Trial(), box, Patch(values[place].reshape(shape_of(box))))
 

@@ -57,7 +57,9 @@ class DatasetCopies:
 
     def check_name(self, parent: Inode, name: str, writer: Writer) -> None:
         above, folder = [], parent
-        while folder.parent and (made := self._made.get(folder.path)) and made.maker.uid == writer.uid:
+        while (
+            folder.parent and (made := self._made.get(folder.path)) and made.maker.uid == writer.uid
+        ):
             if made.maker.is_running():
                 above.append((folder, made))
             folder = folder.parent

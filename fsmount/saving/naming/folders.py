@@ -1,5 +1,6 @@
 """Which stored folders are the user's own, and may be renamed or removed."""
 
+from fsmount.paths.shelf import Shelf
 from fsmount.paths.stored import GroupPath
 from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.drivers.parquet.discovery import TRANSACTION_LOGS
@@ -10,7 +11,6 @@ from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.folders import DatasetFolder
 from fsmount.tree.nodes import Folder
-from fsmount.paths.shelf import Shelf
 from fsmount.tree.shelves import OrdinaryFolder, shelf_of
 
 

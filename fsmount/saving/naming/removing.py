@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fsmount import errors
+from fsmount.paths.shelf import INSIDE, Shelf
 from fsmount.saving import rules
 from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.destinations.ordinary import OrdinaryFile, stage_departure
@@ -18,13 +19,11 @@ from fsmount.saving.save import REOPEN_SECONDS
 from fsmount.saving.states import Event, State
 from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.errors import EngineError, NotWritableError
-from fsmount.store.location import join
 from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Inode
 from fsmount.tree.nodes import File, Folder, Node
-from fsmount.paths.shelf import INSIDE, Shelf
 from fsmount.tree.shelves import entries_of, shelf_of
 
 _PROTECTED = "only ordinary files, and datasets that saves made, can be removed"
@@ -71,7 +70,9 @@ class Removing:
         elif reason:
             raise errors.ProtectedError(_PROTECTED)
         else:
-            rules.require_writable(folder, name, node, was_read=self._commits.readings.has_opened(writer, path))
+            rules.require_writable(
+                folder, name, node, was_read=self._commits.readings.has_opened(writer, path)
+            )
             self._names.hide(parent, name)
 
     def rmdir(self, parent: Inode, name: str, node: Folder, writer: Writer) -> None:

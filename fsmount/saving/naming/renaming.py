@@ -1,14 +1,14 @@
-"""rename. To a name of the same kind it moves objects; to any other it is a save under that name."""
+"""rename. To a name of the same kind it moves objects; to any other it is a save."""
 
 from collections.abc import Callable
 
-from fsmount import errors, names
-from fsmount.formats.registry import formats_with
+from fsmount import errors
 from fsmount.formats.spool import Spool
+from fsmount.paths.shelf import Shelf
 from fsmount.saving import rules
 from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.destinations import ordinary
-from fsmount.saving.destinations.ordinary import OrdinaryFile, OutputOrFile
+from fsmount.saving.destinations.ordinary import OrdinaryFile
 from fsmount.saving.drafts.draft import Draft, Stage
 from fsmount.saving.drafts.opening import Drafts
 from fsmount.saving.drafts.overrides import Drafting
@@ -19,11 +19,10 @@ from fsmount.saving.refused import RefusedFile
 from fsmount.saving.states import Event, State
 from fsmount.store.errors import PendingCommitError
 from fsmount.store.location import join
-from fsmount.store.writing import new_labels, outputs
+from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.held import Inode
 from fsmount.tree.nodes import File, Folder, Node
-from fsmount.paths.shelf import Shelf
 from fsmount.tree.shelves import shelf_of
 
 _PROTECTED = "only ordinary files, and datasets that saves made, can be renamed"
@@ -77,7 +76,7 @@ class Renaming:
             self._names.retire(draft)
 
     def _redirect(self, draft: Draft, new: Place, leave: Stage | None) -> None:
-        """It is still open. What it has is committed now if it is whole, and the rest at its close."""
+        """It is still open. A stored file moves now, if it is whole, and any other at its close."""
         model = self._drafts.new(*new, draft.save.writer, stated_ns=draft.stated_ns)
         self._names.retire(draft)
         self._displace(new)
@@ -163,7 +162,7 @@ class Renaming:
         like: Draft | None = None,
     ) -> None:
         """If it is refused, the old name still has it."""
-        draft = self._drafts.new(*new, writer, spool, like and like.stated_ns)
+        draft = self._drafts.new(*new, writer, spool, like.stated_ns if like else None)
         draft.is_synced, draft.also = like.is_synced if like else True, leave
         if like:
             draft.mode, draft.uid, draft.stated_ns = like.mode, like.uid, like.stated_ns

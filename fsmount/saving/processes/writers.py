@@ -74,7 +74,7 @@ class Writer:
         return False
 
     def failure(self) -> Failure | None:
-        """Known only from when it begins to die, which is when its files are closed, until reaped."""
+        """Known from when it begins to die, and so as its files are closed, until it is reaped."""
         return _failure_of(self.pid, self.started)
 
     def failure_of_holder(self, thread: int, *, may_share_a_mapping: bool) -> Failure | None:
