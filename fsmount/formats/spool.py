@@ -41,7 +41,7 @@ class Spool:
         """Otherwise a file that is all holes is still waiting for its pixels."""
         self.may_grow = False
         """It is being committed before its last close."""
-        self._room, self._lease = room, Lease(room)
+        self._room, self._lease, self._is_over_the_limit = room, Lease(room), False
         self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         weakref.finalize(self, _remove, self.path, self._descriptor)
 
@@ -56,11 +56,15 @@ class Spool:
         stop = offset + len(data)
         # One zero byte out beyond the end is how NumPy and tifffile extend a file.
         is_extension = offset > self.size and data == b"\0"
-        self._lease.resize(self.nbytes + sum(map(len, self.written.gaps(offset, stop))))
+        grown = self.nbytes + sum(map(len, self.written.gaps(offset, stop)))
+        if self._is_over_the_limit:
+            self._lease.resize(grown)
         write_all(self._descriptor, offset, data)
         if not is_extension:
             self.written.add(offset, stop)
-        self.size = max(self.size, stop)
+        self.size, self._is_over_the_limit = max(self.size, stop), True
+        self._lease.resize(grown)  # last, so that even the write that is refused is kept
+        self._is_over_the_limit = False
 
     def fill(self, content: Content, span: range) -> None:
         for start in span[::PIECE_BYTES]:
@@ -88,6 +92,10 @@ class Spool:
         """A second name needs no room, and keeps up with later writes. We keep it locked."""
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
         os.link(self.path, path)
+
+    def leave_room(self) -> None:
+        """It is no save under way any more."""
+        self._lease.end()
 
     def sync(self) -> None:
         os.fsync(self._descriptor)

@@ -110,6 +110,9 @@ class Daemon:
     def drop_pages(self, inode: Inode) -> None:
         self._connection.drop_pages(inode.number)
 
+    def drop_name(self, folder: Inode, name: str) -> None:
+        self._connection.drop_name(folder.number, name)
+
     def writer_of(self, caller: Caller) -> Writer:
         return Writer.of(caller, self._device)
 

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from fsmount import errors
 from fsmount.formats.layout import Content
@@ -22,6 +22,7 @@ from fsmount.saving.drafts.orphans import adopt_orphans
 from fsmount.saving.drafts.overrides import Appended, Drafting, Hidden, Saved
 from fsmount.saving.in_place.edits import Edit
 from fsmount.saving.in_place.handle import EditHandle
+from fsmount.saving.mounted import Mounted
 from fsmount.saving.naming.copies import DatasetCopies
 from fsmount.saving.naming.making import stage_folder
 from fsmount.saving.naming.removing import Removing
@@ -44,18 +45,6 @@ from fsmount.tree.nodes import File, Folder, Node
 _LARGEST_COPIED_OUTPUT = 1 << 30
 
 
-class Mounted(Protocol):
-    """What saving needs of the mount around it."""
-
-    def folder(self, inode: Inode) -> Folder: ...
-
-    def inode_at(self, path: str) -> Inode: ...
-
-    def drop_pages(self, inode: Inode) -> None: ...
-
-    def writer_of(self, caller: Caller) -> Writer: ...
-
-
 class Saving:
     """Programs save by truncating, renaming, unlinking or mapping. Each must become one commit."""
 
@@ -65,7 +54,7 @@ class Saving:
         self.closing = Closing()
         self._engine, self._mounted = engine, mounted
         self._readings = commits.readings
-        self._drafts = Drafts(commits, mounted.folder)
+        self._drafts = Drafts(commits, mounted)
         self._names = self._drafts.names
         self._copies = DatasetCopies(commits, self._names, mounted.folder)
         self._removing = Removing(commits, self._names, mounted.folder)

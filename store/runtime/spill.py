@@ -118,8 +118,12 @@ class Lease:
             self._room.take(nbytes - self.nbytes)
         self.nbytes = nbytes
 
-    def __del__(self) -> None:
-        self.resize(0)
+    def end(self) -> None:
+        room, self._room = self._room, None
+        if room:
+            room.take(-self.nbytes)
+
+    __del__ = end
 
 
 def _lock_folder(folder: Path, how: int) -> int:

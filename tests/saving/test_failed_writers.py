@@ -14,7 +14,7 @@ OLD = noise(SHAPE)
 START = "import multiprocessing, numpy as np, os, signal, sys, tifffile; path = sys.argv[1]\n"
 UNFINISHED = {
     "open_memmap": f"m = np.lib.format.open_memmap(path, 'w+', 'u2', {SHAPE}); m[0] = 9",
-    "tifffile.memmap": f"m = tifffile.memmap(path[:-3] + 'tif', {SHAPE}, 'u2'); m[0] = 9",
+    "tifffile.memmap": f"m = tifffile.memmap(path[:-3] + 'tif', shape={SHAPE}, dtype='u2'); m[0] = 9",
     "preallocated": f"f = open(path[:-3] + 'raw', 'wb'); f.truncate({OLD.nbytes}); f.write(b'ab')",
     "mapped": "m = np.load(path, mmap_mode='r+'); m[0] = 9",
     "in place": "f = open(path, 'r+b'); f.seek(5000); f.write(b'ab'); f.flush()",
@@ -135,15 +135,14 @@ def test_fsync_covers_the_file_from_any_descriptor(disk, flags):
     os.close(descriptor)
 
 
-def test_a_second_descriptor_does_not_hide_a_refusal(disk):
-    disk.add("raw", OLD)
-    with (path := disk.folder / "raw/as_float32/data.raw").open("r+b"):
-        mapped = np.memmap(path, "f4", "r+")
-        mapped[0] = 0.5
-        with pytest.raises(OSError, match="Input/output"):
-            mapped.flush()
-        del mapped
-        assert len(refusals(disk)) == 1
+@pytest.mark.parametrize("flags", [os.O_WRONLY, os.O_WRONLY | os.O_TRUNC])
+def test_a_close_commits_though_the_process_has_the_file_open_twice(disk, flags):
+    array, path = disk.add("raw", OLD), disk.folder / "raw/data.raw"
+    first, second = os.open(path, flags), os.open(path, os.O_WRONLY)
+    os.write(first, (OLD + 1).tobytes())
+    os.close(first)
+    np.testing.assert_array_equal(array[...], OLD + 1)
+    os.close(second)
 
 
 def test_sync_after_the_close_publishes_under_commit_fsync(mount, tmp_path):

@@ -173,6 +173,12 @@ def test_lines_appended_by_many_at_once_are_all_there(disk):
     assert sorted(lines) == sorted(f"{who} {n}" for who in "abcd" for n in range(1, 16))
 
 
+def test_a_stored_file_leaves_no_spool_behind(disk):
+    for number in range(5):
+        (disk.folder / f"{number}.txt").write_text("x")
+    assert eventually(lambda: not list(disk.mount.state_dir.glob("spill/*/save-*")))
+
+
 def test_the_log_of_a_program_that_fails_is_stored(disk):
     assert shell('exec > "$1"; echo oops; exit 3', disk.folder / "run.log", check=False).returncode
     assert disk.stored() == {"run.log": b"oops\n"}

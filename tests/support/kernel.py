@@ -66,6 +66,9 @@ class Kernel:
     def drop_pages(self, inode):
         pass
 
+    def drop_name(self, folder, name):
+        pass
+
     def writer_of(self, caller):
         return Writer()
 

@@ -6,7 +6,6 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Callable
 
 from fsmount import names
 from fsmount.errors import RefusedSaveError
@@ -16,6 +15,7 @@ from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.drafts.draft import Draft
 from fsmount.saving.drafts.overrides import Appended, Drafting, Hidden, Override, Overrides, Saved
 from fsmount.saving.drafts.parking import Parking
+from fsmount.saving.mounted import Mounted
 from fsmount.saving.save import REOPEN_SECONDS
 from fsmount.saving.states import State
 from fsmount.store.errors import EngineError
@@ -23,7 +23,7 @@ from fsmount.store.runtime.jobs import Job
 from fsmount.store.writing.transactions.committer import CommitEvent
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Inode
-from fsmount.tree.nodes import AppendFolder, Folder
+from fsmount.tree.nodes import AppendFolder
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ _LEAST_READ_BACK_SECONDS = 1.0
 class DraftNames(Overrides):
     """Methods that take a draft need its lock."""
 
-    def __init__(self, commits: CommitLog, folder_of: Callable[[Inode], Folder]) -> None:
+    def __init__(self, commits: CommitLog, mounted: Mounted) -> None:
         super().__init__(commits.engine.workers)
         self.parking = Parking(commits.engine.state_dir, commits.mount)
-        self._commits, self._folder_of = commits, folder_of
+        self._commits, self._mounted = commits, mounted
         self._latest: weakref.WeakValueDictionary[str, Override] = weakref.WeakValueDictionary()
 
     def of(self, draft: Draft) -> Drafting | Appended | None:
@@ -78,6 +78,7 @@ class DraftNames(Overrides):
             times = {"expires_at": now + RENAME_SECONDS, "visible_until": now + REOPEN_SECONDS}
             self.put(Appended(override.folder, override.name, draft, **times), instead_of=override)
             self.parking.unpark(draft)
+            draft.spool.leave_room()
         elif draft.staged.array and not draft.staged.layout:
             # Compressed, or of a narrower type: only the spool has these bytes, and it ages.
             seconds = min(max(draft.source.options.ttl, _LEAST_READ_BACK_SECONDS), REOPEN_SECONDS)
@@ -92,6 +93,15 @@ class DraftNames(Overrides):
         self.parking.unpark(draft)
         if override := override or self.of(draft):
             self.remove(override)
+        if not draft.handles:
+            draft.spool.leave_room()
+
+    def remove(self, override: Override) -> None:
+        """A draft's spool lasts until the kernel forgets its inode, which could take days."""
+        super().remove(override)
+        if isinstance(override, Drafting | Appended) and not override.draft.handles:
+            drop = functools.partial(self._mounted.drop_name, override.folder, override.name)
+            self._workers.spawn("dropping a name", drop)
 
     def expire(self, override: Override) -> None:
         """In a thread, as a commit must not hold up the other names."""
@@ -153,7 +163,7 @@ class DraftNames(Overrides):
     def _keep_saved_header(self, draft: Draft, override: Override) -> None:
         folder, name = override.folder, override.name
         array, layout = draft.staged.array, draft.staged.layout
-        now = rules.existing(self._folder_of(folder), name) if array and layout else None
+        now = rules.existing(self._mounted.folder(folder), name) if array and layout else None
         if array and layout and isinstance(now, ArrayFile) and now.output_key is None:
             file = ArrayFile(draft.source, array, names.split_suffix(name, FORMATS)[1], layout)
             file.identity, file.is_alias = draft.identity, now.is_alias

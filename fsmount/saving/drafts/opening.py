@@ -4,7 +4,6 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
 
 from fsmount import errors
 from fsmount.formats.spool import Spool
@@ -15,13 +14,14 @@ from fsmount.saving.drafts.draft import Draft
 from fsmount.saving.drafts.draft_names import DraftNames
 from fsmount.saving.drafts.handle import DraftHandle
 from fsmount.saving.drafts.overrides import Appended, Drafting
+from fsmount.saving.mounted import Mounted
 from fsmount.saving.processes.readings import Reading
 from fsmount.saving.processes.writers import Writer
 from fsmount.saving.save import REOPEN_SECONDS, Save
 from fsmount.saving.states import State
 from fsmount.store.runtime.jobs import JobLock
 from fsmount.tree.held import Inode
-from fsmount.tree.nodes import File, Folder, Node
+from fsmount.tree.nodes import File, Node
 from fsmount.tree.shelves import file_on
 
 _Promise = tuple[int, int, str]
@@ -33,9 +33,9 @@ class Drafts:
     with ESTALE. The kernel then looks the name up again, but only once: hence the promises.
     """
 
-    def __init__(self, commits: CommitLog, folder_of: Callable[[Inode], Folder]) -> None:
-        self.names = DraftNames(commits, folder_of)
-        self._commits, self._folder_of = commits, folder_of
+    def __init__(self, commits: CommitLog, mounted: Mounted) -> None:
+        self.names = DraftNames(commits, mounted)
+        self._commits, self._folder_of = commits, mounted.folder
         self._promised: dict[_Promise, tuple[Draft, float]] = {}
         self._copying: weakref.WeakValueDictionary[str, JobLock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
