@@ -12,9 +12,10 @@ from tests.support.tables import write
 
 OLD = noise(SHAPE)
 START = "import multiprocessing, numpy as np, os, signal, sys, tifffile; path = sys.argv[1]\n"
+START += "tif = path[:-3] + 'tif'\n"
 UNFINISHED = {
     "open_memmap": f"m = np.lib.format.open_memmap(path, 'w+', 'u2', {SHAPE}); m[0] = 9",
-    "tifffile.memmap": f"m = tifffile.memmap(path[:-3] + 'tif', shape={SHAPE}, dtype='u2'); m[0] = 9",
+    "tifffile.memmap": f"(m := tifffile.memmap(tif, shape={SHAPE}, dtype='u2'))[0] = 9",
     "preallocated": f"f = open(path[:-3] + 'raw', 'wb'); f.truncate({OLD.nbytes}); f.write(b'ab')",
     "mapped": "m = np.load(path, mmap_mode='r+'); m[0] = 9",
     "in place": "f = open(path, 'r+b'); f.seek(5000); f.write(b'ab'); f.flush()",
