@@ -85,7 +85,7 @@ class SpillArea:
 class Room:
     """For saves under way. They cannot be evicted, so one that would not fit is refused.
 
-    With no `limit` they leave a quarter of the disk's free space, for their journals.
+    With no `limit` they leave an eighth of the disk's free space to others.
     """
 
     def __init__(self, folder: Path, limit: int | None) -> None:
@@ -98,7 +98,7 @@ class Room:
         """Or give some back, if it is negative."""
         limit = self._limit
         if nbytes > 0 and limit is None:
-            limit = (shutil.disk_usage(self.folder).free + self.used) * 3 // 4
+            limit = (shutil.disk_usage(self.folder).free + self.used) * 7 // 8
         with self._lock:
             if nbytes > 0 and limit is not None and self.used + nbytes > limit:
                 where = "in state_dir" if self._limit is None else "within spill_size"

@@ -119,6 +119,7 @@ def test_the_mount_agrees_with_a_numpy_model(mount, tmp_path):
         @rule(view=views, seed=seeds, way=st.sampled_from(["npy", "tif", "rename", "unlink"]))
         def save_over(self, view, seed, way):
             new = noise(VIEWS[view](self.model).shape, seed)
+            self.path(view, "data.tif" if way == "tif" else "data.npy").read_bytes()  # so, no clash
             if way == "tif":
                 tifffile.imwrite(self.path(view, "data.tif"), new, photometric="minisblack")
             elif way == "rename":
