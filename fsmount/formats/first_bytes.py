@@ -59,12 +59,15 @@ class Arrival:
     ) -> None:
         """Only whole elements: the other half of one may be yet to come."""
         size, base = outline.dtype.itemsize, outline.values.start
-        stretch = _overlap(written, outline.values)
-        first, last = -(-(stretch.start - base) // size), (stretch.stop - base) // size
-        for at in range(first, last, _PIECE_ELEMENTS):
-            data = spool.read(base + at * size, base + min(at + _PIECE_ELEMENTS, last) * size)
-            _refusing(convert, np.frombuffer(data, outline.dtype))
-            current_job().note_progress()
+        within = _overlap(written, outline.values)
+        holes = spool.written.gaps(within.start, within.stop) if within else []
+        edges = [within.start, *(e for hole in holes for e in (hole.start, hole.stop)), within.stop]
+        for start, stop in zip(edges[::2], edges[1::2], strict=True):
+            first, last = -(-(start - base) // size), (stop - base) // size
+            for at in range(first, last, _PIECE_ELEMENTS):
+                data = spool.read(base + at * size, base + min(at + _PIECE_ELEMENTS, last) * size)
+                _refusing(convert, np.frombuffer(data, outline.dtype))
+                current_job().note_progress()
 
     def _conversion(self, dtype: np.dtype) -> Callable[[np.ndarray], object] | None:
         """None if every value fits. Raises if none does."""

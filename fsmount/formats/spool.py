@@ -80,8 +80,12 @@ class Spool:
         self.written.cut_at(size)
         self._lease.resize(sum(map(len, self.written)))
 
+    def beside(self) -> "Spool":
+        """An empty one, under the same limit."""
+        return Spool(self.path.parent, self._room)
+
     def copy(self) -> "Spool":
-        other = Spool(self.path.parent, self._room)
+        other = self.beside()
         for span in self.written:
             other.fill(self, span)
         other.truncate(self.size)

@@ -61,6 +61,9 @@ class Measure:
             pairs.append(((ours.origin or 0) / (other.step or 1), other.origin_in_steps or 0))
         return any(math.isclose(*pair, rel_tol=slack, abs_tol=1e-3) for pair in pairs)
 
+    def is_like(self, other: "Measure") -> bool:
+        return self.has_step_of(other) and self.has_origin_of(other)
+
 
 class Grid(NamedTuple):
     """Where the centres of a row's or a column's pixels lie on a map."""

@@ -1,5 +1,6 @@
 """Saves of new names at the same moment, which all change their group's own metadata."""
 
+import itertools
 import os
 import subprocess
 
@@ -71,19 +72,29 @@ def test_label_images_saved_at_once_are_all_listed(mount, tmp_path):
         np.testing.assert_array_equal(labels[path.stem]["0"][...], values)
 
 
+@pytest.mark.parametrize("mount_count", [1, 2])
+def test_the_first_parts_of_one_label_image_saved_at_once_all_arrive(mount, tmp_path, mount_count):
+    volumes.ome_image(store := tmp_path / "image", [noise(SHAPE)], chunk=16)
+    mounted, labels = [mount(store, "writable") for _ in range(mount_count)], noise(SHAPE, seed=1)
+    saves = [(mounted[z % mount_count] / f"z_{z}/labels/a.npy", labels[z]) for z in range(4)]
+    assert save_at_once(saves, tmp_path) == [0] * 4
+    np.testing.assert_array_equal(zarr.open_array(store / "labels/a/0")[...], labels)
+
+
 @pytest.mark.parametrize("place", ["local", "minio"], indirect=True)
-def test_a_save_that_loses_a_race_for_its_name_changes_nothing(place, tmp_path):
+def test_a_race_for_a_name_leaves_one_of_the_saves_whole(place, tmp_path):
     store, new_mount = place
     zarr.create_group(store)
     zarr.consolidate_metadata(store)
     mounted = [new_mount() for _ in range(2)]
-    for name in "abcd":
-        rivals = [noise((70, 80, 90), seed) for seed in range(2)]
+    widths = itertools.count(60)
+    for name in "abab":
+        rivals = [noise((70, 80, next(widths)), seed) for seed in range(2)]
         paths = [each / f"{name}.npy" for each in mounted]
         codes = save_at_once(zip(paths, rivals, strict=True), tmp_path)
-        assert sorted(codes) == [0, 1]
-        stored = zarr.open_consolidated(store, mode="r")[name]
-        np.testing.assert_array_equal(stored[...], rivals[codes.index(0)])
+        stored = zarr.open_consolidated(store, mode="r")[name][...]
+        saved = [rival for rival, code in zip(rivals, codes, strict=True) if code == 0]
+        assert any(np.array_equal(stored, rival) for rival in saved), codes
     assert not any(name.startswith(".") for name in os.listdir(mounted[0].path))
 
 

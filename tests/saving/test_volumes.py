@@ -129,10 +129,15 @@ def test_float_labels_of_a_coarser_level_start_at_that_level(place):
 @pytest.mark.parametrize(
     ("values", "cause"), [(LABELS[:, :7], "its shape is"), (LABELS / 7, "uint32")]
 )
-def test_what_cannot_label_the_image_is_refused(lab, place, values, cause):
+def test_what_cannot_label_the_image_stays_a_file_and_replaces_no_labels(lab, place, values, cause):
     stored, mounted = place
     two_channel_image(stored, 3)
+    save(mounted / "labels/other.npy", lambda file: np.save(file, values))
+    np.testing.assert_array_equal(np.load(mounted / "labels/other.npy"), values)
+    save(mounted / "labels/cells.npy", lambda file: np.save(file, LABELS))
     with pytest.raises(OSError, match="Errno"):
         save(mounted / "labels/cells.npy", lambda file: np.save(file, values))
     assert cause in commits(lab[1])["refused"][-1]["reason"]
-    assert not (stored / "labels").exists()
+    labels = zarr.open_group(stored / "labels", mode="r")
+    assert labels.attrs["ome"]["labels"] == ["cells"]
+    np.testing.assert_array_equal(labels["cells/0"][0, 0], LABELS)

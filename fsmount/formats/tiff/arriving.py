@@ -41,25 +41,22 @@ def outline(spool: Spool, array: Array) -> Outline | None:
             if is_shifted(fields, dtype.newbyteorder("<")):
                 dtype = np.dtype("i2")
             elif page.is_final and page.dataoffsets[0]:
-                # Bio-Formats puts a directory after each plane.
-                is_one_run = page.is_shaped or fields.get("ImageJ")
-                size = page.nbytes * (
-                    math.prod(planes) if is_one_run and not _ends_run(tiff) else 1
-                )
+                size = page.nbytes * (math.prod(planes) if _is_one_run(tiff, fields) else 1)
                 values = range(page.dataoffsets[0], page.dataoffsets[0] + size)
             return Outline(directory, dtype, values)
     except IncompleteError:
         return None
 
 
-def _ends_run(tiff: Any) -> bool:
-    """Whether a second directory, written or not, may come right after the first plane."""
+def _is_one_run(tiff: Any, fields: dict[str, Any]) -> bool:
+    """ImageJ and tifffile write planes back to back. Bio-Formats puts directories between them."""
     page, shape = tiff.pages.first, tiff.tiff
+    start = page.dataoffsets[0]
+    if not (page.is_shaped or fields.get("ImageJ")) or page.offset > start:
+        return False
     tiff.filehandle.seek(page.offset + shape.tagnosize + len(page.tags) * shape.tagsize)
     (following,) = struct.unpack(shape.offsetformat, tiff.filehandle.read(shape.offsetsize))
-    return page.offset > page.dataoffsets[0] or following - page.dataoffsets[0] in range(
-        2 * page.nbytes
-    )
+    return not start <= following < start + 2 * page.nbytes
 
 
 def _first_directory(spool: Spool) -> range | None:

@@ -145,7 +145,7 @@ def _tag_measures(page: Any, fields: dict[str, Any]) -> Iterator[tuple[str, Meas
         elif tag_unit in (None, "inch") or _is_customary(measure, tag_unit):
             measure = Measure()
         else:
-            measure = replace(measure, unit=_unit(tag_unit))
+            measure = replace(measure, unit=tag_unit).converted(_unit("um"))
         yield role, _placed(measure, fields.get(f"{role.lower()}origin"))
     # ImageJ leaves out a spacing of 1. Other writers leave out one that they do not know.
     implied = 1 if is_by_imagej(fields) and fields.get("images", 1) > 1 else None

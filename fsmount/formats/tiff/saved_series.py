@@ -13,7 +13,7 @@ from fsmount.errors import RefusedSaveError
 from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray
-from fsmount.formats.spool import IncompleteError, Spool
+from fsmount.formats.spool import PIECE_BYTES, IncompleteError, Spool
 from fsmount.formats.tiff import saved_header
 from fsmount.formats.tiff.imagej import ROLE_ORDER
 from fsmount.formats.tiff.opening import opened
@@ -114,7 +114,7 @@ class SavedSeries(SavedArray):
         return self._decoded.mapped(0, [math.prod(self.shape)], self.stored_dtype)
 
     def _decode(self) -> Spool:
-        decoded = Spool(self.spool.path.parent)
+        decoded = self.spool.beside()
         for values in self._pieces():
             decoded.write(decoded.size, values)
             current_job().note_progress()
@@ -126,7 +126,8 @@ class SavedSeries(SavedArray):
         if self.runs:
             self.require_values()
             for run in self.runs:
-                yield self.spool.mapped(run.start, [len(run)], np.dtype(np.uint8)).data
+                for start in run[::PIECE_BYTES]:
+                    yield memoryview(self.spool.read(start, min(start + PIECE_BYTES, run.stop)))
             return
         with opened(self.spool) as tiff:
             found = all_series(tiff)

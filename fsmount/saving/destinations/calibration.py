@@ -22,10 +22,8 @@ def stage_calibration(
         if (stated := saved.calibration.get(role)) is not None:
             axis = view.description.axes[at]
             before = Measure.of(axis)
-            if as_read and (read := as_read.calibration.get(role, Measure())).step:
-                before = read if read.origin is not None else _with_origin_of(read, before)
-            elif as_read and before.unit:  # it has been calibrated since
-                before = read
+            if as_read:
+                before = _as_shown(as_read.calibration.get(role, Measure()), before)
             change = _changed(stated, before)
             if axis.origin is None or not _means_origin(change, placement, view, at, as_read):
                 change = replace(change, origin=None)
@@ -43,9 +41,11 @@ def stage_calibration(
         ) from None
 
 
-def _with_origin_of(read: Measure, view: Measure) -> Measure:
-    """A header leaves out an origin of 0, and ImageJ's that of a flipped axis."""
-    return replace(read, origin=view.converted(read.unit).origin)
+def _as_shown(read: Measure, view: Measure) -> Measure:
+    """Our headers leave out a step with no unit, an origin of 0, and that of a flipped axis."""
+    if read == Measure() and not view.unit:
+        return view
+    return replace(read, origin=view.converted(read.unit).origin) if read.origin is None else read
 
 
 def _changed(stated: Measure, before: Measure) -> Measure:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fsmount.errors import ExistsError, RefusedSaveError
 from fsmount.formats.layout import Content
 from fsmount.formats.registry import formats_with, stated_by
-from fsmount.formats.saved_file import Matching, SavedArray, SavedFile
+from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray, SavedFile
 from fsmount.formats.skeleton import Form
 from fsmount.formats.spool import IncompleteError, Spool
 from fsmount.formats.stated import Measure, Stated
@@ -146,10 +146,11 @@ def _restate(
     axes = list(designed.description.axes)
     for own, at in plan.matching.items() if as_read and not array.description.is_label else ():
         assert as_read
-        letter = plan.saved.letters[own].replace("Q", "Z")
+        letter = plan.saved.letters[own].replace(UNNAMED, "Z")
         now, before = (each.calibration.get(letter, Measure()) for each in (stated, as_read))
-        if now.has_step_of(before) and now.has_origin_of(before):
-            axes[at] = array.description.axes[at]
+        stored = array.description.axes[at]
+        if now.is_like(before) and not Measure.of(stored).is_like(Measure.of(axes[at])):
+            axes[at] = stored
     recalibrate(transaction, catalog, designed.path, axes)
     if isinstance(designed, MultiscaleImage) and isinstance(array, MultiscaleImage):
         field = (*["ome"] * ("ome" in array.group.attributes), "omero")
