@@ -8,7 +8,6 @@ from typing import Any
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.zarr import documents as zarr
 from fsmount.store.errors import ConflictError
-from fsmount.store.group import Group
 from fsmount.store.kv.values import Listing
 from fsmount.store.kv.walking import require_listing
 from fsmount.store.location import OURS, join
@@ -19,8 +18,8 @@ _V3_COPIES, _V2_COPIES = ["consolidated_metadata", "metadata"], ["metadata"]
 
 
 def create_group(transaction: Transaction, catalog: Catalog, path: str) -> None:
-    version = prepare_parent(transaction, catalog, path, require_free(catalog, path))
-    put_new_nodes(transaction, catalog, {path: zarr.group_documents(version)})
+    prepare_parent(transaction, catalog, path, listing := require_free(catalog, path))
+    put_new_nodes(transaction, catalog, {path: zarr.group_documents(version_beside(listing))})
 
 
 def require_free(catalog: Catalog, path: str) -> Listing:
@@ -33,15 +32,17 @@ def require_free(catalog: Catalog, path: str) -> Listing:
     return listing
 
 
-def prepare_parent(transaction: Transaction, catalog: Catalog, path: str, listing: Listing) -> int:
-    """The version of Zarr to use, given what is beside `path`. An empty folder becomes a group."""
+def version_beside(listing: Listing) -> int:
+    """Of Zarr, for a new member of the folder that has this listing."""
+    return 2 if ".zgroup" in listing.files and "zarr.json" not in listing.files else 3
+
+
+def prepare_parent(transaction: Transaction, catalog: Catalog, path: str, listing: Listing) -> None:
+    """An empty folder becomes a group."""
     folder, names = path.rpartition("/")[0], (*listing.folders, *listing.files)
-    parent = catalog.open(folder)
-    if parent is None and all(name.startswith(OURS) for name in names):
+    if all(name.startswith(OURS) for name in names) and catalog.open(folder) is None:
         edits: list[JsonEdit] = [("default", [], zarr.group_documents(3)["zarr.json"])]
         amend_node(transaction, catalog, folder, "zarr.json", edits)
-    is_v2 = isinstance(parent, Group) and ".zgroup" in listing.files
-    return 2 if is_v2 and "zarr.json" not in listing.files else 3
 
 
 def put_new_nodes(

@@ -23,6 +23,7 @@ from fsmount.store.runtime.jobs import current_job
 _SIGNED_CALIBRATION = {"cf": 0, "c0": -32768, "c1": 1}
 _BACKWARD_BY_ORIENTATION = {2: "X", 3: "YX", 4: "Y", 6: "X", 7: "YX", 8: "Y"}
 _COLOUR_PHOTOMETRICS = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
+_COUNTS = ("frames", "slices", "channels")
 _PLANAR_CONFIGURATION = 284
 _PRIMARIES = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
 _MOST_TRAILING_BYTES = 4  # a cloud-optimised GeoTIFF repeats the end of each tile
@@ -30,7 +31,7 @@ _MOST_TRAILING_BYTES = 4  # a cloud-optimised GeoTIFF repeats the end of each ti
 
 def all_series(tiff: Any) -> list[Any]:
     """tifffile takes any image of half the size for a reduced copy, whatever the file says."""
-    if (tiff.imagej_metadata or tiff.is_shaped) and _has_copied_description(tiff):
+    if (tiff.imagej_metadata or tiff.is_shaped) and _has_foreign_description(tiff):
         tiff.is_imagej = tiff.is_shaped = False  # it has parsed the calibration, and keeps that
     return [
         level
@@ -164,10 +165,15 @@ def is_by_libtiff(page: Any) -> bool:
     return page.samplesperpixel == 1 and _PLANAR_CONFIGURATION in page.tags
 
 
-def _has_copied_description(tiff: Any) -> bool:
-    """GDAL and libvips pass on their input's, though they write one plane and perhaps overviews."""
+def _has_foreign_description(tiff: Any) -> bool:
+    """GDAL and libvips pass on their input's, though they write one plane and perhaps overviews.
+
+    Until Bio-Formats has written its XML, the first image's stands for all of them.
+    """
     if tiff.pages.is_multipage:
-        return tiff.is_imagej and tiff.pages.get(1).is_reduced
+        fields = tiff.imagej_metadata or {}
+        stated = max(fields.get("images", 1), math.prod(fields.get(name, 1) for name in _COUNTS))
+        return bool(fields) and (tiff.pages.get(1).is_reduced or len(tiff.pages) > stated)
     is_all = tiff.filehandle.size <= _last_known_byte(tiff) + _MOST_TRAILING_BYTES
     return is_all and is_by_libtiff(tiff.pages.first)
 

@@ -9,6 +9,7 @@ from fsmount.errors import RefusedSaveError
 from fsmount.formats.hyperstack import as_hyperstack
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray, SavedFile
+from fsmount.formats.spool import IncompleteError
 from fsmount.formats.stated import Measure, Stated
 from fsmount.paths.base import Source
 from fsmount.saving.destinations.base import NotAnArrayError, Staged
@@ -52,7 +53,9 @@ class LabelOutput(NamedOutput):
         # Labels that may have been put together from many parts do not give way to a misfit.
         misfit = RefusedSaveError if exists else NotAnArrayError
         try:
-            saved = file.as_one()
+            (saved := file.as_one()).values()
+        except IncompleteError:
+            raise
         except RefusedSaveError as error:
             raise misfit(str(error)) from None
         if reason := _why_no_labels(saved):
@@ -111,16 +114,17 @@ class LabelOutput(NamedOutput):
             # The next part may have more objects than this one.
             dtype = np.promote_types(own := _label_type(saved), f"{own.kind}2")
             design = designs.label_image(site, placement.base, 0, flat, dtype)
-            new_outputs.stage_nodes(transaction, site, [design])
             labels = design.array
         part = placement.applied_to(labels, view)
         if (matching := _matching(saved, part)) is None:
             return None
-        saved.stage(part, form := saved.form(part, matching), transaction)
+        form = saved.form(part, matching)
         if exists:
             stage_overlay(transaction, catalog, part, saved.stated.annotations, as_read)
         else:
+            new_outputs.stage_nodes(transaction, site, [design])
             stage_first_overlay(transaction, catalog, part, saved.stated.annotations, site.version)
+        saved.stage(part, form, transaction)
         return Staged(part, file.shown_from(saved, part, form))
 
 

@@ -50,7 +50,7 @@ class NamedOutput(Destination):
             self.changes = frozenset().union(*(array.origin.sources for _, array in series))
 
     def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
-        with _unless_no_array():
+        with unless_no_array():
             file = formats_with("parse")[self._suffix](spool)
             if any(0 in saved.shape or not saved.dtype.itemsize for saved in file.series):
                 raise RefusedSaveError("it holds no values")
@@ -72,7 +72,8 @@ class NamedOutput(Destination):
     @abc.abstractmethod
     def _stage(
         self, file: SavedFile, transaction: Transaction, as_read: Stated | None, exists: bool
-    ) -> Staged: ...
+    ) -> Staged:
+        """Raises `NotAnArrayError` only before staging anything: the transaction is used on."""
 
     def _site(self, version: int) -> Site:
         return Site(self._catalog, self.key, version, {outputs.MARK: self.name})
@@ -88,7 +89,7 @@ class NamedOutput(Destination):
         """The file is all of the output, and is kept so that it can be shown again."""
         catalog, designs = self._catalog, [plan.design for plan in plans]
         series, forms = [plan.saved for plan in plans], [plan.form for plan in plans]
-        with _unless_no_array():
+        with unless_no_array():
             exact = file.exact_skeleton(series, forms)
             skeleton = exact or file.equivalent_skeleton(series, forms)
         annotations = series[0].stated.annotations or {}
@@ -112,9 +113,8 @@ class NamedOutput(Destination):
         kept = read_kept(catalog, path, marks, HEADER) if existing else None
         if kept is None or kept.data != header:
             stage_kept(transaction, catalog, path, HEADER, header)
-        with _unless_no_array():
-            for plan, array in zip(plans, arrays, strict=True):
-                plan.saved.stage(array, plan.form, transaction)
+        for plan, array in zip(plans, arrays, strict=True):
+            plan.saved.stage(array, plan.form, transaction)
         return Staged(arrays[0], exact.layout(arrays) if exact else None)
 
 
@@ -129,7 +129,7 @@ def is_output_of(catalog: Catalog, key: str, name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _unless_no_array() -> Iterator[None]:
+def unless_no_array() -> Iterator[None]:
     try:
         yield
     except IncompleteError:

@@ -10,7 +10,7 @@ from fsmount.formats.georeference import runs_backwards
 from fsmount.formats.saved_file import UNNAMED, SavedArray, SavedFile
 from fsmount.formats.stated import Measure, Stated
 from fsmount.saving.destinations.base import NotAnArrayError, Staged
-from fsmount.saving.destinations.named import NamedOutput, Plan
+from fsmount.saving.destinations.named import NamedOutput, Plan, unless_no_array
 from fsmount.store.arrays import Axis, Channel, Description, Role
 from fsmount.store.arrays.description import make_axes, role_of
 from fsmount.store.arrays.views import index
@@ -19,7 +19,7 @@ from fsmount.store.kv.walking import require_listing
 from fsmount.store.location import join
 from fsmount.store.writing import designs, outputs
 from fsmount.store.writing.designs import Site
-from fsmount.store.writing.new_nodes import prepare_parent
+from fsmount.store.writing.new_nodes import prepare_parent, version_beside
 from fsmount.store.writing.transactions.transaction import Transaction
 
 _OME_ORDER = "TCZYX"
@@ -30,8 +30,11 @@ class ArrayOutput(NamedOutput):
         self, file: SavedFile, transaction: Transaction, as_read: Stated | None, exists: bool
     ) -> Staged:
         catalog = self._catalog
+        with unless_no_array():
+            for saved in file.series:
+                saved.values()
         listing = require_listing(catalog.store, self.key.rpartition("/")[0])
-        site = self._site(prepare_parent(transaction, catalog, self.key, listing))
+        site = self._site(version_beside(listing))
         dimensions = outputs.dimensions_beside(catalog, self.key)
         if len(file.series) == 1:
             plans = [_plan(site, file.series[0], dimensions)]
@@ -42,7 +45,9 @@ class ArrayOutput(NamedOutput):
                 _plan(replace(site, path=join(site.path, str(number)), marks={}), saved, None)
                 for number, saved in enumerate(file.series)
             ]
-        return self._stage_whole(transaction, site, file, plans, as_read)
+        staged = self._stage_whole(transaction, site, file, plans, as_read)
+        prepare_parent(transaction, catalog, self.key, listing)
+        return staged
 
 
 def _plan(site: Site, saved: SavedArray, dimensions: Dimensions | None) -> Plan:

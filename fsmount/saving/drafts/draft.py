@@ -1,5 +1,6 @@
 """A file being saved whole. It is a new inode, so readers of the old one are unharmed."""
 
+import itertools
 import time
 import uuid
 from collections.abc import Callable
@@ -15,14 +16,17 @@ from fsmount.saving.processes.readings import Reading
 from fsmount.saving.processes.writers import Failure
 from fsmount.saving.save import Save
 from fsmount.saving.states import Event, State
-from fsmount.store.errors import EngineError, PendingCommitError
+from fsmount.store.errors import ConflictError, EngineError, PendingCommitError, ReplacedError
+from fsmount.store.kv.base import attempts
 from fsmount.store.kv.values import Bytes
-from fsmount.store.runtime.jobs import JobLock
+from fsmount.store.runtime.jobs import JobLock, current_job
+from fsmount.store.writing.transactions.elements import ClashError
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.held import Handle
 from fsmount.tree.nodes import File
 
 Stage = Callable[[Transaction], None]
+_MOST_RACES = 20
 
 
 class Draft(File):
@@ -174,7 +178,7 @@ class Draft(File):
                 self.also(transaction)
 
         try:
-            commit = save.commit(stage)
+            commit = _despite_races(save, stage) if destination.merges else save.commit(stage)
         except PendingCommitError:
             self._note_committed(destination, Staged(), None)
             raise
@@ -213,3 +217,18 @@ class Draft(File):
             saved = Reading(staged.layout, spool=self.spool)
             saved.commit = commit
             self._readings.note_saved(self.save.writer, self.save.path, saved)
+
+
+def _despite_races(save: Save, stage: Stage) -> str | None:
+    """What a save stages depends on what is stored, so one that was overtaken stages again.
+
+    The parts of one new label image are often saved at once, and only the first creates it.
+    """
+    for _ in itertools.islice(attempts(save.path, first_pause=0.02), _MOST_RACES):
+        try:
+            return save.commit(stage)
+        except (ClashError, ReplacedError):
+            raise
+        except ConflictError:
+            current_job().check()
+    return save.commit(stage)

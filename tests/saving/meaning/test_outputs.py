@@ -163,6 +163,11 @@ def test_each_series_is_an_image_of_its_own(saver, root):
     np.testing.assert_array_equal(stored(root, "a/labels/cells/0"), STACK[0])
 
 
+def test_pages_beyond_those_of_the_description_are_not_dropped(saver, root):
+    saver.save("a.tif", written_by(by_pillow, description="ImageJ=\nimages=2\nchannels=2\n"))
+    np.testing.assert_array_equal(stored(root, "a/0"), STACK)
+
+
 def pickled(file):
     np.save(file, np.array([{}], object), allow_pickle=True)
 
@@ -176,12 +181,21 @@ def pickled(file):
         ("a.npy", b"some text"),
         ("a.tif", b"some text"),
         ("a.tif", as_imagej_tiff(STACK, "ZYX", cf=0, c0=1, c1=2)),
+        ("a.tif", written_by(by_pillow, compression="tiff_lzw", description="ImageJ=\nslices=9\n")),
     ],
-    ids=["pickle", "empty", "two arrays", "text as npy", "text as tif", "value calibration"],
+    ids=[
+        "pickle",
+        "empty",
+        "two arrays",
+        "text as npy",
+        "text as tif",
+        "value calibration",
+        "too few",
+    ],
 )
 def test_a_whole_file_that_no_array_can_hold_is_told_apart(saver, name, file):
-    with pytest.raises(NotAnArrayError):
-        saver.save(name, file)
+    with saver.committing() as transaction, pytest.raises(NotAnArrayError):
+        saver.destination(name).stage(saver.spool(file), transaction, None)
     assert saver.names() == ["info.json"]
 
 
