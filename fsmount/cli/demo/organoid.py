@@ -64,7 +64,7 @@ def _territories(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     reach = _CELL_REACH + 3 * _MEMBRANE_WIDTH
     for number, centre in enumerate(centres, 1):
         starts = np.maximum((centre - reach) // VOXEL_MICRONS, 0).astype(int)
-        stops = np.minimum((centre + reach) // VOXEL_MICRONS + 1, SHAPE).astype(int)
+        stops = np.clip((centre + reach) // VOXEL_MICRONS + 1, 0, SHAPE).astype(int)
         box = tuple(map(slice, starts, stops))
         offsets = zip(np.ogrid[box], VOXEL_MICRONS, centre, strict=True)
         distance = np.sqrt(sum((index * size - middle) ** 2 for index, size, middle in offsets))
