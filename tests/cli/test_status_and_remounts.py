@@ -76,6 +76,8 @@ def test_secrets_appear_nowhere(tmp_path, mount, web):
 
 def test_a_remount_changes_nothing_for_rsync_and_make(tmp_path, mount, web):
     make_store(tmp_path / "a.zarr")
+    for path in tmp_path.rglob("*"):  # a server's time is exact only once its second is over
+        os.utime(path, (1e9, 1e9))
     (tmp_path / "lab.toml").write_text(
         '[datasets.local]\nsource = "a.zarr"\n'
         f'[datasets.web]\nsource = "{web.url}/a.zarr"\nview = "raw/bin_2"\n'

@@ -55,8 +55,8 @@ def test_a_second_look_needs_no_thread(kernel, monkeypatch, path):
 
     monkeypatch.setattr(kernel.operations.requests, "start", note_start)
     assert look_at(kernel, path) == first != b""
-    # An array's mtime may need a listing of its chunks.
-    assert set(started) <= ({"getattr", "open"} if path.endswith(".npy") else set())
+    # An array's mtime may need a listing of its chunks, and what may be saved over is copied.
+    assert set(started) <= ({"getattr", "open", "read"} if path.endswith(".npy") else set())
 
 
 @pytest.mark.parametrize("path", FILES)

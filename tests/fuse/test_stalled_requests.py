@@ -19,7 +19,7 @@ from fsmount.store.errors import StalledError
 from fsmount.store.runtime.cache import _Flight
 from fsmount.store.runtime.jobs import Job, JobLock, current_job
 from fsmount.store.runtime.memory import Allowance
-from fsmount.store.writing.transactions import plan
+from fsmount.store.writing.transactions import journalling
 from tests.support.kernel import OLD, Kernel, OpenFile, opening
 from tests.support.saving import create, eventually
 
@@ -61,14 +61,14 @@ def test_a_release_that_is_kept_waiting_still_commits(kernel, start):
 
 
 def test_a_late_answer_does_not_revive_a_commit_that_has_been_reported_failed(kernel, monkeypatch):
-    answered, emit_changes = threading.Event(), plan.emit_changes
+    answered, write_journal = threading.Event(), journalling.write_journal
 
-    def emit_late(*arguments):
+    def write_late(*arguments):
         answered.wait()
         kernel.store.stat("raw/zarr.json")
-        emit_changes(*arguments)
+        return write_journal(*arguments)
 
-    monkeypatch.setattr(plan, "emit_changes", emit_late)
+    monkeypatch.setattr(journalling, "write_journal", write_late)
     handle, _ = kernel.edit()
     kernel.send(*handle.write(0, b"\1" * 8))
     kernel.times_out(*handle.flush)
@@ -166,9 +166,11 @@ def test_a_late_open_leaves_no_handle_and_no_stale_pages(kernel, monkeypatch, fl
 def test_a_late_create_leaves_no_inode_and_no_writer(kernel, monkeypatch):
     kernel.files.folder(parent := kernel.find("raw"))
     with kept_late(kernel, monkeypatch, "open_created"):
-        kernel.times_out(Opcode.CREATE, parent, protocol.CREATE_IN.pack(os.O_WRONLY) + b"a.tmp\0")
+        kernel.times_out(
+            Opcode.CREATE, parent, protocol.CREATE_IN.pack(os.O_WRONLY, 0o644) + b"a.tmp\0"
+        )
     draft = kernel.files.child(parent, "a.tmp")
-    eventually(lambda: (len(kernel.files.inodes), draft.writers) == (2, 0))
+    eventually(lambda: (len(kernel.files.inodes), draft.handles) == (2, set()))
 
 
 def test_every_try_at_a_read_is_for_the_handles_owner_which_leaves_at_release(kernel, monkeypatch):
@@ -217,5 +219,5 @@ def test_an_append_leaves_what_is_known_of_other_folders(kernel):
     kernel.files.saving.closing.begin(kernel.operations._handles[handle.number])()
     before = kernel.store.traffic["requests"]
     kernel.find("raw/data.npy")
-    assert kernel.store.traffic["requests"] == before
+    assert kernel.store.traffic["requests"] == before + 1  # the listing above the table
     assert kernel.files.folder(kernel.find("table")).path.table.row_count == 2

@@ -107,13 +107,13 @@ class Sandbox:
         return json.loads(self.run(f"cat {point}/.fsmount/status"))
 
     @contextlib.contextmanager
-    def store_refusing_writes(self, store):
-        """Commits to a local store stay pending meanwhile."""
-        self.run(f"mount --bind -o ro {store} {store}")
+    def store_failing_writes(self, chunk):
+        """Commits to it stay pending meanwhile: its lock gives ENXIO, as a device that has gone."""
+        self.run(f"mknod {chunk}.__lock c 0 1")
         try:
             yield
         finally:
-            self.run(f"umount -l {store}")
+            self.run(f"rm {chunk}.__lock")
 
 
 def _closed_folders():
