@@ -117,8 +117,10 @@ install_bioformats() {
     install_python_packages --no-deps python-bioformats==4.1.0
 }
 
-# Without s3fs, which would hold botocore back. What its reader imports is in the test extra.
+# Without s3fs, which would hold botocore back. Not in the test extra, where its limits would also
+# hold back the newest Python's environment.
 install_ome_zarr() {
+    install_python_packages deprecated ome-zarr-models==1.7 scikit-image
     install_python_packages --no-deps ome-zarr==0.18.0
 }
 

@@ -1,58 +1,47 @@
-"""A group on a disk or in MinIO, with a writable mount and a second one that has seen no save."""
+"""A store on a disk or in MinIO, mounted when it is first used, with default settings."""
 
-import itertools
+import functools
 import json
 
 import pytest
 import zarr
 
-from tests.support.servers import s3
-
-_numbers = itertools.count()
-
 
 class Lab:
-    """`lab / name` is a path in the writable mount, and `lab.later / name` in the other."""
+    """`lab / name` is a path in a writable mount, and `lab.later / name` in a second mount."""
 
-    def __init__(self, open_store, mount, other, name=""):
-        self._open_store, self.mount, self.other, self.name = open_store, mount, other, name
-        self.later = other / name
+    def __init__(self, store, mount):
+        self.store, self._mount = store, mount
 
     def __truediv__(self, name):
-        return self.mount / self.name / name
+        return self._writable / name
 
-    def store(self, path=""):
-        return self._open_store(f"{self.name}/{path}".strip("/"))
+    @functools.cached_property
+    def _writable(self):
+        return self._mount("writable")
 
-    def group(self, path="", **settings):
-        return zarr.open_group(self.store(path), mode="r", **settings)
+    @functools.cached_property
+    def later(self):
+        return self._mount().path
+
+    def group(self, path=""):
+        return zarr.open_group(self.store(path), mode="r")
 
     def info(self, path):
         return json.loads((self.later / path / "info.json").read_text())
 
-    def part(self):
-        """A folder for one test."""
-        return Lab(self._open_store, self.mount, self.other, f"test{next(_numbers)}")
-
-
-@pytest.fixture(scope="module")
-def on_disk(module_mount, tmp_path_factory):
-    root = tmp_path_factory.mktemp("store")
-    return Lab(root.joinpath, module_mount(root, "writable", "ttl=0"), module_mount(root, "ttl=0"))
-
-
-@pytest.fixture(scope="module")
-def on_minio(module_mount, s3_endpoint):
-    bucket = s3.Bucket(s3_endpoint)
-    zarr.create_group(bucket.zarr_store("other"))
-    source = bucket.url, bucket.options, "ttl=0"
-    return Lab(bucket.zarr_store, module_mount(*source, "writable"), module_mount(*source))
-
 
 @pytest.fixture
-def lab(request):
+def lab(request, mount, tmp_path_factory):
     """On disk, unless the test is marked `everywhere`."""
-    return request.getfixturevalue(getattr(request, "param", "on_disk")).part()
+    if getattr(request, "param", "disk") == "disk":
+        root = tmp_path_factory.mktemp("store")
+        return Lab(root.joinpath, functools.partial(mount, root))
+    bucket = request.getfixturevalue("bucket")
+    return Lab(
+        lambda path="": bucket.zarr_store(path or None),
+        functools.partial(mount, bucket.url, bucket.options),
+    )
 
 
-everywhere = pytest.mark.parametrize("lab", ["on_disk", "on_minio"], indirect=True)
+everywhere = pytest.mark.parametrize("lab", ["disk", "minio"], indirect=True)

@@ -1,7 +1,7 @@
 import pytest
 import zarr
 
-from tests.support.places import lab, on_disk, on_minio  # noqa: F401
+from tests.support.places import lab  # noqa: F401
 from tests.support.staging import Saver
 
 

@@ -1,5 +1,6 @@
 """Real programs save through a mount, and another mount and the usual readers find it all."""
 
+import json
 import os
 
 import numpy as np
@@ -49,7 +50,7 @@ def copied(lab, tmp_path):
 def test_desktop_imagej_finds_its_overlay_and_pixel_size_again(lab, tmp_path):
     volumes.ome_image(lab.store("a"), volumes.pyramid_of(STACK), chunk=32)
     crop = "a/y_8-40/data.tif"
-    said = run_macro(
+    run_macro(
         f"""
         open("{lab / crop}");
         for (i = 0; i < 13; i++) {{ makeOval(i, 2 * i, 5, 6); Overlay.addSelection; }}
@@ -59,6 +60,11 @@ def test_desktop_imagej_finds_its_overlay_and_pixel_size_again(lab, tmp_path):
         run("Save");
         saveAs("Tiff", "{lab / "copy.tif"}");
         close();
+        """,
+        tmp_path,
+    )
+    said = run_macro(
+        f"""
         paths = newArray("{lab.later / crop}", "{lab.later / "copy.tif"}");
         for (i = 0; i < paths.length; i++) {{
             open(paths[i]);
@@ -131,12 +137,12 @@ def test_a_script_run_again_leaves_its_latest_result(lab, tmp_path):
         for path in (lab / "result.tif", tmp_path / "result.tif"):
             tifffile.imwrite(path, values, imagej=True, **stated)
         np.save(lab / "table.npy", values[0])
-        assert (lab.later / "result.tif").read_bytes() == (tmp_path / "result.tif").read_bytes()
-        facts = lab.info("result")
+        facts = json.loads((lab / "result/info.json").read_text())
         assert (facts["dtype"], facts["scale"][-1]) == (values.dtype.name, size)
         np.testing.assert_array_equal(lab.group()["result/0"][...], values)
         np.testing.assert_array_equal(lab.group()["table"][...], values[0])
     assert {"result.tif", "table.npy"} <= set(os.listdir(lab.later))
+    assert (lab.later / "result.tif").read_bytes() == (tmp_path / "result.tif").read_bytes()
 
 
 @everywhere
@@ -161,7 +167,7 @@ def test_xarray_opens_its_group_after_numpy_and_gdal_have_saved_there(lab):
     np.save(lab / "clim.npy", STACK.mean(0))
     sparse = "gdal_translate -q -co SPARSE_OK=TRUE -co COMPRESS=DEFLATE"
     for target in ("first.tif", "sst/time_4/data.tif"):
-        shell(f'{sparse} "$1" "$2"', lab.later / "sst/time_0/data.nc", lab / target)
+        shell(f'{sparse} "$1" "$2"', lab / "sst/time_0/data.nc", lab / target)
     dataset = xr.open_zarr(lab.store())
     assert dataset.clim.dims == dataset["first"].dims == ("lat", "lon")
     np.testing.assert_array_equal(dataset.clim, STACK.mean(0))
