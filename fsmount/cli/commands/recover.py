@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,28 @@ from fsmount.saving.drafts.parking import list_parked
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.opening import url_of
 from fsmount.store.location import public_url, urls_overlap
+from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import Job
 from fsmount.store.writing.transactions import recovery
 from fsmount.store.writing.transactions.committer import Committer
 from fsmount.store.writing.transactions.set_aside import list_set_aside
 
+_POLL_SECONDS = 0.05
+_PASSING_SECONDS = 2.0
+"""A running program's journal that lasts this long is pending, and not just being applied."""
+
 
 @click.command()
 @click.argument("source", required=False)
 @click.option("-o", "option_lists", multiple=True, metavar="OPTS", help="Such as state_dir=DIR.")
-def recover(source: str | None, option_lists: tuple[str, ...]) -> None:
+@click.option("--abandon", metavar="ID", help="Roll that pending commit back.")
+@click.option("--forget", metavar="ID", help="Clear from SOURCE the marks of a lost commit.")
+def recover(
+    source: str | None, option_lists: tuple[str, ...], abandon: str | None, forget: str | None
+) -> None:
     """Finish interrupted commits, to SOURCE or to anywhere, and list saves that were set aside."""
+    if forget is not None and (abandon is not None or not source):
+        raise UsageError("--forget needs the SOURCE that is marked, and no --abandon")
     plan = plan_mount(source or "/", given_options(option_lists))
     options, places = (
         plan.options,
@@ -49,24 +61,82 @@ def recover(source: str | None, option_lists: tuple[str, ...]) -> None:
 
     engine = options.new_engine()
     try:
-        conflicts: list[dict[str, Any]] = []
-        committer = Committer(engine, on_conflict=conflicts.append)
-        adopt = functools.partial(recovery.adopt_interrupted, committer, open_recorded, place_of)
-        problems = Job(options.timeout).run(adopt)
-        adopted, damaged = len(committer.pending), len(conflicts)
-        Job(options.timeout).run(committer.finish_pending)
+        if forget is not None:
+            _forget(Committer(engine), places, forget)
+        elif abandon is not None:
+            _abandon(engine, open_recorded, abandon)
+        else:
+            _finish_all(engine, open_recorded, place_of)
     finally:
         engine.close()
+
+
+def _finish_all(
+    engine: Engine,
+    open_recorded: recovery.OpenStore,
+    is_wanted: Callable[[recovery.StoreRecord], object],
+) -> None:
+    conflicts: list[dict[str, Any]] = []
+    committer = Committer(engine, on_conflict=conflicts.append)
+    adopt = functools.partial(recovery.adopt_interrupted, committer, open_recorded, is_wanted)
+    problems = Job(engine.timeout).run(adopt)
+    adopted, damaged = len(committer.pending), len(conflicts)
+    Job(engine.timeout).run(committer.finish_pending)
     finished = adopted - len(committer.pending) - (len(conflicts) - damaged)
     click.echo(f"Finished {finished} interrupted commit{'s' * (finished != 1)}.")
-    left = len([*committer.journal_folder.glob("*.journal")]) - len(committer.pending)
-    if others := max(0, left - len(problems)):
-        click.echo(f"Left {others} for another source or server, or to a program that is running.")
-    _show_set_aside(options.state_dir)
-    problems += [f"{entry.journal.path.name}: {entry.reason}" for entry in committer.pending]
-    problems += [report["reason"] for report in conflicts[damaged:]]
+    problems += [f"{entry.id}: {entry.reason}" for entry in committer.pending]
+    named = {problem.partition(":")[0] for problem in problems}
+    left = {id: h for id, h in recovery.unfinished(committer).items() if id not in named}
+    held = {id for id, header in left.items() if any(map(is_wanted, header["targets"]))}
+    if others := len(left) - len(held):
+        click.echo(f"Left {others} for another source or server.")
+    for id in _outlasting(committer, held, _PASSING_SECONDS):
+        problems.append(f"{id}: a running program holds it, for {left[id]['about'].get('path')}")
+    _show_set_aside(engine.state_dir)
+    advice = "; `fsmount recover --abandon ID` rolls one back" if problems else ""
+    problems += [f"{report['id']}: {report['reason']}" for report in conflicts[damaged:]]
     if problems:
-        raise UsageError(f"not every commit could be finished: {'; '.join(problems)}")
+        raise UsageError(f"not every commit could be finished: {'; '.join(problems)}{advice}")
+
+
+def _abandon(engine: Engine, open_recorded: recovery.OpenStore, id: str) -> None:
+    """Whoever holds the journal does it: we, or a mount that keeps trying to finish it."""
+    committer = Committer(engine)
+    if not recovery.ask_to_abandon(committer, id):
+        raise UsageError(f"no commit {id!r} is pending in {engine.state_dir}")
+    adopt = functools.partial(recovery.adopt_interrupted, committer, open_recorded, only=id)
+    problems = Job(engine.timeout).run(adopt)
+    Job(engine.timeout).run(committer.finish_pending)
+    problems += [entry.reason for entry in committer.pending]
+    if problems or _outlasting(committer, {id}, engine.timeout):
+        cause = problems[0] if problems else "the program that holds it has not managed to yet"
+        raise UsageError(f"commit {id} will never be finished, but is not rolled back: {cause}")
+    if any(entry.id == id for entry in committer.history.entries()):
+        raise UsageError(f"commit {id} was finished meanwhile; `fsmount undo` takes it back")
+    for path, note in list_set_aside(engine.state_dir):
+        if note.get("id") == id and not note["reason"].endswith("rolled back"):
+            raise UsageError(f"commit {id}: {note['reason']}; its journal is {path}")
+    click.echo(f"Rolled back commit {id}.")
+
+
+def _forget(committer: Committer, places: list[tuple[str, Options]], id: str) -> None:
+    if id in recovery.unfinished(committer):
+        raise UsageError(f"the journal of {id} is not lost: finish it, or use --abandon")
+
+    def clear() -> int:
+        stores = [recovery.open_for_replay(where, its.for_store()) for where, its in places]
+        return sum(recovery.forget_marks(store, id) for store in stores)
+
+    if not (count := Job(committer.engine.timeout).run(clear)):
+        raise UsageError(f"nothing there is marked by a commit {id!r}")
+    click.echo(f"Cleared {count} mark{'s' * (count != 1)}. What it had written stays, half made.")
+
+
+def _outlasting(committer: Committer, ids: set[str], seconds: float) -> list[str]:
+    deadline = time.monotonic() + seconds
+    while (left := ids & recovery.unfinished(committer).keys()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return sorted(left)
 
 
 def _show_set_aside(state_dir: Path) -> None:

@@ -96,7 +96,7 @@ class Committer:
         scope, header = _scope_of(transaction), {"about": about or {}, "part_of": None}
         with self._holds.holding(scope):
             self._finish_earlier(scope)
-            self._wait_for_other_machines(transaction)
+            marking.wait_for_others(self.engine, transaction)
             if transaction.pyramids:
                 self.engine.expire(scope.locations, older_than=0)
             (levels := Levels(transaction)).stage(transaction)
@@ -158,14 +158,6 @@ class Committer:
     def _finish_earlier(self, scope: Scope) -> None:
         for earlier in [each for each in list(self.pending) if each.scope.meets(scope)]:
             self._finish(earlier)
-
-    def _wait_for_other_machines(self, transaction: Transaction) -> None:
-        """Even an element that we would leave as it is may be one that they have yet to change."""
-        for staged in transaction.arrays.values():
-            array = staged.array
-            if staged.chunks and not staged.is_new and array.generation.can_be_marked:
-                boxes = [*map(array.chunk_box, staged.chunks)]
-                marking.wait_until_clear(self.engine, array.store, array.path, boxes)
 
     def _publish(self, transaction: Transaction, header: dict[str, Any]) -> Journal | None:
         targets = plan.targets_of(transaction)

@@ -1,13 +1,13 @@
 """Putting a commit's marks in its datasets, keeping them alive, and taking them out."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from fsmount.store.arrays import Box
 from fsmount.store.arrays import marks as marker
 from fsmount.store.arrays.marks import MARKER, Mark, Marks, Region
 from fsmount.store.errors import ConflictError, EngineError, PermanentError
@@ -16,14 +16,30 @@ from fsmount.store.location import join
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import Job
 from fsmount.store.writing.transactions.changes import fingerprint
+from fsmount.store.writing.transactions.transaction import StagedArray, Transaction
 
 
-def wait_until_clear(
-    engine: Engine, store: KeyValueStore, path: str, boxes: Sequence[Box] | None
-) -> None:
-    """Until no other commit is half made there."""
+def wait_until_clear(engine: Engine, store: KeyValueStore, path: str) -> None:
+    """Until no commit is half made anywhere in the dataset."""
     news = engine.news_of(store.location(path))
-    marker.wait_for_marks(store, path, news, lambda _, mark: mark.covers(boxes))
+    marker.wait_for_marks(store, path, news, lambda _, mark: mark.covers(None))
+
+
+def wait_for_others(engine: Engine, transaction: Transaction) -> None:
+    """Even an element that we would leave as it is may be one that they have yet to change."""
+
+    def is_in_the_way(staged: StagedArray, _: str, mark: Mark) -> bool:
+        marked = (at for at in staged.chunks if mark.covers([staged.array.chunk_box(at)]))
+        masks = (transaction.edit(staged, index).mask for index in marked)
+        return mark.region is None or any(mask is None or mask.any() for mask in masks)
+
+    def wait(staged: StagedArray) -> None:
+        store, path, news = staged.array.store, staged.array.path, staged.array.generation.news
+        marker.wait_for_marks(store, path, news, functools.partial(is_in_the_way, staged))
+
+    written = [each for each in transaction.arrays.values() if each.chunks and not each.is_new]
+    markable = [each for each in written if each.array.generation.can_be_marked]
+    engine.workers.run_all(wait, markable, waits=True)
 
 
 def unmark(store: KeyValueStore, path: str, commit: str) -> bool:

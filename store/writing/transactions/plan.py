@@ -225,7 +225,7 @@ class Plan:
         found = store.objects_below(key)
         if markers := [each for each in found if each.rpartition("/")[2] == MARKER]:
             for marker in markers:
-                marking.wait_until_clear(self._engine, store, marker.rpartition("/")[0], None)
+                marking.wait_until_clear(self._engine, store, marker.rpartition("/")[0])
             found = store.objects_below(key)
         if any(each.rpartition("/")[2] == CLAIM for each in found):
             raise ConflictError(f"{store.describe(key)} is being written by someone else")
