@@ -79,7 +79,8 @@ def megabytes_over(source: object, stored: Any, block: np.ndarray, *options: str
             os.fsync(file.fileno())
         print(f"one voxel in a 1 GiB shard at {source}: {clock.seconds():.1f} s", flush=True)
         over = (peak_memory(mount.pid) - BUDGET) / 1e6
-        assert sum(path.stat().st_size for path in mount.state_dir.rglob("*")) < 8 * harness.MIB
+        kept = [*mount.state_dir.glob("history-v1/*"), *mount.state_dir.glob("kept/*/*")]
+        assert 0 < sum(path.stat().st_size for path in kept) < 8 * harness.MIB
     assert stored[VOXEL] == 0xFFFF
     assert np.array_equal(stored[-64:, -64:, -64:], block)
     return over

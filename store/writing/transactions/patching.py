@@ -23,6 +23,7 @@ from fsmount.store.writing.transactions.changes import (
 from fsmount.store.writing.transactions.elements import differing, pack_mask, same_bytes
 from fsmount.store.writing.transactions.kept import KeptFiles
 from fsmount.store.writing.transactions.objects import StoredObject
+from fsmount.store.writing.transactions.peeking import surely_differs
 from fsmount.store.writing.transactions.transaction import Edit, StagedArray, Transaction
 
 
@@ -136,6 +137,9 @@ class _Preparation:
         if self._damage:
             raise self._damage
         try:
+            with array.blaming(index):
+                if is_blind and old is not None and surely_differs(array, index, old, edit.values):
+                    return edit.values
             current = elements.decode(array, index, old)
         except CorruptDataError:
             if is_blind:  # writing all of a damaged chunk mends it

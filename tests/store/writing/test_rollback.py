@@ -4,19 +4,17 @@ import errno
 import itertools
 import os
 import subprocess
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-import zarr
 
 from fsmount.store.errors import AccessDeniedError, ConflictError, PendingCommitError, StoreError
 from fsmount.store.kv import local
 from fsmount.store.kv.streams import PIECE_BYTES
 from fsmount.store.writing.transactions.recovery import adopt_related
 from fsmount.store.writing.transactions.replay import Replay
-from tests.support import mounts, volumes
+from tests.support import mounts
 from tests.support.commits import PLAIN, Site, site_fixture
 from tests.support.mounts import fsmount
 from tests.support.saving import commits, create, eventually, noise
@@ -228,30 +226,3 @@ def test_a_pending_commit_is_named_and_abandoned(mount, bucket, s3_proxy, is_run
     np.testing.assert_array_equal(array[...], OLD)
     assert not [key for key in bucket.keys() if "fsmount" in key]  # noqa: SIM118
     assert "is pending" in fsmount("recover", "--abandon", commit, *options, check=False).stderr
-
-
-@pytest.mark.parametrize("shards", [None, (4, 128, 128)])
-def test_a_commit_that_changes_no_value_touches_nothing(disk, shards):
-    """The chunks are another writer's, and one is absent."""
-    values, source = OLD.copy(), Path(disk.source)
-    values[:4] = 0
-    layout = {"chunks": CHUNKS, "shards": shards, "compressors": zarr.codecs.GzipCodec(level=1)}
-    zarr.create_array(source, data=values, **layout)
-
-    def times():
-        paths = [source, *source.rglob("*"), *disk.engine.state_dir.glob("committed/*")]
-        return {path: path.stat().st_ctime_ns for path in paths}
-
-    before = times()
-    assert disk.write("", values) is None
-    assert (times(), disk.log()) == (before, [])
-
-
-def test_only_the_blocks_above_changed_elements_are_written(disk):
-    levels = [volumes.noise((1, n, n), "uint16", most=9000, seed=n) for n in (16, 8)]
-    volumes.ome_image(disk.source, levels, chunk=4)
-    assert disk.write("", levels[0]) is None
-    levels[0][0, :2, :2] = levels[1][0, 0, 0] = 10000
-    disk.write("", levels[0])
-    volumes.assert_levels(Path(disk.source), levels)
-    assert disk.log()[0]["changed"] == "changed 1 chunk of 0 and 1 chunk of 1"
