@@ -36,6 +36,9 @@ def undo(source: str | os.PathLike[str], id: str | None = None, **options: Any) 
 
     It needs no `writable`, but leaves alone what a mount file does not make writable.
     """
+    if point := _mount_holding(source):
+        with public_errors(str(point)):
+            return mount_table.undo(point, id)
     address = Address.parse(source, "", options)
 
     def take_back() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A commit is whole or absent, whenever its daemon or its store fails."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -11,6 +12,9 @@ import numpy as np
 import pytest
 import zarr
 
+import fsmount as api
+from fsmount import mount_table
+from fsmount.errors import UsageError
 from tests.support.mounts import fsmount
 from tests.support.needs import IS_LONG, long_only
 from tests.support.saving import commits, create, eventually, noise
@@ -36,50 +40,68 @@ def changed(old, seed):
     return new
 
 
-def survive_kills(array, remount, save_and_kill):
-    """Gives how often the store was a mixture before the remount."""
-    old, mixtures, mounted = array[...], 0, remount()
+def undo(mounted):
+    try:
+        mount_table.undo(mounted.path, None)
+    except (OSError, UsageError):
+        return False
+    return True
+
+
+def survive_kills(array, remount, commit_and_kill, elsewhere):
+    """Every other commit is an undo. Gives how often the store was a mixture before the remount."""
+    states, mixtures, mounted = [array[...]], 0, remount()
     for seed in range(1, KILLS + 1):
-        new = changed(old, seed)
-        was_saved = save_and_kill(mounted, new, (seed - random.Random(seed).random()) / KILLS)
+        old, is_undo = states[-1], seed % 2 == 0 and len(states) > 1
+        new = states[-2] if is_undo else changed(old, seed)
+        commit = undo if is_undo else functools.partial(save, values=new)
+        point = (seed - random.Random(seed).random()) / KILLS
+        was_made = commit_and_kill(mounted, commit, point)
         mounted.remove()
         found = array[...]
-        mixtures += not np.array_equal(found, old) and not np.array_equal(found, new)
+        if not np.array_equal(found, old) and not np.array_equal(found, new):
+            mixtures += 1
+            with pytest.raises(api.StoreError, match="half-way"):
+                elsewhere().read()
         mounted = remount()
         found = array[...]
-        assert np.array_equal(found, new) or (not was_saved and np.array_equal(found, old)), seed
+        assert np.array_equal(found, new) or (not was_made and np.array_equal(found, old)), seed
         np.testing.assert_array_equal(np.load(mounted / "data.npy"), found)
         assert commits(mounted)["pending"] == commits(mounted)["refused"] == []
         assert not list(mounted.state_dir.glob("journal/*"))
-        old = found
+        states += [new] * np.array_equal(found, new)
+        assert len(api.history(mounted.path)) == len(states) - 1
     print(f"{KILLS} kills, {mixtures} of them while the store was a mixture")
     return mixtures
 
 
+@pytest.mark.timeout(1800)
 def test_kill_9_on_a_local_disk(mount, tmp_path):
     store, state = tmp_path / "store", tmp_path / "state"
     array = create(store, None, noise(SHAPE), chunks=CHUNKS)
     chunks = sorted(store.glob("c/*/*/*"))
 
-    def save_and_kill(mounted, new, point):
+    def commit_and_kill(mounted, commit, point):
         """The first 40% of points lie in writing the journal, the last 10% after the close."""
         before = [chunk.stat().st_mtime_ns for chunk in chunks]
 
         def progress():
             with contextlib.suppress(FileNotFoundError):
                 for partial in state.glob("journal/*.partial"):
-                    return 0.4 * min(1, partial.stat().st_size / (1.5 * new.nbytes))
+                    return 0.4 * min(1, partial.stat().st_size / (2.5 * array.nbytes))
             done = sum(c.stat().st_mtime_ns != t for c, t in zip(chunks, before, strict=True))
             return done and 0.4 + 0.5 * done / len(chunks)
 
         with ThreadPoolExecutor(1) as pool:
-            saving = pool.submit(save, mounted, new)
+            saving = pool.submit(commit, mounted)
             while not saving.done() and progress() < point:
                 pass
             mounted.kill()
             return saving.result()
 
-    survive_kills(array, lambda: mount(store, "writable", state_dir=state), save_and_kill)
+    remount = functools.partial(mount, store, "writable", state_dir=state)
+    elsewhere = functools.partial(api.open, store, ttl=0, state_dir=tmp_path / "other")
+    survive_kills(array, remount, commit_and_kill, elsewhere)
     assert not list(store.rglob("*.__lock"))
 
 
@@ -107,18 +129,21 @@ def kill_at(s3_proxy, mounted, number, methods=("GET", "HEAD", "PUT")):
 
 
 @long_only
-def test_kill_9_on_s3(remote, s3_proxy):
+@pytest.mark.timeout(1800)
+def test_kill_9_on_s3(remote, bucket, s3_proxy, tmp_path):
     array, remount = remote
 
-    def save_and_kill(mounted, new, point):
+    def commit_and_kill(mounted, commit, point):
         kill_at(s3_proxy, mounted, int(point * 2.1 * CHUNK_COUNT))
-        was_saved = save(mounted, new)
+        was_saved = commit(mounted)
         mounted.kill()
         s3_proxy.wait_until_idle()
         s3_proxy.fault = lambda method, key: None
         return was_saved
 
-    assert survive_kills(array, remount, save_and_kill) > 0
+    options = {"endpoint": bucket.endpoint, "ttl": 0, "state_dir": tmp_path / "other"}
+    elsewhere = functools.partial(api.open, f"{bucket.url}/a", region="us-east-1", **options)
+    assert survive_kills(array, remount, commit_and_kill, elsewhere) > 0
 
 
 def interrupt(remote, s3_proxy, new, after_puts):

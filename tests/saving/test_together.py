@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import zarr
 
 from tests.support.needs import IS_LONG, long_only
@@ -27,18 +28,22 @@ for turn in range(int(sys.argv[2])):
     mapped[turn, column::5] = turn + 1
     mapped.flush()
 """
+# It undoes every other write of its own, while the others go on writing in those chunks.
 _WRITER = """
-import os, sys
+import os, pathlib, sys
+from fsmount import undo
 column = int(sys.argv[3])
 print(flush=True); input()
 for turn in range(int(sys.argv[2])):
-    descriptor = os.open(sys.argv[1], os.O_WRONLY)
     for at in (column, column + 5):
+        descriptor = os.open(sys.argv[1], os.O_WRONLY)
         os.pwrite(descriptor, (turn + 1).to_bytes(2, "little"), 4096 + 2 * (10 * turn + at))
-    os.close(descriptor)
+        os.close(descriptor)
+    undo(pathlib.Path(sys.argv[1]).parent)
 """
 
 
+@pytest.mark.timeout(900)
 @on_each_store(shards=(250, 10))
 def test_four_mounts_and_tensorstore_lose_no_update(request, mount, tmp_path, where, shards):
     rounds = 250 if IS_LONG else 10
@@ -67,13 +72,14 @@ def test_four_mounts_and_tensorstore_lose_no_update(request, mount, tmp_path, wh
             writer.stdout.readline()
         for writer in writers:
             writer.stdin.write(b"\n")
-        assert [writer.wait(timeout=280) for writer in writers] == [0] * 5
+        assert [writer.wait(timeout=800) for writer in writers] == [0] * 5
     finally:
         for writer in writers:
             writer.kill()
     expected[:rounds] = np.arange(1, rounds + 1)[:, None]
+    expected[:, 8] = 999
     np.testing.assert_array_equal(array[...], expected)
-    assert sum(commits(mounted)["committed"] for mounted in mounts) == 4 * rounds
+    assert sum(commits(mounted)["committed"] for mounted in mounts) == 6 * rounds
 
 
 def test_two_mappings_on_one_mount_keep_each_others_changes(mount, tmp_path):

@@ -48,7 +48,7 @@ def test_only_the_blocks_above_changed_elements_are_written(disk):
 @pytest.mark.parametrize("cname", ["lz4", "zstd", "blosclz"])
 @pytest.mark.parametrize("shuffle", [0, 1, 2])
 def test_a_look_at_blosc_never_takes_the_same_values_for_others(disk, dtype, cname, shuffle):
-    old, new = (noise((256, 512), seed).astype(dtype) for seed in (0, 1))
+    old, new = ((noise((256, 512), seed) % 1000).astype(dtype) for seed in (0, 1))
     settings = {"chunks": old.shape, "compressors": numcodecs.Blosc(cname, 5, shuffle)}
     zarr.create_array(disk.source, data=old, zarr_format=2, **settings)
     array, data = disk.open(""), disk.store.read("0.0").data
