@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fsmount.store.arrays import marks as marker
 from fsmount.store.arrays.marks import MARKER, Mark, Marks, Region
-from fsmount.store.errors import ConflictError, EngineError, PermanentError
+from fsmount.store.errors import ConflictError, EngineError, PermanentError, StoreError
 from fsmount.store.kv.base import KeyValueStore, attempts
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import Engine
@@ -52,12 +52,12 @@ def unmark(store: KeyValueStore, path: str, commit: str) -> bool:
         was_there, version = True, fingerprint(stat)
         with contextlib.suppress(ConflictError):
             if marks:
-                store.write(key, marker.encode_marks(marks), expect=version)
+                _write(store, path, marks, version)
             elif store.deletes_by_version:
                 store.delete(key, expect=version)
             else:
                 closing = replace(_renewed(ours), region=[], is_closing=True, adds=None)
-                store.write(key, marker.encode_marks({commit: closing}), expect=version)
+                _write(store, path, {commit: closing}, version)
                 try:
                     store.delete(key)
                 except PermanentError:  # some may write but not delete
@@ -130,7 +130,7 @@ class Marking:
             marks = {name: mark for name, mark in marks.items() if not mark.is_closing}
             marks[self._commit] = _renewed(Mark(region, 0, "", 0, adds=adds))
             with contextlib.suppress(ConflictError):
-                store.write(key, marker.encode_marks(marks), expect=fingerprint(stat))
+                _write(store, path, marks, fingerprint(stat))
                 return
 
     def _change_all(self, change: Callable[[Mark], Mark]) -> None:
@@ -141,6 +141,17 @@ class Marking:
                 if (ours := marks.get(self._commit)) and (changed := change(ours)) != ours:
                     content = marker.encode_marks(marks | {self._commit: changed})
                     store.write(join(path, MARKER), content, expect=fingerprint(stat))
+
+
+def _write(store: KeyValueStore, path: str, marks: Marks, expect: str | None) -> None:
+    """It may have landed though its answer was lost, and all else waits for it."""
+    try:
+        store.write(join(path, MARKER), marker.encode_marks(marks), expect=expect)
+    except (ConflictError, PermanentError):
+        raise
+    except StoreError:
+        if marker.read_marks(store, path)[0] != marks:
+            raise
 
 
 def _renewed(mark: Mark) -> Mark:
