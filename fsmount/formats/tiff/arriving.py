@@ -15,9 +15,9 @@ from fsmount.formats.first_bytes import Outline
 from fsmount.formats.hyperstack import Hyperstack
 from fsmount.formats.saved_file import wrong_shape
 from fsmount.formats.spool import IncompleteError, Spool
-from fsmount.formats.tiff import ifd, saved_header
+from fsmount.formats.tiff import saved_header
+from fsmount.formats.tiff.chain import directories, require_signature
 from fsmount.formats.tiff.opening import opened
-from fsmount.formats.tiff.saved import require_signature
 from fsmount.formats.tiff.saved_series import is_by_libtiff, is_shifted, stack_of, usual_orders
 from fsmount.store.arrays import Array
 
@@ -25,7 +25,7 @@ from fsmount.store.arrays import Array
 def outline(spool: Spool, array: Array) -> Outline | None:
     if spool.size >= 4:
         require_signature(spool)
-    if not (directory := _first_directory(spool)):
+    if not (directory := next(directories(spool), None)):
         return None
     try:
         with opened(spool) as tiff:
@@ -57,26 +57,6 @@ def _is_one_run(tiff: Any, fields: dict[str, Any]) -> bool:
     tiff.filehandle.seek(page.offset + shape.tagnosize + len(page.tags) * shape.tagsize)
     (following,) = struct.unpack(shape.offsetformat, tiff.filehandle.read(shape.offsetsize))
     return not start <= following < start + 2 * page.nbytes
-
-
-def _first_directory(spool: Spool) -> range | None:
-    """Its bytes, once its last entry is there. Asked at every write until then, so it is quick."""
-    start = spool.read(0, 16)
-    if (variant := ifd.VARIANTS.get(start[:4])) is None or len(start) < 16:
-        return None
-    number, word = (
-        struct.Struct(variant.order + code)
-        for code in (variant.count_format, variant.address_format)
-    )
-    (offset,) = word.unpack_from(start, len(variant.header) - word.size)
-    if not 0 < offset <= spool.size - number.size:
-        return None
-    (count,) = number.unpack(spool.read(offset, offset + number.size))
-    entry_size = 4 + 2 * word.size
-    stop = offset + number.size + count * entry_size
-    if not count or stop + word.size > spool.size:
-        return None
-    return range(offset, stop) if any(spool.read(stop - entry_size, stop)) else None
 
 
 def _stated_planes(page: Any, fields: dict[str, Any]) -> list[int]:

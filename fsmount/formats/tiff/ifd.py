@@ -45,11 +45,26 @@ class Variant:
     address_format: str
     order: str = "<"
 
+    @functools.cached_property
+    def number(self) -> struct.Struct:
+        """Of a directory's entries."""
+        return struct.Struct(self.order + self.count_format)
+
+    @functools.cached_property
+    def word(self) -> struct.Struct:
+        return struct.Struct(self.order + self.address_format)
+
+    @functools.cached_property
+    def entry(self) -> struct.Struct:
+        """A tag's code, type and count, and its values or their address."""
+        return struct.Struct(f"{self.order}HH{self.address_format}{self.word.size}s")
+
+    def first_address(self, header: bytes) -> int:
+        return self.word.unpack_from(header, len(self.header) - self.word.size)[0]
+
     def directory(self, tags: Tags, address: int, following: int) -> bytes:
         """The entries, then the values that are too long for them."""
-        word = struct.Struct(f"{self.order}{self.address_format}")
-        entry = struct.Struct(f"{self.order}HH{self.address_format}{word.size}s")
-        parts = [struct.pack(f"{self.order}{self.count_format}", len(tags))]
+        word, entry, parts = self.word, self.entry, [self.number.pack(len(tags))]
         long_start = address + len(parts[0]) + entry.size * len(tags) + word.size
         long_values = b""
         for code, (kind, values) in sorted(tags.items(), key=lambda tag: tag[0] % AGAIN):

@@ -1,7 +1,6 @@
 """Bringing the calibration in a kept OME-TIFF header up to date, and leaving the rest as it is."""
 
 import re
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,16 +24,13 @@ def restated(skeleton: Skeleton, arrays: Sequence[Array]) -> Skeleton | None:
     """With new XML at its end. None unless its XML describes just these images."""
     if (variant := ifd.VARIANTS.get(skeleton.rest[:4])) is None:
         return None
-    number, word = (
-        struct.Struct(variant.order + f) for f in (variant.count_format, variant.address_format)
-    )
-    entry = struct.Struct(f"{variant.order}HH2{variant.address_format}")
-    (first,) = word.unpack_from(skeleton.rest, len(variant.header) - word.size)
-    start = skeleton.index_of(first) + number.size
+    number, word, entry = variant.number, variant.word, variant.entry
+    start = skeleton.index_of(variant.first_address(skeleton.rest)) + number.size
     (count,) = number.unpack_from(skeleton.rest, start - number.size)
     for at in range(start, start + count * entry.size, entry.size):
-        code, kind, length, offset = entry.unpack_from(skeleton.rest, at)
+        code, kind, length, address = entry.unpack_from(skeleton.rest, at)
         if code == _DESCRIPTION:
+            (offset,) = word.unpack(address)
             old = skeleton.rest[skeleton.index_of(offset) :][:length].decode(
                 errors="surrogateescape"
             )
@@ -45,7 +41,7 @@ def restated(skeleton: Skeleton, arrays: Sequence[Array]) -> Skeleton | None:
             data, gap = xml.encode(errors="surrogateescape"), bytes(skeleton.size % 2)
             if skeleton.size + len(gap + data) >= 1 << 8 * word.size:
                 return None
-            moved = entry.pack(code, kind, len(data), skeleton.size + len(gap))
+            moved = entry.pack(code, kind, len(data), word.pack(skeleton.size + len(gap)))
             rest = skeleton.rest[:at] + moved + skeleton.rest[at + entry.size :] + gap + data
             return replace(skeleton, rest=rest)
     return None

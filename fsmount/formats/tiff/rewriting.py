@@ -134,10 +134,7 @@ class _Writer:
 
     def _read(self, offset: int) -> Tags:
         old, spool, tags = self._old, self._spool, Tags()
-        number, word = (
-            struct.Struct(old.order + f) for f in (old.count_format, old.address_format)
-        )
-        entry = struct.Struct(f"{old.order}HH{old.address_format}{word.size}s")
+        number, word, entry = old.number, old.word, old.entry
         (count,) = number.unpack(spool.read(offset, first := offset + number.size))
         entries = spool.read(first, min(first + count * entry.size, spool.size))
         for code, kind, items, field in entry.iter_unpack(entries):

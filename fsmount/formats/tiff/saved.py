@@ -6,8 +6,9 @@ from typing import Any
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.saved_file import SavedArray, SavedFile
 from fsmount.formats.skeleton import Form, Skeleton
-from fsmount.formats.spool import Spool
-from fsmount.formats.tiff import ifd, saved_header
+from fsmount.formats.spool import Spool, UnfinishedError
+from fsmount.formats.tiff import saved_header
+from fsmount.formats.tiff.chain import is_to_be_continued, require_signature
 from fsmount.formats.tiff.opening import opened
 from fsmount.formats.tiff.rewriting import uncompressed
 from fsmount.formats.tiff.saved_series import SavedSeries, all_series
@@ -16,6 +17,8 @@ from fsmount.formats.tiff.saved_series import SavedSeries, all_series
 class SavedTiff(SavedFile):
     def __init__(self, spool: Spool) -> None:
         require_signature(spool)
+        if is_to_be_continued(spool):
+            raise UnfinishedError("it is incomplete: its next plane was never written")
         with opened(spool) as tiff:
             _require_one_file(tiff)
             found, images = all_series(tiff), saved_header.ome_images(tiff)
@@ -48,13 +51,6 @@ class SavedTiff(SavedFile):
         numbers = [one.numbers for one in series if isinstance(one, SavedSeries)]
         with opened(self.spool) as tiff:
             return uncompressed(self.spool, tiff, numbers, forms)
-
-
-def require_signature(spool: Spool) -> None:
-    """Zeros may be a header that is yet to be written."""
-    start = spool.read(0, 4)
-    if start.strip(b"\0") and not any(known.startswith(start) for known in ifd.VARIANTS):
-        raise RefusedSaveError("it is not a TIFF file")
 
 
 def _require_one_file(tiff: Any) -> None:

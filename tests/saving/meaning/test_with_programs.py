@@ -105,6 +105,16 @@ def test_bfconvert_stores_the_z_step_and_an_image_for_each_position(lab, tmp_pat
         np.testing.assert_array_equal([series.asarray() for series in tiff.series], stacks)
 
 
+def test_bfconvert_saves_over_an_image_and_a_plane_at_a_time(lab, tmp_path):
+    volumes.ome_image(lab.store("a"), volumes.pyramid_of(STACK * 0), chunk=32)
+    sizes = {"axes": "ZYX", "PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5, "PhysicalSizeZ": 2}
+    tifffile.imwrite(tmp_path / "in.ome.tif", STACK, metadata=sizes)
+    for name in ("a/data.ome.tif", "b.tif"):
+        bfconvert(tmp_path / "in.ome.tif", lab / name)
+        np.testing.assert_array_equal(lab.group(name[0])["0"][...], STACK)
+    assert lab.info("a")["scale"] == [2, 0.5, 0.5]
+
+
 @everywhere
 @pytest.mark.parametrize("version", [2, 3])
 def test_ome_zarr_py_reads_a_new_image_and_the_labels_of_a_crop(lab, copied, version):
