@@ -25,6 +25,7 @@ _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
 _CUSTOMARY_DOTS_PER_INCH = (2.54, 25.4, 72, 96, 150, 300, 600)
 _TIFFFILE_AS_IMAGEJ = "1.11a"
 _IMAGEJ_DENOMINATOR = 1_000_000
+_SINGLE_PRECISION = 2**-23
 _IMAGEJ_COLOURS = [
     *((255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)),
     *((0, 255, 255), (255, 0, 255), (255, 255, 0)),
@@ -171,14 +172,14 @@ def _placed(measure: Measure, pixels_to_zero: Any) -> Measure:
 
 
 def _from_rational(pixels: int, length: int) -> Measure:
-    """ImageJ cuts the number of pixels down to a whole one, so the plainest size that fits it."""
+    """The plainest size that fits: ImageJ cuts the numerator down, and libtiff holds a float."""
     if not (pixels and length):
         return Measure()
     is_cut = length == _IMAGEJ_DENOMINATOR or pixels > 2**30
     step = length / pixels
-    least = length / (pixels + 1) if is_cut else step
+    least = (length / (pixels + 1) if is_cut else step) * (1 - _SINGLE_PRECISION)
     roundings = (float(f"{step:.{digits}g}") for digits in range(1, 10))
-    plain = next((each for each in roundings if least < each <= step), float(f"{step:.9g}"))
+    plain = next(each for each in roundings if least < each <= step * (1 + _SINGLE_PRECISION))
     return Measure(plain, slack=USUAL_SLACK + (1 / pixels if is_cut else 0))
 
 

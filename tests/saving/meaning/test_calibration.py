@@ -213,3 +213,6 @@ def test_a_plane_with_the_description_of_its_stack_is_a_plane(saver, image, thro
     for name in ("a/z_2", "b"):
         np.testing.assert_array_equal(saver.load(name), VALUES[0])
     assert saver.axes("b")["x"] == image["x"]
+    saver.save("c.tif", as_imagej_tiff(VALUES[0], "YX", 0.325))
+    saver.save("d.tif", through_gdal("c.tif", options))
+    assert saver.axes("d")["x"][0] == 0.325
