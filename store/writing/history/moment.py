@@ -22,7 +22,7 @@ from fsmount.store.runtime.evidence import gather
 from fsmount.store.writing.history.recorded import content_after
 from fsmount.store.writing.history.touches import Touch, Touches
 from fsmount.store.writing.transactions.amendments import Amendment
-from fsmount.store.writing.transactions.changes import Change, ObjectPatch, found_ns
+from fsmount.store.writing.transactions.changes import Change, ObjectPatch, fingerprint, found_ns
 from fsmount.store.writing.transactions.kept import Data, KeptFile, digest
 from fsmount.store.writing.transactions.ledger import Entry, History
 
@@ -113,6 +113,10 @@ class Moment:
             return
         change = self._change(touch)
         is_absent = change.old is None if isinstance(change, Amendment) else change.base is None
+        if is_first and not isinstance(change, Amendment) and (listed := self._listed(key, last)):
+            if listed != [change.base]:
+                raise self._overwritten(key)
+            return
         if last is None:
             if is_absent or change.found_ns < self._time_ns:
                 return
@@ -130,13 +134,19 @@ class Moment:
 
     def _live(self, key: str, last: Touch | None, *, is_first: bool) -> Past | None:
         store = self._store
-        if (stat := gather(None, lambda: store.stat(key))) is None:
-            if self._left_nothing(key, last) if last else not self._may_be_deleted(key):
+        stat = gather(None, lambda: store.stat(key))
+        listed = self._listed(key, last) if is_first else []
+        if listed and listed != [fingerprint(stat)]:
+            raise self._overwritten(key)
+        if stat is None:
+            if listed or (self._left_nothing(key, last) if last else not self._may_be_deleted(key)):
                 return None
             raise self._overwritten(key)
         is_dated = is_first and not (last and self._is_own(last.entry))
         if not (
-            (last and last.version == stat.fingerprint) or (is_dated and self._is_older(key, stat))
+            listed
+            or (last and last.version == stat.fingerprint)
+            or (is_dated and self._is_older(key, stat))
         ):
             raise self._overwritten(key)
 
@@ -144,6 +154,14 @@ class Moment:
             return store.read_many([ByteRange(key, slice(start, stop), stat)])[0].checked().data
 
         return Past(self.stat_for(stat), read)
+
+    def _listed(self, key: str, last: Touch | None) -> list[str | None]:
+        """The version that a listing at the commit's end gave it, or nothing if there was none."""
+        if not (last and self._is_own(last.entry)):
+            for path, versions in self._touches.listed.get(self._entry.number, {}).items():
+                if not path or key.startswith(f"{path}/"):
+                    return [versions.get(key)]
+        return []
 
     def _is_older(self, key: str, stat: Stat) -> bool:
         written_ns = found_ns(stat)

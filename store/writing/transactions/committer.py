@@ -115,10 +115,10 @@ class Committer:
         """Take on another process's interrupted commit, for `finish_pending`."""
         self.pending.append(Pending(journal, stores, event_of(journal, stores)))
 
-    def give_up(self, journal: Journal, reason: str) -> None:
+    def give_up(self, journal: Journal, reason: str, *, as_copy: bool = False) -> None:
         """Set the journal aside: all that can safely be done with it has been."""
         report = {**journal.header.get("about", {}), "id": journal.id, "reason": reason}
-        kept = set_aside_journal(self.engine.state_dir, journal, report)
+        kept = set_aside_journal(self.engine.state_dir, journal, report, as_copy=as_copy)
         log.error("%s: %s; set aside as %s", report.get("path", "a commit"), reason, kept)
         self._on_conflict({**report, "time": time.time(), "set_aside": kept and str(kept)})
 
@@ -265,10 +265,10 @@ class Committer:
             journal.delete()
             return
         try:
-            journalling.remember(self.history, journal, stores, is_late=is_late)
-        except OSError as error:
+            journalling.remember(self.engine, self.history, journal, stores, is_late=is_late)
+        except (EngineError, OSError) as error:
             if journal.path.parent == self.journal_folder:
-                self.give_up(journal, f"it is stored, but history failed: {error.strerror}")
+                self.give_up(journal, f"it is stored, but history failed: {error}")
                 return
         journal.close()
 
@@ -331,10 +331,21 @@ class Committer:
         if conflicts:
             count = f"{len(conflicts)} of {len(journal.records)} objects"
             reason = f"conflict: newer work was kept in {count}, such as {conflicts[0]}"
-            self.give_up(journal, reason)
+            self._finish_in_part(entry, reason)
             return
         log.info("finished the pending commit %s", journal.id)
         self._retire(journal, entry.stores, is_late=True)
+
+    def _finish_in_part(self, entry: Pending, reason: str) -> None:
+        """History has what it replaced, and its author what it did not write."""
+        journal = entry.journal
+        journal.keep_only_what_was_made()
+        is_kept = bool(journal.records and self.engine.history_size and journal.version == VERSION)
+        self.give_up(journal, reason, as_copy=is_kept)
+        if is_kept:
+            changed = f"{journal.summary['changed']}, but for where it found newer work"
+            journal.summary |= {"is_partial": True, "changed": changed}
+            self._retire(journal, entry.stores, is_late=True)
 
     def _roll_back(self, entry: Pending, replay: Replay, reason: str) -> None:
         try:

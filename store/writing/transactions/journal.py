@@ -81,6 +81,8 @@ class Journal:
         """Those that may have reached the store, if this process has seen the whole commit."""
         self.revised: dict[int, int] = {}
         """For records that met a newer object, where the one that was made on that lies."""
+        self.listed: dict[int, dict[str, str]] = {}
+        """For some targets, the version of each of their objects once the commit had ended."""
         self._dropped: list[int] = []
         self._descriptor = descriptor
         self._end = self._sent = _START.size
@@ -186,6 +188,14 @@ class Journal:
         self.sync()
         self.summary["reached"] = order
 
+    def note_listing(self, target: int, versions: dict[str, str]) -> None:
+        self._append({"kind": "listed", "target": target, "versions": versions})
+
+    def keep_only_what_was_made(self) -> None:
+        """Of a commit that was finished only in part."""
+        made = self.done.keys() | self.revised.keys()
+        self.records = [record for record in self.records if record.offset in made]
+
     def sync(self) -> None:
         current_job().note_progress(quiet_for=self._end / SLOWEST_DISK_BYTES_PER_SECOND)
         os.fdatasync(self._descriptor)
@@ -231,6 +241,8 @@ class Journal:
                     self.done[header["offset"]] = header.get("version")
                 elif header["kind"] == "reached":
                     self.summary["reached"] = header["order"]
+                elif header["kind"] == "listed":
+                    self.listed[header["target"]] = header["versions"]
                 else:
                     self.revised[header["revises"]] = offset
         for record in self.records:

@@ -17,6 +17,9 @@ from fsmount.store.writing.transactions.ledger import History
 from fsmount.store.writing.transactions.targets import Target
 from fsmount.store.writing.transactions.transaction import Transaction
 
+# A bucket lists a thousand objects in one request, and a disk these in a few milliseconds.
+_MOST_LISTED_REMOTELY, _MOST_LISTED_LOCALLY = 1000, 256
+
 
 def write_journal(
     engine: Engine,
@@ -55,7 +58,12 @@ def write_journal(
 
 
 def remember(
-    history: History, journal: Journal, stores: Sequence[KeyValueStore], *, is_late: bool
+    engine: Engine,
+    history: History,
+    journal: Journal,
+    stores: Sequence[KeyValueStore],
+    *,
+    is_late: bool,
 ) -> None:
     targets, places = journal.header["targets"], set()
     for record in journal.records:
@@ -65,8 +73,25 @@ def remember(
             saved = journal.outline(record)["new"]
             if isinstance(saved, list) and saved[3]:  # the store has it, and we have its digest
                 (journal.kept.folder / saved[0]).unlink(missing_ok=True)
+    _note_listings(engine, journal, stores)
     locations = sorted({stores[number].location(place) for number, place in places})
     history.add(journal, locations, 0 if is_late else _skew_ns(journal, stores), is_late=is_late)
+
+
+def _note_listings(engine: Engine, journal: Journal, stores: Sequence[KeyValueStore]) -> None:
+    """Times cannot show what another program deletes later, or writes in the same second."""
+
+    def note(number: int) -> None:
+        store, target = stores[number], journal.header["targets"][number]
+        most = _MOST_LISTED_REMOTELY if store.is_remote else _MOST_LISTED_LOCALLY
+        if 1 < target.get("objects", 0) <= most and not store.is_atomic:
+            with contextlib.suppress(EngineError):
+                found = store.objects_below(target["path"]).items()
+                journal.note_listing(number, {key: stat.fingerprint for key, stat in found})
+
+    written = {record.target for record in journal.records if record.kind == "chunks"}
+    if not journal.header["part_of"]:
+        engine.workers.run_all(note, sorted(written), waits=stores[0].waits)
 
 
 def _skew_ns(journal: Journal, stores: Sequence[KeyValueStore]) -> int:

@@ -52,6 +52,8 @@ class Entry:
     """The `Location` of each array, object or folder that it changed."""
     size: int
     is_removal: bool = False
+    is_partial: bool = False
+    """A late replay found newer work in its way."""
     undoes: str | None = None
     part_of: str | None = None
     """The commit whose pyramid it put right."""
@@ -128,6 +130,8 @@ class History:
     def journal_of(self, entry: Entry) -> Iterator[Journal]:
         with contextlib.closing(self._open(entry)) as journal:
             journal.load_records(is_skimming=True)
+            if entry.is_partial:
+                journal.keep_only_what_was_made()
             yield journal
 
     def change_of(self, entry: Entry, record: Record) -> Change:
@@ -192,6 +196,7 @@ class History:
                 places=[[*place] for place in places],
                 size=_size_of(journal),
                 is_removal=summary["is_removal"],
+                is_partial=summary.get("is_partial", False),
                 undoes=header["undoes"],
                 part_of=header["part_of"],
                 skew_ns=skew_ns,

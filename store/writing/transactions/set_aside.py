@@ -3,6 +3,8 @@
 import contextlib
 import json
 import logging
+import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -36,9 +38,22 @@ def set_aside(
     return path
 
 
-def set_aside_journal(state_dir: Path, journal: Journal, facts: dict[str, Any]) -> Path | None:
-    """With the files that it names. On a full disk it only stops being a commit."""
+def set_aside_journal(
+    state_dir: Path, journal: Journal, facts: dict[str, Any], *, as_copy: bool = False
+) -> Path | None:
+    """With the files that it names. On a full disk it only stops being a commit.
+
+    Unless it is set aside `as_copy`, that is the end of it.
+    """
     name = journal.path.with_suffix(SEALED).name
+
+    def link(path: Path) -> None:
+        os.link(journal.path, path)
+        if journal.kept.folder.exists():
+            shutil.copytree(journal.kept.folder, path.with_name("kept"), copy_function=os.link)
+
+    if as_copy:
+        return set_aside(state_dir, name, link, **facts)
 
     def save(path: Path) -> None:
         journal.move_to(path)

@@ -36,6 +36,7 @@ class Target:
         if array := self.array:
             stated |= {"encoding": array.encoding, "shape": array.shape}
             stated |= {"meaning": meaning_of(array), "is_sharded": array.is_sharded}
+            stated |= {"objects": array.generation.objects}
         return stated | {"is_atomic": self.store.is_atomic}
 
 

@@ -13,7 +13,7 @@ from fsmount.store.errors import HistoryError
 from fsmount.store.kv.streams import PIECE_BYTES
 from fsmount.store.writing.history.past import PastStore
 from tests.support.commits import PLAIN, site_fixture
-from tests.support.saving import create, noise
+from tests.support.saving import noise
 
 site = site_fixture(PLAIN)
 disk = site_fixture(["disk"])
@@ -79,13 +79,28 @@ def test_what_another_program_has_changed_is_an_error(site, shards, is_covered_u
         read(site, f"{commit}/a", (range(4, 8), range(4)))
 
 
-def test_a_chunk_that_another_program_has_deleted_is_not_blank(disk):
-    stored = create(Path(disk.source), None, noise(SHAPE), chunks=(4, 4))
-    commit = disk.set("", np.s_[0, 0], 40001)
-    stored[4:8, 0:4] = stored.fill_value
-    assert not Path(disk.source, "c/1/0").exists()
+@pytest.mark.parametrize("is_covered_up", [False, True])
+def test_a_chunk_that_another_program_has_deleted_is_not_blank(site, is_covered_up):
+    site.elsewhere().create("a", noise(SHAPE), chunks=(4, 4))
+    commit = site.set("a", np.s_[0, 0], 40001)
+    site.store.delete("a/c/1/0")
+    if is_covered_up:
+        site.set("a", np.s_[4], 1)
     with pytest.raises(HistoryError, match="another program"):
-        read(disk, commit, (range(4, 8), range(4)))
+        read(site, f"{commit}/a", (range(4, 8), range(4)))
+
+
+def test_in_an_array_too_large_to_list_times_tell_what_others_have_changed(disk):
+    stored = zarr.create_array(disk.source, shape=(4000, 12), dtype="u2", chunks=(4, 4))
+    stored[:12] = 5
+    commit = disk.set("", np.s_[0, 0], 40001)
+    disk.set("", np.s_[0, 4], 40002)
+    stored[4:8, :4], stored[8:12, :4] = 0, 6
+    assert not Path(disk.source, "c/1/0").exists()
+    assert read(disk, commit, (range(1), range(0, 12, 4))).tolist() == [[40001, 5, 5]]
+    for rows in (range(4, 8), range(8, 12)):
+        with pytest.raises(HistoryError, match="another program"):
+            read(disk, commit, (rows, range(4)))
 
 
 def test_an_array_of_an_evicted_commit_fails(disk):

@@ -14,6 +14,7 @@ from fsmount.store.kv import local
 from fsmount.store.kv.streams import PIECE_BYTES
 from fsmount.store.writing.transactions.recovery import adopt_related
 from fsmount.store.writing.transactions.replay import Replay
+from fsmount.store.writing.transactions.set_aside import list_set_aside
 from tests.support import mounts
 from tests.support.commits import PLAIN, Site, site_fixture
 from tests.support.mounts import fsmount
@@ -226,3 +227,19 @@ def test_a_pending_commit_is_named_and_abandoned(mount, bucket, s3_proxy, is_run
     np.testing.assert_array_equal(array[...], OLD)
     assert not [key for key in bucket.keys() if "fsmount" in key]  # noqa: SIM118
     assert "is pending" in fsmount("recover", "--abandon", commit, *options, check=False).stderr
+
+
+def test_what_a_late_replay_wrote_around_newer_work_can_be_undone(remote, s3_proxy):
+    remote.create("a", OLD, chunks=CHUNKS)
+    s3_proxy.fault = lambda method, key: 418 if (method, key[-6:]) == ("PUT", "/2/0/0") else None
+    with pytest.raises(PendingCommitError):
+        remote.write("a", NEW)
+    s3_proxy.fault = lambda method, key: None
+    theirs, array = OLD.copy(), remote.open("a")
+    theirs[4, 0, 0] = 40000
+    remote.store.write("a/c/2/0/0", array.encode_chunk((2, 0, 0), theirs[4:6]))
+    later = restarted(remote)
+    np.testing.assert_array_equal(later.read("a"), np.where(theirs == OLD, NEW, theirs))
+    assert len(list(list_set_aside(later.engine.state_dir))) == 1
+    later.undo()
+    np.testing.assert_array_equal(later.read("a"), theirs)
