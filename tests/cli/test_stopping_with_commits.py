@@ -56,7 +56,7 @@ def test_stopping_waits_for_a_pending_commit(box, way):
     start, stop = WAYS[way]
     configure(box, "timeout = 100")
     box.run(start)
-    with box.store_failing_writes(f"{STORE}/raw/c/0/0/0"):
+    with box.store_failing_writes(f"{STORE}/raw"):
         assert "Input/output error" in save(box).stderr
         assert len(box.status("/mnt/lab")["commits"]["pending"]) == 1
         since = box.run("journalctl -n1 --show-cursor -o cat").split()[-1]
@@ -77,7 +77,7 @@ def test_stopping_waits_for_a_pending_commit(box, way):
 def test_unmount_gives_up_after_the_timeout_and_its_advice_works(box):
     configure(box, "timeout = 3")
     box.run(WAYS["command"][0])
-    with box.store_failing_writes(f"{STORE}/raw/c/0/0/0"):
+    with box.store_failing_writes(f"{STORE}/raw"):
         assert save(box).returncode
         shown = box.run("fsmount status /mnt/lab")
         assert "1 pending" in shown
@@ -93,7 +93,7 @@ def test_unmount_reports_a_commit_that_ends_in_a_conflict(box):
     configure(box, "timeout = 100")
     box.run("mount -t fsmount /etc/fsmount/lab.toml /mnt/lab -o _netdev")
     assert "_netdev" in box.run("findmnt --mtab -o OPTIONS /mnt/lab")
-    with box.store_failing_writes(f"{STORE}/raw/c/0/0/0"):
+    with box.store_failing_writes(f"{STORE}/raw"):
         assert save(box).returncode
         stopping = box.start("umount /mnt/lab")
         assert "waiting for 1 commit" in stopping.stderr.readline()
@@ -107,7 +107,7 @@ def test_unmount_reports_a_commit_that_ends_in_a_conflict(box):
 def test_a_service_that_gave_up_finishes_the_commit_at_its_next_start(box):
     configure(box, "timeout = 3")
     box.run("systemctl start fsmount@lab")
-    with box.store_failing_writes(f"{STORE}/raw/c/0/0/0"):
+    with box.store_failing_writes(f"{STORE}/raw"):
         assert save(box).returncode
         box.run("systemctl stop fsmount@lab")
     assert box.run("systemctl show -p Result --value fsmount@lab") == "exit-code\n"

@@ -107,13 +107,13 @@ class Sandbox:
         return json.loads(self.run(f"cat {point}/.fsmount/status"))
 
     @contextlib.contextmanager
-    def store_failing_writes(self, chunk):
-        """Commits to it stay pending meanwhile: its lock gives ENXIO, as a device that has gone."""
-        self.run(f"mknod {chunk}.__lock c 0 1")
+    def store_failing_writes(self, array):
+        """Commits to it stay pending meanwhile: each chunk's lock gives ENXIO, as a lost device."""
+        self.run(f"find {array}/c -type f -exec mknod {{}}.__lock c 0 1 \\;")
         try:
             yield
         finally:
-            self.run(f"rm {chunk}.__lock")
+            self.run(f"find {array}/c -type c -delete")
 
 
 def _closed_folders():
