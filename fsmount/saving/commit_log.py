@@ -56,12 +56,8 @@ class CommitLog:
     def commit(self, stage: Callable[[Transaction], None], path: str, writer: Writer) -> str | None:
         """Commit whatever `stage` puts into a transaction. None if that changes nothing."""
         with self.as_active(), Transaction(self.engine) as transaction:
-            try:
-                stage(transaction)
-                commit = self.committer.commit(transaction, {"path": path, **writer.about()})
-            finally:
-                if transaction.as_read:
-                    transaction.as_read.__exit__()
+            stage(transaction)
+            commit = self.committer.commit(transaction, {"path": path, **writer.about()})
         log.info("committed %s for %s (pid %d)", path, writer.program, writer.pid)
         return commit
 

@@ -86,6 +86,19 @@ def test_a_stroke_can_be_erased_again_and_repeated_after_an_undo(disk, person):
     assert (array[0] == 9).all()
 
 
+def test_a_process_does_not_clash_with_itself_nor_revert_its_other_window(disk, person):
+    array, expected = disk.add("raw", OLD), OLD.copy()
+    alice = person(disk.folder / "raw/data.npy")
+    alice("save(path[:-8] + 'z_1/data.npy', a[1] * 0)")
+    alice("m = np.load(path[:-8] + 'z_2/data.npy', mmap_mode='r+'); m[:] = 0; del m")
+    alice("a[1:3, :5] = 9; save(path, a)")
+    expected[1:3], expected[1:3, :5] = 0, 9
+    np.testing.assert_array_equal(array[...], expected)
+    alice("save(path[:-8] + 'z_4/data.npy', a[4] * 0)")
+    array[4, 0, 0] = 7
+    alice("a[4] = 9; save(path, a)", "Input/output error")
+
+
 def test_own_writes_in_place_count_as_read(disk, person):
     array = disk.add("raw", OLD)
     alice = person(disk.folder / "raw/data.npy")

@@ -1,6 +1,5 @@
 """A file being saved whole. It is a new inode, so readers of the old one are unharmed."""
 
-import itertools
 import time
 import uuid
 from collections.abc import Callable
@@ -12,21 +11,16 @@ from fsmount.formats.spool import IncompleteError, Spool, UnfinishedError
 from fsmount.paths.base import Source
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.destinations.ordinary import OrdinaryFile
+from fsmount.saving.drafts.merging import Merge, Stage
 from fsmount.saving.processes.readings import Reading
 from fsmount.saving.processes.writers import Failure
 from fsmount.saving.save import Save
 from fsmount.saving.states import Event, State
-from fsmount.store.errors import ConflictError, EngineError, PendingCommitError, ReplacedError
-from fsmount.store.kv.base import attempts
+from fsmount.store.errors import PendingCommitError
 from fsmount.store.kv.values import Bytes
-from fsmount.store.runtime.jobs import JobLock, current_job
-from fsmount.store.writing.transactions.elements import ClashError
-from fsmount.store.writing.transactions.transaction import Transaction
+from fsmount.store.runtime.jobs import JobLock
 from fsmount.tree.held import Handle
 from fsmount.tree.nodes import File
-
-Stage = Callable[[Transaction], None]
-_MOST_RACES = 20
 
 
 class Draft(File):
@@ -166,19 +160,14 @@ class Draft(File):
                 raise self.refuse(error, Event.FAILURE) from None
 
     def _commit(self, *, tolerating: type[IncompleteError] | tuple[()]) -> str | None:
-        save, destination, staged = self.save, self.destination, Staged()
+        save, destination = self.save, self.destination
         save.raise_refusal()
         if destination is None or not save.is_uncommitted:
             return None
-
-        def stage(transaction: Transaction) -> None:
-            nonlocal staged
-            staged = self._stage_changes(destination, transaction)
-            if self.also:
-                self.also(transaction)
-
+        reading = self.base or self._readings.of(save.writer, save.path)
+        merge = Merge(save, destination, self.spool, reading)
         try:
-            commit = _despite_races(save, stage) if destination.merges else save.commit(stage)
+            commit = merge.commit(self.also)
         except PendingCommitError:
             self._note_committed(destination, Staged(), None)
             raise
@@ -186,27 +175,8 @@ class Draft(File):
             if isinstance(error, tolerating):
                 return None
             raise self.refuse(error) from error
-        self._note_committed(destination, staged, commit)
+        self._note_committed(destination, merge.staged, commit)
         return commit
-
-    def _stage_changes(self, destination: Destination, transaction: Transaction) -> Staged:
-        commits = self.save.commits
-        reading = self.base or self._readings.of(self.save.writer, self.save.path)
-        if not (reading and destination.merges):
-            return destination.stage(self.spool, transaction, None)
-        before = reading.in_force.as_file(commits.room)
-        before.holes_are_zeros = True
-        staged = destination.stage(self.spool, transaction, before)
-        if staged.array or transaction.arrays:
-            transaction.as_read = Transaction(commits.engine)
-            try:
-                destination.stage(before, transaction.as_read, before)
-            except EngineError as error:
-                raise RefusedSaveError(
-                    f"the array has been replaced since its program read it ({error}); "
-                    "open it again, and repeat the change"
-                ) from None
-        return staged
 
     def _note_committed(self, destination: Destination, staged: Staged, commit: str | None) -> None:
         self.staged, self.also = staged, None
@@ -217,18 +187,3 @@ class Draft(File):
             saved = Reading(staged.layout, spool=self.spool)
             saved.commit = commit
             self._readings.note_saved(self.save.writer, self.save.path, saved)
-
-
-def _despite_races(save: Save, stage: Stage) -> str | None:
-    """What a save stages depends on what is stored, so one that was overtaken stages again.
-
-    The parts of one new label image are often saved at once, and only the first creates it.
-    """
-    for _ in itertools.islice(attempts(save.path, first_pause=0.02), _MOST_RACES):
-        try:
-            return save.commit(stage)
-        except (ClashError, ReplacedError):
-            raise
-        except ConflictError:
-            current_job().check()
-    return save.commit(stage)

@@ -16,6 +16,7 @@ from fsmount.errors import RefusedSaveError
 from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.in_place.pixel_map import PixelMap, write_patch_file
 from fsmount.saving.in_place.sparse import SparseBytes
+from fsmount.saving.processes.own_saves import OwnSave
 from fsmount.saving.save import Keep, Save
 from fsmount.saving.states import Event, State
 from fsmount.store.errors import PendingCommitError
@@ -101,12 +102,16 @@ class Edit:
             for other in self.handles:
                 if other.lost_write and (other is handle or (other.can_map and handle.can_map)):
                     raise RefusedSaveError(other.lost_write)
-            commit = handle.save.commit(functools.partial(self._map.stage, layers))
+            commit = handle.save.commit(stage := functools.partial(self._map.stage, layers))
         except PendingCommitError:
             self._take_layers(handle)
             raise
         except Exception as error:
             raise self.refuse(handle, error) from error
+        if commit:
+            save, nbytes = handle.save, sum(layer.nbytes for layer in layers)
+            own = OwnSave(commit, self.file.sources, stage, nbytes)
+            save.commits.readings.note_own_save(save.writer, save.path, own)
         return commit, functools.partial(write_patch_file, self._take_layers(handle))
 
     def sync(self) -> None:
@@ -180,6 +185,8 @@ class Edit:
 
     def _take_layers(self, handle: Editor) -> list[SparseBytes]:
         layers = self.layers_of(handle)
+        for layer in layers:
+            layer.leave_room()
         self.generation += 1
         handle.written = self.new_bytes()
         if handle.can_map:

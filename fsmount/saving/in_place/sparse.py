@@ -67,6 +67,10 @@ class SparseBytes:
         if run:
             yield run
 
+    def leave_room(self) -> None:
+        """They are no save under way any more."""
+        self._lease.end()
+
     def clear(self) -> None:
         self._slots.clear()
         self._full.clear()

@@ -9,7 +9,8 @@ from fsmount.saving import rules
 from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.destinations import ordinary
 from fsmount.saving.destinations.ordinary import OrdinaryFile
-from fsmount.saving.drafts.draft import Draft, Stage
+from fsmount.saving.drafts.draft import Draft
+from fsmount.saving.drafts.merging import Stage
 from fsmount.saving.drafts.opening import Drafts
 from fsmount.saving.drafts.overrides import Drafting
 from fsmount.saving.naming import folders

@@ -8,6 +8,7 @@ which at least show whether the file is still the same.
 import contextlib
 import posixpath
 import threading
+import time
 from collections import OrderedDict
 
 from isal.isal_zlib import crc32
@@ -18,6 +19,7 @@ from fsmount.formats.layout import Content
 from fsmount.formats.registry import FORMATS
 from fsmount.formats.spool import PIECE_BYTES, Spool
 from fsmount.formats.stretches import Stretches
+from fsmount.saving.processes.own_saves import OwnSave, OwnSaves
 from fsmount.saving.processes.writers import Writer
 from fsmount.store.errors import ReplacedError
 from fsmount.store.kv.values import Bytes
@@ -38,7 +40,7 @@ class Reading:
         self, content: Content | None, identity: str = "", spool: Spool | None = None
     ) -> None:
         """`content` has the file's bytes as they are now, if anything still has that layout."""
-        self.identity = identity
+        self.identity, self.opened_at = identity, time.monotonic()
         self.earlier: Reading | None = None
         """What the process had before. It counts until most of this one has been read."""
         self.commit: str | None = None
@@ -156,6 +158,7 @@ class Witness:
 
 class Readings:
     def __init__(self, engine: Engine) -> None:
+        self.own_saves = OwnSaves(_most_bytes_of_one(engine))
         self._engine = engine
         self._readings: OrderedDict[tuple[Writer, str], Reading] = OrderedDict()
         self._opened: dict[Writer, set[str]] = {}
@@ -175,6 +178,12 @@ class Readings:
             self._opened.setdefault(process, set())
         self._engine.workers.repeat("forgetting readers", _SWEEP_SECONDS, self.sweep)
 
+    def note_own_save(self, process: Writer, path: str, save: OwnSave) -> None:
+        """It matters only to a process that has read another file."""
+        opened = self._opened.get(process, ())
+        if len(opened) > (path in opened):
+            self.own_saves.add(process, save)
+
     def of(self, process: Writer, path: str) -> Reading | None:
         return self._readings.get((process, _file_at(path)))
 
@@ -190,6 +199,7 @@ class Readings:
         if reading is None or reading.identity != identity:
             reading = Reading(content, identity)
             reading.earlier = earlier and earlier.in_force
+        reading.opened_at = time.monotonic()
         self.put(process, path, reading)
         return Witness(reading, self._engine)
 
@@ -209,6 +219,7 @@ class Readings:
 
     def note_undone(self, commit: str) -> None:
         """Its author still has the change, and saving again should make it again."""
+        self.own_saves.forget(commit=commit)
         with self._lock:
             for key, reading in list(self._readings.items()):
                 if reading.commit == commit and reading.earlier:
@@ -216,6 +227,7 @@ class Readings:
 
     def sweep(self) -> None:
         ended = {process for process in list(self._opened) if not process.is_running()}
+        self.own_saves.forget(ended)
         with self._lock:
             for process in ended:
                 self._opened.pop(process, None)

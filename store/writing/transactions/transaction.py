@@ -91,6 +91,8 @@ class Transaction:
         self.as_read: Transaction | None = None
         """What the author had read. Elements known in it count only where they differ from that,
         and must not have been changed by anyone else."""
+        self.as_written: list[Transaction] = []
+        """The author's own commits since then, oldest first, which are nobody else's changes."""
         self.undoes: str | None = None
         self.adjust_level: Callable[[Step, Box, np.ndarray], np.ndarray] | None = None
         """Has the last word on the values computed for a box of a coarser level."""
@@ -108,7 +110,13 @@ class Transaction:
     def __enter__(self) -> "Transaction":
         return self
 
+    def another(self) -> "Transaction":
+        """For `as_read` or `as_written`, which are closed with this one."""
+        return Transaction(self._engine)
+
     def __exit__(self, *_: object) -> None:
+        for other in filter(None, [self.as_read, *self.as_written]):
+            other.__exit__()
         self._engine.cache.lend(-self._held_bytes)
         self._held_bytes = 0
         self.arrays.clear()
@@ -184,6 +192,12 @@ class Transaction:
         wanted = guard if is_known is None else guard | ~is_known
         mask = np.asarray(wanted if mask is None else wanted & mask)
         guard = mask if is_known is None else np.asarray(mask & is_known)
+        for earlier in self.as_written:
+            if (
+                own := earlier._by_route.get((array.location, array.encoding))
+            ) and index in own.pieces:
+                written, where, *_ = earlier.edit(own, index)
+                read = written if where is None else np.where(where, written, read)
         return Edit(values, None if mask.all() else mask, guard if guard.any() else None, read)
 
     def _merge(

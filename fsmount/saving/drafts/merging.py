@@ -1,0 +1,97 @@
+"""Committing a whole file so that it changes only what its author changed."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+from fsmount.errors import RefusedSaveError
+from fsmount.formats.spool import Spool
+from fsmount.saving.destinations.base import Destination, Staged
+from fsmount.saving.processes.own_saves import OwnSave
+from fsmount.saving.processes.readings import Reading
+from fsmount.saving.save import Save
+from fsmount.store.errors import ConflictError, EngineError, ReplacedError
+from fsmount.store.kv.base import attempts
+from fsmount.store.runtime.jobs import current_job
+from fsmount.store.writing.transactions.elements import ClashError
+from fsmount.store.writing.transactions.transaction import Transaction
+
+Stage = Callable[[Transaction], None]
+_MOST_RACES = 20
+
+
+class Merge:
+    """One commit of a spool. Without a `reading`, it sets every element."""
+
+    def __init__(
+        self, save: Save, destination: Destination, spool: Spool, reading: Reading | None
+    ) -> None:
+        self.staged = Staged()
+        self._save, self._destination, self._spool = save, destination, spool
+        self._reading = reading.in_force if reading and destination.merges else None
+        self._before: Spool | None = None
+        self._own: list[OwnSave] = []
+
+    def commit(self, also: Stage | None) -> str | None:
+        save, destination = self._save, self._destination
+
+        def stage(transaction: Transaction) -> None:
+            if self._reading and not self._before:
+                self._before = self._reading.as_file(save.commits.room)
+            self.staged = _stage_changes(destination, self._spool, self._before, transaction)
+            for own in self._own:
+                transaction.as_written.append(earlier := transaction.another())
+                own.stage(earlier)
+            if also:
+                also(transaction)
+
+        commit = self._despite_races(stage) if destination.merges else save.commit(stage)
+        if commit and destination.merges:
+            spools = list(filter(None, [self._spool, self._before]))
+            again = functools.partial(_stage_changes, destination, self._spool, self._before)
+            own = OwnSave(commit, destination.changes, again, sum(each.nbytes for each in spools))
+            save.commits.readings.note_own_save(save.writer, save.path, own)
+            for spool in spools[1:]:
+                spool.leave_room()
+        return commit
+
+    def _despite_races(self, stage: Stage) -> str | None:
+        """What a save stages depends on what is stored, so one that was overtaken stages again.
+
+        The parts of one new label image are often saved at once, and only the first creates it.
+        """
+        for _ in itertools.islice(attempts(self._save.path, first_pause=0.02), _MOST_RACES):
+            try:
+                return self._save.commit(stage)
+            except ClashError:
+                if self._own or not self._find_own_saves():
+                    raise
+            except ReplacedError:
+                raise
+            except ConflictError:
+                current_job().check()
+        return self._save.commit(stage)
+
+    def _find_own_saves(self) -> bool:
+        """Only after a clash, as each is as much work as a save."""
+        if self._reading:
+            saves, changes = self._save.commits.readings.own_saves, self._destination.changes
+            self._own = saves.since(self._save.writer, self._reading.opened_at, changes)
+        return bool(self._own)
+
+
+def _stage_changes(
+    destination: Destination, spool: Spool, before: Spool | None, transaction: Transaction
+) -> Staged:
+    staged = destination.stage(spool, transaction, before)
+    if before and transaction.arrays:
+        before.holes_are_zeros = True
+        transaction.as_read = transaction.another()
+        try:
+            destination.stage(before, transaction.as_read, before)
+        except EngineError as error:
+            raise RefusedSaveError(
+                f"the array has been replaced since its program read it ({error}); "
+                "open it again, and repeat the change"
+            ) from None
+    return staged
