@@ -28,6 +28,8 @@ class Site:
     version: int
     """Of Zarr."""
     marks: Mapping[str, str]
+    is_taken: bool
+    """By an output, which is to be replaced."""
 
 
 @dataclass(frozen=True)

@@ -53,11 +53,11 @@ def put_new_nodes(
     if not store.is_atomic:
         # Of two who make one name at once, the loser must stop before writing any chunk. The
         # winner's claim stops it or, once that is gone, the winner's metadata does.
-        name, content = [*documents.items()][-1]
-        for guard in (
-            Amendment(join(top, CLAIM), "claim", [uuid.uuid4().hex]),
-            Amendment(join(top, name), "absent", [encode_json(content).decode()]),
-        ):
+        transaction.amend(
+            store, Amendment(join(top, CLAIM), "claim", [uuid.uuid4().hex]), is_early=True
+        )
+        for name, content in documents.items():
+            guard = Amendment(join(top, name), "absent", [encode_json(content).decode()])
             transaction.amend(store, guard, is_early=True)
     for path, documents in nodes.items():
         for name, content in documents.items():

@@ -56,7 +56,7 @@ def stage_nodes(transaction: Transaction, site: Site, designs: Sequence[Design])
         are_images = all(isinstance(design.array, MultiscaleImage) for design in designs)
         stated = stating.as_attributes(site.version, _SERIES_LAYOUT) if are_images else {}
         nodes[key] = zarr.group_documents(site.version, stated | dict(site.marks))
-    if outputs.saved_name(catalog, key):
+    if site.is_taken:
         _clear(transaction, catalog, key, [a.path for design in designs for a in design.stored])
         for design in designs:
             if isinstance(design.array, MultiscaleImage):

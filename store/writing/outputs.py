@@ -4,6 +4,7 @@ A mark on the node says so, and goes when another program overwrites the node. S
 need open no member, the file's name is also recorded in the folder above.
 """
 
+import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +26,11 @@ MARK = f"{MARK_PREFIX}saved_as"
 RECORDS = f"{OURS}-outputs-v1"
 _SUFFIXES = ("ome.tiff", "ome.tif", "tiff", "tif", "npy")
 _DOCUMENTS = {"zarr3": ["zarr.json"], "zarr2": [".zarray", ".zgroup", ".zattrs"]}
+
+
+def new_marks(name: str) -> dict[str, str]:
+    """Two who make one name at once must differ in their metadata, or each would pass for both."""
+    return {MARK: name, f"{MARK_PREFIX}id": uuid.uuid4().hex}
 
 
 def split_name(name: str) -> tuple[str, str] | None:

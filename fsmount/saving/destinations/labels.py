@@ -49,7 +49,7 @@ class LabelOutput(NamedOutput):
         image = new_labels.image_labelled_by(self._catalog, self.key.rpartition("/")[0])
         if image is None:
             raise RefusedSaveError("its image is no longer there")
-        site = self._site(int(image.group.format[-1]))
+        site = self._site(int(image.group.format[-1]), exists)
         # Labels that may have been put together from many parts do not give way to a misfit.
         misfit = RefusedSaveError if exists else NotAnArrayError
         try:
@@ -62,7 +62,7 @@ class LabelOutput(NamedOutput):
             raise misfit(reason)
         view = self._view or (None if _fit(saved, image) else _crop_at_origin(saved, image))
         if view:
-            staged = self._stage_part(transaction, site, file, view, as_read, exists)
+            staged = self._stage_part(transaction, site, file, view, as_read)
         else:
             staged = self._stage_all(transaction, site, file, image, as_read)
         if staged is None:
@@ -93,11 +93,10 @@ class LabelOutput(NamedOutput):
         file: SavedFile,
         view: Array,
         as_read: Stated | None,
-        exists: bool,
     ) -> Staged | None:
         catalog, saved, placement = self._catalog, file.as_one(), placement_of(view)
         assert placement
-        if exists:
+        if site.is_taken:
             labels = catalog.open(self.key)
             if not isinstance(labels, Array) or not lies_over(labels, placement.base):
                 raise RefusedSaveError("the labels of that name do not cover the finest level")
@@ -119,7 +118,7 @@ class LabelOutput(NamedOutput):
         if (matching := _matching(saved, part)) is None:
             return None
         form = saved.form(part, matching)
-        if exists:
+        if site.is_taken:
             stage_overlay(transaction, catalog, part, saved.stated.annotations, as_read)
         else:
             new_outputs.stage_nodes(transaction, site, [design])

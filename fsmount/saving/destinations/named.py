@@ -58,12 +58,11 @@ class NamedOutput(Destination):
             saved.require_values()
         catalog, (folder, _, stem) = self._catalog, self.key.rpartition("/")
         catalog.refresh()
-        exists = is_output_of(catalog, self.key, self.name)
         listing = require_listing(catalog.store, folder)
         # A folder without a dataset may be one that another save is making: the commit will tell.
-        if not exists and (
-            stem in listing.files or (stem in listing.folders and catalog.node(self.key))
-        ):
+        # Nor is this asked twice, or a save that set out to create would remove the other's work.
+        exists = stem in listing.folders and catalog.node(self.key) is not None
+        if stem in listing.files or (exists and outputs.saved_name(catalog, self.key) != self.name):
             raise ExistsError(f"{stem} has been made by someone else")
         staged = self._stage(file, transaction, stated_by(as_read) if as_read else None, exists)
         outputs.stage_record(transaction, catalog, self.key, self.name)
@@ -75,8 +74,8 @@ class NamedOutput(Destination):
     ) -> Staged:
         """Raises `NotAnArrayError` only before staging anything: the transaction is used on."""
 
-    def _site(self, version: int) -> Site:
-        return Site(self._catalog, self.key, version, {outputs.MARK: self.name})
+    def _site(self, version: int, exists: bool) -> Site:
+        return Site(self._catalog, self.key, version, outputs.new_marks(self.name), exists)
 
     def _stage_whole(
         self,
@@ -97,8 +96,9 @@ class NamedOutput(Destination):
         if len(header) > most_kept_bytes(catalog):
             raise NotAnArrayError("it has more beside its values than this store can keep")
 
-        is_there = outputs.saved_name(catalog, self.key) is not None
-        existing = new_outputs.arrays_that_suit(catalog, self.key, designs) if is_there else None
+        existing = (
+            new_outputs.arrays_that_suit(catalog, self.key, designs) if site.is_taken else None
+        )
         arrays = existing or [design.array for design in designs]
         placement = placement_of(arrays[0])
         assert placement

@@ -34,7 +34,7 @@ class ArrayOutput(NamedOutput):
             for saved in file.series:
                 saved.values()
         listing = require_listing(catalog.store, self.key.rpartition("/")[0])
-        site = self._site(version_beside(listing))
+        site = self._site(version_beside(listing), exists)
         dimensions = outputs.dimensions_beside(catalog, self.key)
         if len(file.series) == 1:
             plans = [_plan(site, file.series[0], dimensions)]

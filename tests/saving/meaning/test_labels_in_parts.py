@@ -9,6 +9,8 @@ import zarr
 
 from fsmount.errors import RefusedSaveError
 from fsmount.saving.destinations.base import NotAnArrayError
+from fsmount.store.errors import ConflictError
+from fsmount.store.writing import designs
 from tests.support import volumes
 from tests.support.saving import noise
 from tests.support.staging import as_imagej_tiff, as_npy, as_tiff
@@ -98,3 +100,18 @@ def test_a_mask_can_be_given_further_labels(saver):
     saver.save("b/labels/cells.npy", as_npy(np.ones(SHAPE[2:], bool)))
     saver.save("b/z_1/labels/cells.npy", as_npy(np.full(SHAPE[3:], 2)))
     assert np.load(io.BytesIO(saver.read("b/labels/cells.npy")))[:3, 0, 0].tolist() == [1, 2, 1]
+
+
+def test_a_part_that_set_out_to_create_the_labels_never_replaces_them(saver, monkeypatch):
+    labels, design = noise(SHAPE[2:]), designs.label_image
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        saver.save("b/z_0/labels/cells.npy", as_npy(labels[0]))
+        return design(*arguments)
+
+    monkeypatch.setattr(designs, "label_image", overtaken)
+    with pytest.raises(ConflictError):
+        saver.save("b/z_1/labels/cells.npy", as_npy(labels[1]))
+    saver.save("b/z_1/labels/cells.npy", as_npy(labels[1]))
+    np.testing.assert_array_equal(saver.load("b/labels/cells")[:2], labels[:2])
