@@ -93,12 +93,11 @@ def destination(
     if isinstance(node, Folder):
         raise ExistsError(f"{name} is a folder")
     shelf, can_be_stored = shelf_of(folder), source.catalog.store.holds_any_object
-    output_key = node.output_key if isinstance(node, File) else None
     is_temporary = node is None and looks_temporary(folder, name)
     if not (is_temporary or (isinstance(node, File) and node.shelf)):
         if output := output_in(folder, name):
             if shelf and can_be_stored:
-                return OutputOrFile(output, OrdinaryFile(shelf, name), output_key)
+                return OutputOrFile(output, OrdinaryFile(shelf, name))
             return output
         if node:
             require_writable(folder, name, node, was_read=was_read)

@@ -7,6 +7,7 @@ from fsmount.formats.layout import Content
 from fsmount.formats.spool import IncompleteError, Spool
 from fsmount.paths.shelf import INSIDE, PLACEHOLDER, Shelf
 from fsmount.saving.destinations.base import Destination, NotAnArrayError, Staged
+from fsmount.saving.destinations.named import NamedOutput
 from fsmount.store.drivers.parquet.discovery import TRANSACTION_LOGS, has_parquet_suffix
 from fsmount.store.kv.base import ANYTHING, Expected
 from fsmount.store.location import AS_FILES, OURS, join
@@ -42,10 +43,9 @@ class OrdinaryFile(Destination):
 class OutputOrFile(Destination):
     """An array if it can be one, and otherwise the file as it is."""
 
-    def __init__(self, output: Destination, file: OrdinaryFile, existing: str | None) -> None:
-        """`existing` is the key of the output that the name stands for now."""
+    def __init__(self, output: NamedOutput, file: OrdinaryFile) -> None:
         self.source, self.changes = output.source, output.changes
-        self._output, self._file, self._existing = output, file, existing
+        self._output, self._file = output, file
         self._is_file = self._may_be_file = False
 
     def check(self, spool: Spool, written: range) -> None:
@@ -58,9 +58,9 @@ class OutputOrFile(Destination):
             except NotAnArrayError as error:
                 if spool.may_grow:
                     raise IncompleteError(str(error)) from None
-            catalog = self.source.catalog
-            if self._existing and outputs.saved_name(catalog, self._existing):
-                outputs.stage_removal(transaction, catalog, self._existing)
+            catalog, key = self.source.catalog, self._output.key
+            if outputs.saved_name(catalog, key) == self._output.name:
+                outputs.stage_removal(transaction, catalog, key)
         self._may_be_file = True
         return self._file.stage(spool, transaction, as_read)
 

@@ -1,13 +1,11 @@
 """Which names, in which folders, make an output."""
 
-from fsmount.errors import ExistsError, ForbiddenError
+from fsmount.errors import ForbiddenError
 from fsmount.paths.base import Source, ViewLabelsPath
 from fsmount.paths.stored import GroupPath
-from fsmount.saving.destinations.base import Destination
 from fsmount.saving.destinations.labels import LabelOutput
-from fsmount.saving.destinations.named import is_output_of
+from fsmount.saving.destinations.named import NamedOutput, is_output_of
 from fsmount.saving.destinations.new_arrays import ArrayOutput
-from fsmount.store.arrays import Array
 from fsmount.store.errors import MetadataError
 from fsmount.store.location import OURS, join
 from fsmount.store.writing.new_labels import image_labelled_by
@@ -24,10 +22,10 @@ _RESERVED = frozenset(
 )
 
 
-def output_in(folder: Folder, name: str) -> Destination | None:
+def output_in(folder: Folder, name: str) -> NamedOutput | None:
     """What saving `name` there means, if it is a new or existing array, image or label image.
 
-    Raises `ExistsError` if something else has the name that it would need.
+    Raises `ExistsError` if a file with another suffix has made that dataset.
     """
     path, parts = folder.path if isinstance(folder, DatasetFolder) else None, split_name(name)
     if parts is None or not isinstance(path, GroupPath | ViewLabelsPath):
@@ -55,11 +53,9 @@ def _is_available(source: Source, parent: str, stem: str, name: str) -> bool:
         return stem not in listing.files
     try:
         dataset = catalog.open(key)
-    except MetadataError as error:
-        raise ExistsError(f"{stem} exists already: {error}") from None
+    except MetadataError:
+        return False
     if dataset is None:  # a plain folder, unless another save is making the dataset just now
         inside = catalog.list(key)
         return inside is None or CLAIM in inside.files or not (inside.files or inside.folders)
-    if not isinstance(dataset, Array):
-        raise ExistsError(f"{stem} exists already, and is no array")
     return False
