@@ -11,9 +11,12 @@ from fsmount.api.addresses import Address, connect
 from fsmount.api.errors import ReadOnlyError, public_errors
 from fsmount.config.mount_file import plan_mount
 from fsmount.paths.base import Source
+from fsmount.store.catalog import Catalog
+from fsmount.store.group import Group
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.writing.history import undoing
 from fsmount.store.writing.outputs import is_in_output
+from fsmount.store.writing.transactions.changes import is_node_document
 
 
 def history(source: str | os.PathLike[str], **options: Any) -> list[dict[str, Any]]:
@@ -47,14 +50,22 @@ def undo(source: str | os.PathLike[str], id: str | None = None, **options: Any) 
 
         def may_change(store: KeyValueStore, key: str) -> bool:
             its = next(each for each in sources if each.catalog.store is store)
-            is_spared = its.options.spares_datasets and its.catalog.open(key) is not None
-            return not is_spared or is_in_output(its.catalog, key)
+            return not its.options.spares_datasets or _is_open_to_saves(its.catalog, key)
 
         committer = session.committer_of(sources[0].catalog.engine)
         stores = [each.catalog.store for each in sources]
         return undoing.undo(committer, stores, id, session.about(str(address)), may_change)
 
     return address.run(take_back)
+
+
+def _is_open_to_saves(catalog: Catalog, key: str) -> bool:
+    """Ordinary files and groups are. An array or table is only if a save made it."""
+    if is_node_document(key):
+        is_data = catalog.open_stored(key := key.rpartition("/")[0]) is not None
+    else:
+        is_data = not isinstance(catalog.open(key), Group | None)
+    return not is_data or is_in_output(catalog, key)
 
 
 def _mount_holding(source: str | os.PathLike[str]) -> Path | None:

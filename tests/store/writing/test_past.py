@@ -1,5 +1,6 @@
 """`.history/` shows what a commit left and found, or fails."""
 
+import gzip
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import HistoryError
 from fsmount.store.kv.streams import PIECE_BYTES
 from fsmount.store.writing.history.past import PastStore
+from tests.support import volumes
 from tests.support.commits import PLAIN, site_fixture
 from tests.support.saving import noise
 
@@ -127,3 +129,29 @@ def test_mounts_show_it_unlisted_and_read_only(mount, tmp_path):
     for name in (f"{first}/a/data.npy", f"{first}/new.npy", "log.txt"):
         with pytest.raises(OSError, match=r"Read-only|denied"):
             (writer / f".history/{name}").write_bytes(b"x")
+
+
+@pytest.mark.parametrize("kind", ["n5", "precomputed", "gzipped", "sharded", "zarr2"])
+def test_other_formats_are_shown_and_undone(disk, kind):
+    old, path = noise((1, 8, 12, 12)), Path(disk.source, "a")
+    if kind == "n5":
+        volumes.n5(path, old.shape, chunks=(1, 4, 4, 4)).write(old).result()
+    elif kind == "zarr2":
+        zarr.create_array(path, data=old, chunks=(1, 4, 4, 4), zarr_format=2)
+    else:
+        bits = {"preshift_bits": 0, "minishard_bits": 1, "shard_bits": 1, "hash": "identity"}
+        sharding = (
+            {"@type": "neuroglancer_uint64_sharded_v1", **bits} if kind == "sharded" else None
+        )
+        layout = {"chunk_size": [4, 4, 4], "sharding": sharding}
+        volumes.precomputed(path, old.shape, "uint16", **layout).write(old).result()
+    for chunk in list(path.glob("*/*-*")) if kind == "gzipped" else ():
+        chunk.with_name(f"{chunk.name}.gz").write_bytes(gzip.compress(chunk.read_bytes()))
+        chunk.unlink()
+    first, second = disk.set("a", np.s_[0, :, 0], 40001), disk.set("a", np.s_[0, :, 1], 40002)
+    between = old.copy()
+    between[0, :, 0] = 40001
+    np.testing.assert_array_equal(read(disk, f"{first}-before/a"), old)
+    np.testing.assert_array_equal(read(disk, f"{first}/a"), between)
+    disk.undo(first), disk.undo(second)
+    np.testing.assert_array_equal(disk.read("a"), old)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from fsmount.store.writing.history.text import render_log
 from fsmount.store.writing.history.undoing import undo
 from fsmount.store.writing.new_nodes import create_group
 from fsmount.store.writing.transactions.amendments import Amendment
+from fsmount.store.writing.transactions.ledger import History
 from tests.support import volumes
 from tests.support.commits import KINDS, PLAIN, Site, site_fixture
 from tests.support.saving import noise
@@ -259,5 +261,29 @@ def test_python_lists_undoes_and_looks_back(tmp_path):
         fsmount.undo(source, "nothing", **options)
     with pytest.raises(fsmount.ReadOnlyError):
         fsmount.open(source, writable="new", **options)[0] = 1
-    with pytest.raises(fsmount.ReadOnlyError, match="may not change"):
-        fsmount.undo(source, writable="new", **options)
+    for _ in ("its values", "its metadata"):
+        with pytest.raises(fsmount.ReadOnlyError, match="may not change"):
+            fsmount.undo(source, writable="new", **options)
+        array.resize((20, 12))
+
+
+def test_engines_share_one_history_and_a_commit_never_reads_all_of_it(disk, monkeypatch):
+    sites = [Site(disk.source, disk.engine.state_dir, history_size=100_000) for _ in range(4)]
+
+    def work(number):
+        site = sites[number]
+        for turn in range(10):
+            site.commit(lambda t, n=turn: t.put_document(site.store, f"{number}-{n}", b"x"))
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(4) as pool:
+        disk.put("first", b"x")
+        patch.setattr(History, "entries", None)
+        list(pool.map(work, range(4)))
+    history = disk.committer.history
+    numbers = [entry.number for entry in history.entries()]
+    assert numbers == list(range(41 - len(numbers), 41))
+    assert 90_000 < sum(entry.size for entry in history.entries()) <= 100_000
+    (history.folder / "tally").write_text(" ")  # as a kill leaves it
+    sites[0].put("last", b"x")
+    assert [entry.number for entry in history.entries()][-2:] == [40, 41]
+    assert len(list(history.folder.glob("*.journal"))) == len(history.entries()) <= len(numbers)
