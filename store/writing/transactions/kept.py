@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +23,7 @@ from fsmount.store.kv.values import Bytes, Stat
 from fsmount.store.runtime.jobs import current_job
 
 # For anything smaller, a link costs more than a copy in the journal.
-_SMALLEST_LINKED_BYTES = 32 << 10
+SMALLEST_LINKED_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -98,13 +97,14 @@ class KeptFiles:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._exists = False
 
     def keep_object(self, store: KeyValueStore, key: str, stat: Stat) -> Data:
         """That version, or `ConflictError`."""
         return self.link(store, key, stat) or self.keep(store.stream(key, stat))
 
     def link(self, store: KeyValueStore, key: str, stat: Stat) -> KeptFile | None:
-        if store.is_remote or store.is_atomic or stat.size < _SMALLEST_LINKED_BYTES:
+        if store.is_remote or store.is_atomic or stat.size < SMALLEST_LINKED_BYTES:
             return None
         path = self._new_path()
         is_linked = store.link(key, stat, path)
@@ -148,7 +148,8 @@ class KeptFiles:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _new_path(self) -> Path:
-        if not self.folder.exists():
+        if not self._exists:
             self.folder.parent.mkdir(exist_ok=True, mode=0o700)
             self.folder.mkdir(exist_ok=True, mode=0o700)
-        return self.folder / uuid.uuid4().hex[:16]
+            self._exists = True
+        return self.folder / os.urandom(8).hex()

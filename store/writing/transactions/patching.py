@@ -1,5 +1,6 @@
 """From the staged elements of one object's chunks to its change. Reads, but writes nothing."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,9 +22,9 @@ from fsmount.store.writing.transactions.changes import (
     found_ns,
 )
 from fsmount.store.writing.transactions.elements import differing, pack_mask, same_bytes
-from fsmount.store.writing.transactions.kept import KeptFiles
+from fsmount.store.writing.transactions.kept import SMALLEST_LINKED_BYTES, KeptFiles
 from fsmount.store.writing.transactions.objects import StoredObject
-from fsmount.store.writing.transactions.peeking import surely_differs
+from fsmount.store.writing.transactions.peeking import HEAD, can_peek, surely_differs
 from fsmount.store.writing.transactions.transaction import Edit, StagedArray, Transaction
 
 
@@ -50,7 +51,7 @@ def prepare(
     """The change to the object that holds these chunks."""
     for _ in attempts(store.describe(staged.array.object_key(indices[0]))):
         try:
-            return _Preparation(transaction, staged, indices, store).run(kept)
+            return _Preparation(transaction, staged, indices, store, kept).run()
         except ConflictError:  # a large shard was replaced between two reads of it
             continue
     raise AssertionError("`attempts` raises after the last")
@@ -63,9 +64,10 @@ class _Preparation:
         staged: StagedArray,
         indices: Sequence[ChunkIndex],
         store: KeyValueStore,
+        kept: KeptFiles,
     ) -> None:
         self._transaction, self._staged, self._array = transaction, staged, staged.array
-        self._indices, self._store = indices, store
+        self._indices, self._store, self._kept = indices, store, kept
         self._found: StoredObject | None = None
         self._old: dict[ChunkIndex, Bytes] = {}
         self._damage: CorruptDataError | None = None
@@ -73,10 +75,10 @@ class _Preparation:
         self._patches: list[ChunkPatch] = []
         self._result = Prepared()
 
-    def run(self, kept: KeptFiles) -> Prepared:
-        array, result = self._array, self._result
+    def run(self) -> Prepared:
+        array, result, kept = self._array, self._result, self._kept
         array.engine.workers.run_all(self._patch, self._indices, waits=False)
-        if not (patches := sorted(self._patches, key=lambda patch: patch.index)):
+        if result.change or not (patches := sorted(self._patches, key=lambda patch: patch.index)):
             return result
         found, first = self._found, patches[0].index
         stat, key = found.stat if found else None, array.object_key(first)
@@ -111,6 +113,8 @@ class _Preparation:
         edit = self._transaction.edit(self._staged, index)
         if edit.mask is not None and not edit.mask.any():
             return
+        if edit.mask is None and edit.guard is None and self._replace_unread(index, edit.values):
+            return
         old = self._old_chunk(index)
         if (values := self._merged(index, edit, old)) is None:
             return
@@ -128,6 +132,24 @@ class _Preparation:
         self._patches.append(
             ChunkPatch(index, mask, elements.encode(array, index, values), old, guard)
         )
+
+    def _replace_unread(self, index: ChunkIndex, values: np.ndarray) -> bool:
+        """On a disk, a chunk whose start shows that it changes is linked, and not read."""
+        array, store = self._array, self._store
+        is_small = array.chunk_bytes < SMALLEST_LINKED_BYTES
+        if store.waits or store.is_atomic or array.is_sharded or is_small or not can_peek(array):
+            return False
+        if self._staged.is_new or not (head := store.read(key := array.object_key(index), HEAD)):
+            return False
+        with contextlib.suppress(CorruptDataError):
+            is_changed = surely_differs(array, index, head.data, values)
+            if is_changed and (link := self._kept.link(store, key, head.stat)):
+                patch = ChunkPatch(index, ALL, data := elements.encode(array, index, values), link)
+                change = ObjectPatch(key, head.stat.fingerprint, [patch], found_ns(head.stat))
+                self._result.change, self._result.indices = change, [index]
+                self._result.size = len(data)
+                return True
+        return False
 
     def _merged(self, index: ChunkIndex, edit: Edit, old: Bytes | None) -> np.ndarray | None:
         """The chunk's values afterwards. None if those are what it has."""

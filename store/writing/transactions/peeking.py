@@ -18,11 +18,17 @@ _HEADER = struct.Struct("<4B4I")
 _SHUFFLED, _COPIED, _BIT_SHUFFLED, _NOT_SPLIT = 1, 2, 4, 16
 _MOST_SPLITS, _SHORTEST_SPLIT = 16, 128
 _SAMPLE = 64
+HEAD = slice(0, 4096)
+"""Enough of a chunk for that."""
+
+
+def can_peek(array: StoredArray) -> bool:
+    return array.kernel == Kernel("blosc")
 
 
 def surely_differs(array: StoredArray, index: ChunkIndex, data: Bytes, values: np.ndarray) -> bool:
-    """False says nothing. `values` are all of the chunk's, in C order."""
-    if array.kernel != Kernel("blosc") or not (given := array.kernel_input(index, data)):
+    """False says nothing. `data` may be only its start. `values` are all of it, in C order."""
+    if not can_peek(array) or not (given := array.kernel_input(index, data)):
         return False
     frame, shape = given
     if shape != values.shape or len(frame) < _HEADER.size:
@@ -34,7 +40,8 @@ def surely_differs(array: StoredArray, index: ChunkIndex, data: Bytes, values: n
         0 < width <= _MOST_SPLITS and _SHORTEST_SPLIT * width <= block <= nbytes == values.nbytes
     ):
         return False
-    if int.from_bytes(frame[start : start + 4], "little") != block // width:
+    is_at_hand = start + 4 + _SAMPLE <= len(frame)
+    if not is_at_hand or int.from_bytes(frame[start : start + 4], "little") != block // width:
         return False
     ours = values.reshape(-1).view(np.uint8)[: _SAMPLE * width : width]
     return bytes(frame[start + 4 : start + 4 + _SAMPLE]) != ours.tobytes()
