@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import subprocess
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -243,3 +244,18 @@ def test_what_a_late_replay_wrote_around_newer_work_can_be_undone(remote, s3_pro
     assert len(list(list_set_aside(later.engine.state_dir))) == 1
     later.undo()
     np.testing.assert_array_equal(later.read("a"), theirs)
+
+
+@pytest.mark.parametrize("where", [np.s_[:], np.s_[:, 0]])
+def test_a_linked_chunk_that_is_rewritten_in_place_meanwhile(disk, monkeypatch, where):
+    old = OLD % 1000
+    disk.create("a", old, chunks=SHAPE, codec=("blosc-lz4", 5))
+    theirs, array = old + 1, disk.open("a")
+    rewrite = Path(disk.source, "a/c/0/0/0").write_bytes
+    before_applying(monkeypatch, lambda: rewrite(array.encode_chunk((0, 0, 0), theirs)))
+    disk.set("a", where, 40000)
+    expected = theirs.copy()
+    expected[where] = 40000
+    np.testing.assert_array_equal(disk.read("a"), expected)
+    disk.undo()
+    np.testing.assert_array_equal(disk.read("a"), theirs)
