@@ -129,7 +129,11 @@ class Saving:
                 self._names.remove(override)
         if self._is_being_created(parent, name):
             raise errors.NoSuchPathError("it is being saved, and appears once complete")
-        return self.commits.refused_files.find(parent.path, name) or stored()
+        node = self.commits.refused_files.find(parent.path, name) or stored()
+        is_our_info = name == "info.json" and isinstance(node, File) and not node.shelf
+        if is_our_info and self._copies.is_being_copied_to(parent.path):
+            raise errors.NoSuchPathError("a copier expects the folder that it made to be empty")
+        return node
 
     def listing(
         self, parent: Inode, stored: Iterable[tuple[str, Node]]

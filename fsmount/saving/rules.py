@@ -90,6 +90,8 @@ def destination(
     if isinstance(folder, AppendFolder):
         return _rows_for(folder, name, stated_ns)
     node, group = existing(folder, name), group_shown_by(folder)
+    if group and name == "info.json" and isinstance(node, File) and not node.shelf:
+        node = None  # a stored one is shown in place of ours
     if isinstance(node, Folder):
         raise ExistsError(f"{name} is a folder")
     shelf, can_be_stored = shelf_of(folder), source.catalog.store.holds_any_object

@@ -17,6 +17,8 @@ import numpy as np
 
 log = logging.getLogger(__name__)
 
+_BYTES_BETWEEN_LOOKS = 1 << 16  # at the disk's free space
+
 
 class SpilledArray:
     """The file lasts as long as this object. Arrays already loaded outlive both."""
@@ -96,8 +98,8 @@ class Room:
 
     def take(self, nbytes: int) -> None:
         """Or give some back, if it is negative."""
-        limit = self._limit
-        if nbytes > 0 and limit is None:
+        limit, step = self._limit, _BYTES_BETWEEN_LOOKS
+        if limit is None and (self.used + nbytes) // step > self.used // step:
             limit = (shutil.disk_usage(self.folder).free + self.used) * 7 // 8
         with self._lock:
             if nbytes > 0 and limit is not None and self.used + nbytes > limit:

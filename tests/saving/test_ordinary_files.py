@@ -72,6 +72,17 @@ def test_rewriting_renaming_and_removing_can_be_undone(lab, folder):
         assert lab.stored() == state
 
 
+def test_a_folder_of_results_is_copied_in_and_removed_whole(lab, tmp_path):
+    for name in ("info.json", "day 1/Results.csv", ".cache/x"):
+        (tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "out" / name).write_text(name)
+    shell('cp -r "$1" "$2"', tmp_path / "out", lab.folder)
+    assert (lab.folder / "out/info.json").read_text() == "info.json"
+    assert lab.stored()["out/day 1/Results.csv"] == b"day 1/Results.csv"
+    shell('rm -r "$1"', lab.folder / "out")
+    assert lab.stored() == {}
+
+
 def test_mv_into_the_mount_keeps_the_only_copy(lab, tmp_path):
     (tmp_path / "only.lif").write_bytes(content := os.urandom(3 << 20))
     shell('mv "$1" "$2"/', tmp_path / "only.lif", lab.folder)

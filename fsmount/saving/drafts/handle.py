@@ -1,6 +1,7 @@
 """A draft that is open for writing, and how to tell that its program has finished."""
 
 import contextlib
+import mmap
 import os
 from collections.abc import Callable
 
@@ -44,7 +45,7 @@ class DraftHandle(Handle):
             self._take_over()
             draft.write(draft.size if self._appends else offset, data)
             # A process that closed the file before mapping it dies without another flush.
-            if self._can_map:
+            if self._can_map and offset % mmap.PAGESIZE == 0:
                 draft.refuse_if_failed(self.writer.failure())
         return len(data)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import os
 import time
 from collections.abc import Callable
@@ -53,7 +54,7 @@ class EditHandle(WitnessedHandle):
             self._edit.write(self, offset, data)
             self.tell_witnesses(offset, data, is_shared=False)
             # A process that closed the file before mapping it dies without another flush.
-            if self.can_map:
+            if self.can_map and offset % mmap.PAGESIZE == 0:
                 self._refuse_if_failed(self.save.writer.failure())
         return len(data)
 

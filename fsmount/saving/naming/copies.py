@@ -17,6 +17,7 @@ from fsmount.saving.drafts.draft_names import DraftNames
 from fsmount.saving.naming.folders import stage_removal
 from fsmount.saving.processes.writers import Writer
 from fsmount.saving.states import Event
+from fsmount.store.runtime.jobs import current_job
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.held import Inode
 from fsmount.tree.nodes import Folder
@@ -50,6 +51,12 @@ class DatasetCopies:
             self._made[path] = _Made(maker)
             if len(self._made) > _MOST_REMEMBERED:  # the first to be made hold the others
                 del self._made[max(self._made, key=len)]
+
+    def is_being_copied_to(self, path: str) -> bool:
+        if (made := self._made.get(path)) is None or made.maker.program not in _COPIERS:
+            return False
+        current_job().before_waiting()
+        return made.maker.is_running()
 
     def check_folder(self, path: str) -> None:
         if (made := self._made.get(path)) and made.is_taken_away and made.maker.is_running():

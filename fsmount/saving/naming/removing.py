@@ -67,6 +67,9 @@ class Removing:
             self._being_emptied = {p: w for p, w in self._being_emptied.items() if w.is_running()}
             self._being_emptied |= {parent.path: writer} if name == "info.json" else {}
             self._names.hide(parent, name)
+        elif reason and not node.sources and folders.is_ordinary(folder):  # its info.json
+            rules.writable_shelf(folder)
+            self._names.hide(parent, name)
         elif reason:
             raise errors.ProtectedError(_PROTECTED)
         else:
