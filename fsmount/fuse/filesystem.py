@@ -139,8 +139,8 @@ class Filesystem:
             seconds = min(self._brief_seconds, TIME_SECONDS) if modified_ns else 0.0
         modified_ns = modified_ns or node.modified_ns or self.root.modified_ns
         mode = stat.S_IFREG | (mode if node.mode is None else node.mode) & allowed
-        if isinstance(node, Draft):  # it can grow through another inode
-            seconds, modified_ns = 0.0, node.stated_ns or modified_ns
+        if isinstance(node, Draft):
+            modified_ns = node.stated_ns or modified_ns
         times = modified_ns, brief, seconds
         return Attributes(number, mode, size or 0, *times, node.block_size, node.uid)
 

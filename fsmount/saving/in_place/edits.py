@@ -7,6 +7,7 @@ comparing each page with the bytes that the kernel was given.
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Protocol
 
@@ -22,6 +23,7 @@ from fsmount.saving.states import Event, State
 from fsmount.store.errors import PendingCommitError
 from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import JobLock
+from fsmount.store.runtime.spill import Room
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Inode
 
@@ -55,7 +57,9 @@ class Edit:
         self._inode = inode
         self._map = PixelMap(file.layout)
         self._drop_pages, self._spawn = drop_pages, commits.engine.workers.spawn
-        self._given = [self.new_bytes()]
+        # With a limit of their own, as a read must not fail for lack of room.
+        self._new_given = functools.partial(SparseBytes, Room(commits.room.folder, sys.maxsize))
+        self._given = [self._new_given()]
         """What the kernel's pages hold, older generations first."""
         self._most_given = min(_MOST_GIVEN_BYTES, max(commits.engine.spill.capacity // 4, 1 << 24))
 
@@ -174,7 +178,7 @@ class Edit:
     def _note_given(self, offset: int, data: np.ndarray) -> None:
         self._given[-1].write(offset, data)
         if len(self._given) == 1 and self._given[0].nbytes > self._most_given:
-            self._given.append(self.new_bytes())
+            self._given.append(self._new_given())
             self._spawn("dropping pages", self._forget_given)
 
     def _forget_given(self) -> None:
