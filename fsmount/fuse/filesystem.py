@@ -42,6 +42,8 @@ class Attributes:
     attribute_seconds: float
     block_size: int = 4096
     uid: int | None = None
+    shown_number: int | None = None
+    """What `stat` gives, if not `number`."""
 
 
 class Settings(NamedTuple):
@@ -139,10 +141,11 @@ class Filesystem:
             seconds = min(self._brief_seconds, TIME_SECONDS) if modified_ns else 0.0
         modified_ns = modified_ns or node.modified_ns or self.root.modified_ns
         mode = stat.S_IFREG | (mode if node.mode is None else node.mode) & allowed
+        shown = None
         if isinstance(node, Draft):
-            modified_ns = node.stated_ns or modified_ns
+            modified_ns, shown = node.stated_ns or modified_ns, node.shown_number
         times = modified_ns, brief, seconds
-        return Attributes(number, mode, size or 0, *times, node.block_size, node.uid)
+        return Attributes(number, mode, size or 0, *times, node.block_size, node.uid, shown)
 
     def open(self, inode: Inode, flags: int, caller: Caller) -> Handle:
         file, thread = inode.node, caller.thread
@@ -171,6 +174,8 @@ class Filesystem:
         content, options = file.content(), source.options if source else self.options
         if file.generations and not options.can_write:
             served, valid_since = freshness.account(inode, file, valid_since)
+        if self.options.can_write and not can_be_saved:
+            self.saving.note_reading(inode, content, caller)
         watched = can_be_saved and self.saving.open_to_read(inode, content, caller, valid_since)
         handle = watched or Handle(inode, content, pages_valid_since=valid_since, served=served)
         handle.bypasses_page_cache = file.bypasses_page_cache or options.direct_io

@@ -134,8 +134,9 @@ def _attr(attributes: Attributes, user: tuple[int, int]) -> bytes:
     size, mode = attributes.size, attributes.mode
     blocks = -(-size // 512)  # with fewer, `tar -S` stores only zeros
     user = user if attributes.uid is None else (attributes.uid, user[1])
+    number = attributes.shown_number or attributes.number
     return _ATTR.pack(
-        attributes.number, size, blocks, s, s, s, ns, ns, ns, mode, 1, *user, attributes.block_size
+        number, size, blocks, s, s, s, ns, ns, ns, mode, 1, *user, attributes.block_size
     )
 
 

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from fsmount.formats.spool import Spool
 from fsmount.paths.base import Source
 from fsmount.saving.processes.exits import Exits
+from fsmount.saving.processes.reading import Reading
 from fsmount.saving.processes.readings import Readings
 from fsmount.saving.processes.writers import Writer
 from fsmount.saving.refused import RefusedFiles
@@ -21,6 +23,7 @@ from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.spill import Room
 from fsmount.store.writing.history.undoing import undo
 from fsmount.store.writing.transactions.committer import CommitEvent, Committer
+from fsmount.store.writing.transactions.ledger import undone_by
 from fsmount.store.writing.transactions.transaction import Transaction
 
 log = logging.getLogger(__name__)
@@ -73,6 +76,16 @@ class CommitLog:
         self.readings.note_undone(entry["undoes"])
         log.info("undid %s for %s (pid %d)", entry["undoes"], writer.program, writer.pid)
         return entry
+
+    def base_for(self, writer: Writer, path: str, saved: Spool) -> Reading | None:
+        """What the save holds changes to. None if it sets every element."""
+        reading = self.readings.of(writer, path)
+        if reading is None or reading.is_restored_by(saved):
+            return None
+        commit = reading.in_force.commit
+        if commit and commit in undone_by(self.committer.history.entries()):  # by any process
+            self.readings.note_undone(commit)
+        return self.readings.of(writer, path)
 
     def in_background(self, name: str, work: Callable[[], None]) -> None:
         """An unmount waits for it."""

@@ -27,7 +27,8 @@ from fsmount.saving.naming.copies import DatasetCopies
 from fsmount.saving.naming.making import stage_folder
 from fsmount.saving.naming.removing import Removing
 from fsmount.saving.naming.renaming import Place, Renaming
-from fsmount.saving.processes.readings import Reading, Witness
+from fsmount.saving.processes.reading import Reading, Witness
+from fsmount.saving.processes.readings import present_path
 from fsmount.saving.processes.witnessed import WitnessedHandle
 from fsmount.saving.processes.writers import Caller, Writer
 from fsmount.saving.save import Save
@@ -172,12 +173,19 @@ class Saving:
         file = inode.node
         if isinstance(file, Draft):
             self._abandon_if_empty(file)
+            self._retire_if_outdated(file)
             self._note_read_draft(inode, file, caller)
         elif isinstance(file, File) and not file.shelf and self.can_write(file):
             current_job().before_waiting()
             witness = self._witness(inode, file, self._mounted.writer_of(caller))
             return WitnessedHandle(inode, content, witness, pages_valid_since=valid_since)
         return None
+
+    def note_reading(self, inode: Inode, content: Content, caller: Caller) -> None:
+        """Of a file that cannot be written, which matters if it is a past version of one."""
+        if self.commits.sources and (present := present_path(inode.path)):
+            current_job().before_waiting()
+            self._readings.note_past(self._mounted.writer_of(caller), present, content)
 
     def open_to_write(self, inode: Inode, flags: int, caller: Caller, valid_since: float) -> Handle:
         file, parent, writer = inode.node, inode.parent, self._mounted.writer_of(caller)
@@ -284,6 +292,12 @@ class Saving:
         if is_bare and is_over_an_array and (override := self._names.of(draft)):
             self._names.finish(override)
             raise errors.StaleError("the name means the array again")
+
+    def _retire_if_outdated(self, draft: Draft) -> None:
+        with draft.lock:
+            if not draft.expected and self._names.of(draft) and draft.is_outdated():
+                self._names.retire(draft)
+                raise errors.StaleError("the name means the array again")
 
     def _note_read_draft(self, inode: Inode, draft: Draft, caller: Caller) -> None:
         if draft.save.state is State.SAVED and draft.destination and draft.destination.merges:

@@ -96,10 +96,15 @@ def destination(
         raise ExistsError(f"{name} is a folder")
     shelf, can_be_stored = shelf_of(folder), source.catalog.store.holds_any_object
     is_temporary = node is None and looks_temporary(folder, name)
-    if not (is_temporary or (isinstance(node, File) and node.shelf)):
+    stored = node if isinstance(node, File) and node.shelf else None
+    if stored and not stored.content().size and not looks_temporary(folder, name):
+        if output := output_in(folder, name):
+            assert shelf
+            return OutputOrFile(output, OrdinaryFile(shelf, name), replaces_file=True)
+    elif not (is_temporary or stored):
         if output := output_in(folder, name):
             if shelf and can_be_stored:
-                return OutputOrFile(output, OrdinaryFile(shelf, name))
+                return OutputOrFile(output, OrdinaryFile(shelf, name), replaces_file=False)
             return output
         if node:
             require_writable(folder, name, node, was_read=was_read)

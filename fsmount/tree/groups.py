@@ -8,6 +8,7 @@ from typing import Any
 from fsmount.errors import NoSuchPathError
 from fsmount.formats.layout import Layout, NotOfferedError, Pixels
 from fsmount.formats.netcdf.file import dataset_layout
+from fsmount.paths.shelf import MADE_AS_A_FOLDER
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
 from fsmount.store.arrays.description import without_marks
@@ -34,19 +35,25 @@ class GroupContents(Contents):
         self._path = path
 
     def entries(self) -> Iterable[tuple[str, Node]]:
-        if (group := self._path.group) is None:
-            return ()
-        found = self._of_variables_if_quick() if group.is_zarr else None
-        return found or [("info.json", json_file(_facts(group), group.modified_ns))]
+        """Whoever makes a folder expects to find only their own files in it."""
+        files, group = self._files(), self._path.group
+        is_made_as_a_folder = group and group.attributes == MADE_AS_A_FOLDER
+        return () if is_made_as_a_folder and NETCDF not in files else files.items()
 
     def find(self, name: str) -> Node | None:
         if name == NETCDF and (variables := self._path.as_variables()):
             return VariablesContents(variables).find(name)
-        return super().find(name) if name == "info.json" else None
+        return self._files().get(name) if name == "info.json" else None
 
     def explain(self) -> dict[str, Any]:
         kind = f"{self._path.group.format} group" if self._path.group else "folder"
         return {"kind": kind, "source": self._path.describe()}
+
+    def _files(self) -> dict[str, Node]:
+        if (group := self._path.group) is None:
+            return {}
+        found = self._of_variables_if_quick() if group.is_zarr else None
+        return dict(found or [("info.json", json_file(_facts(group), group.modified_ns))])
 
     def _of_variables_if_quick(self) -> list[tuple[str, Node]] | None:
         """A listing is not held up, or failed, by a member whose metadata does not come."""

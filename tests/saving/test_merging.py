@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tifffile
 
+import fsmount
 from tests.support.programs.imagej import ImageJ, ImageJError
 from tests.support.saving import SHAPE, commits, create, noise, run_python, shell
 
@@ -84,6 +85,76 @@ def test_a_stroke_can_be_erased_again_and_repeated_after_an_undo(disk, person):
     disk.undo()
     alice("save(path, b)")
     assert (array[0] == 9).all()
+
+
+def test_a_stroke_is_repeated_after_another_process_has_undone_it(disk, person):
+    array = disk.add("raw", OLD)
+    alice = person(disk.folder / "raw/data.npy")
+    alice("a[0] = 9; save(path, a)")
+    fsmount.undo(disk.url, state_dir=disk.mount.state_dir)
+    np.testing.assert_array_equal(array[...], OLD)
+    alice("save(path, a)")
+    assert (array[0] == 9).all()
+
+
+def test_a_copy_from_history_restores_it_all_for_a_process_that_had_read_the_file(disk, person):
+    array, path = disk.add("raw", OLD), disk.folder / "raw/data.npy"
+    alice = person(path)
+    person(path)("save(path, a * 0)")
+    past = disk.mount / f".history/{disk.log()[0]['id']}-before/{disk.name}/raw/data.npy"
+    alice(f"import shutil; shutil.copy('{past}', path)")
+    np.testing.assert_array_equal(array[...], OLD)
+    array[9] = 7
+    alice(f"a = load('{past}'); a[0] = 9; save(path, a)")
+    assert [array[z].max() for z in (0, 9)] == [9, 7]
+
+
+@pytest.mark.parametrize(
+    ("name", "look"),
+    [
+        ("data.npy", "np.load(path, mmap_mode='r').shape"),
+        ("data.tif", "tifffile.TiffFile(path).series"),
+    ],
+)
+def test_looks_at_the_header_are_no_new_reading_but_loading_it_is(disk, person, name, look):
+    array = disk.add("raw", noise((16, 512, 512)), chunks=(4, 256, 256))
+    alice = person(disk.folder / "raw" / name)
+    array[0, 0, 0] = 7
+    alice(f"[{look} for _ in range(40)]; a[1] = 9; save(path, a)")
+    assert array[:2, 0, 0].tolist() == [7, 9]
+    alice("a = load(path)")
+    array[0, 0, 0] = 8
+    alice("a = load(path); a[0] = 7; save(path, a)")
+    assert (array[0] == 7).all()
+
+
+def test_an_output_of_another_type_does_not_bury_what_was_written_since_the_read(lab, person):
+    np.save(path := lab.folder / "mask.npy", OLD)
+    alice = person(path)
+    person(path)("a[0] = 5; save(path, a)")
+    alice("save(path, a.astype('f4'))", "Input/output error")
+    alice("save(path, load(path).astype('f4'))")
+    assert (np.load(path).dtype, np.load(path)[0].max()) == ("f4", 5)
+
+
+def test_a_compressed_file_is_shown_only_while_it_has_the_arrays_values(lab, person):
+    array, path = lab.add("raw", OLD), lab.folder / "raw/data.tif"
+    alice = person(path)
+    array[0] = 7
+    alice("a[9] = 8; save(path, a, compression='zlib')")
+    assert tifffile.imread(path)[[0, 9], 0, 0].tolist() == [7, 8]
+    alice("a = load(path); a[9] = 9; save(path, a, compression='zlib')")
+    array[1] = 7
+    assert tifffile.imread(path)[[1, 9], 0, 0].tolist() == [7, 9]
+
+
+def test_a_reader_of_many_files_does_not_displace_what_another_has_read(disk, person):
+    array = disk.add("raw", np.ones((600, 4, 4), "u2"), chunks=(600, 4, 4))
+    alice, bob = (person(disk.folder / "raw/z_0/data.npy") for _ in range(2))
+    bob("[load(path.replace('z_0', f'z_{z}')) for z in range(600)]")
+    array[0, 0] = 7
+    alice("a[1] = 9; save(path, a)")
+    assert array[0, :, 0].tolist() == [7, 9, 1, 1]
 
 
 def test_a_process_does_not_clash_with_itself_nor_revert_its_other_window(disk, person):

@@ -157,6 +157,59 @@ def test_mv_over_an_output_keeps_what_was_saved_inside_it(disk, tmp_path):
     assert (disk.folder / "scan/Results.csv").read_text() == "area\n1\n"
 
 
+@pytest.mark.parametrize("inside", ["notes.npy", "labels/cells.tif", "0/notes.npy"])
+def test_a_rename_that_would_lose_what_is_inside_an_output_is_refused(disk, inside):
+    tifffile.imwrite(disk.folder / "scan.tif", OLD)
+    tifffile.imwrite(disk.folder / "scan" / inside, OLD)
+    before = disk.stored()
+    fails_with(errno.EPERM, os.rename, disk.folder / "scan.tif", disk.folder / "scan.tif.old")
+    assert disk.stored() == before
+
+
+def test_moves_between_kinds_of_store_are_whole_or_refused(mount, tmp_path):
+    for version in (2, 3):
+        zarr.create_group(tmp_path / f"v{version}", zarr_format=version)
+    (tmp_path / "lab.toml").write_text(
+        "".join(f'[datasets.v{n}]\nsource = "{tmp_path}/v{n}"\n' for n in (2, 3))
+    )
+    mounted = mount(tmp_path / "lab.toml", "writable")
+    shell('cd "$1" && mkdir notes results && echo 1 > notes/a.csv', mounted / "v3")
+    np.save(mounted / "v3/results/a.npy", OLD)
+    assert shell('cd "$1" && mv v3/results v2/', mounted.path, check=False).returncode
+    shell('cd "$1" && mv v3/notes v3/results/a.npy v2/', mounted.path)
+    assert sorted(os.listdir(mounted / "v2")) == ["a", "a.npy", "info.json", "notes"]
+    assert os.listdir(mounted / "v2/notes") == ["a.csv"]
+    assert os.listdir(mounted / "v3/results") == []
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "v2/a")[...], OLD)
+
+
+def test_a_new_folder_lists_only_what_was_put_in_it(lab):
+    table = pd.DataFrame({"well": ["a", "b"], "area": [3, 4]})
+    table.to_parquet(lab.folder / "cells", partition_cols=["well"])
+    assert pd.read_parquet(lab.other_mount() / lab.name / "cells").area.tolist() == [3, 4]
+    shutil.rmtree(lab.folder / "cells")
+    assert lab.stored() == {}
+
+
+@pytest.mark.parametrize("folder", [".", "raw"])
+def test_vim_and_git_keep_notes(disk, folder):
+    disk.add("raw", OLD)
+    script = """cd "$1" && git init -q && echo a > notes.txt && git add notes.txt &&
+        vim -i NONE -u NONE -N -es -c s/a/b/ -c w -c s/b/c/ -c wq notes.txt &&
+        git -c user.name=a -c user.email=a@localhost commit -qam a && git show HEAD:notes.txt"""
+    assert shell(script, disk.folder / folder).stdout == "c\n"
+
+
+def test_an_empty_file_stays_until_an_array_is_saved_under_its_name(disk):
+    shell('touch "$1"/done.npy', disk.folder)
+    disk.remount()
+    assert disk.stored() == {"done.npy": b""}
+    with (disk.folder / "done.npy").open("ab") as file:
+        np.save(file, OLD)
+    assert "done.npy" not in disk.stored()
+    np.testing.assert_array_equal(np.load(disk.folder / "done/data.npy"), OLD)
+
+
 def test_what_cannot_be_an_array_is_kept_as_a_file(disk):
     np.save(disk.folder / "settings.npy", {"sigma": 2})
     assert np.load(disk.folder / "settings.npy", allow_pickle=True).item() == {"sigma": 2}

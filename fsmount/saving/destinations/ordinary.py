@@ -43,7 +43,9 @@ class OrdinaryFile(Destination):
 class OutputOrFile(Destination):
     """An array if it can be one, and otherwise the file as it is."""
 
-    def __init__(self, output: NamedOutput, file: OrdinaryFile) -> None:
+    def __init__(self, output: NamedOutput, file: OrdinaryFile, *, replaces_file: bool) -> None:
+        """`replaces_file`: an empty file has the name, as after `touch`."""
+        self._replaces_file = replaces_file
         self.source, self.changes = output.source, output.changes
         self._output, self._file = output, file
         self._is_file = self._may_be_file = False
@@ -52,12 +54,16 @@ class OutputOrFile(Destination):
         self._output.check(spool, written)
 
     def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
-        if not self._is_file:
+        if not self._is_file and (spool.size or self.changes):
             try:
-                return self._output.stage(spool, transaction, as_read)
+                staged = self._output.stage(spool, transaction, as_read)
             except NotAnArrayError as error:
                 if spool.may_grow:
                     raise IncompleteError(str(error)) from None
+            else:
+                if self._replaces_file:
+                    transaction.remove(self.source.catalog.store, self._file.key)
+                return staged
             catalog, key = self.source.catalog, self._output.key
             if outputs.saved_name(catalog, key) == self._output.name:
                 outputs.stage_removal(transaction, catalog, key)
@@ -69,14 +75,15 @@ class OutputOrFile(Destination):
         self._is_file = self._may_be_file and store.stat(self._file.key) is not None
 
 
-def require_free_name(shelf: Shelf, name: str) -> None:
+def require_free_name(shelf: Shelf, name: str, *, is_folder: bool = False) -> None:
     """Raises unless something ordinary can have this name, and nobody would take it for data."""
     store, dataset = shelf.source.catalog.store, shelf.key.removesuffix(INSIDE).rstrip("/")
     if reason := store.why_read_only(shelf.key):
         raise ForbiddenError(reason)
     if name.startswith(OURS) or name.endswith(".__lock"):
         raise ForbiddenError(f"names like {name} are used by fsmount itself")
-    if name in ZARR_METADATA or (shelf.is_plain and name in OTHER_METADATA):
+    is_metadata = name in OTHER_METADATA and not (is_folder and name == "info")  # git makes one
+    if name in ZARR_METADATA or (shelf.is_plain and is_metadata):
         raise ForbiddenError(f"{name} is a dataset's metadata; `fsmount copy` copies datasets")
     if not (shelf.is_plain or shelf.above) and (
         _LIKE_A_DATASETS_OWN.fullmatch(name) or store.stat(join(dataset, name))

@@ -10,15 +10,16 @@ from fsmount.formats.layout import Content
 from fsmount.formats.spool import IncompleteError, Spool, UnfinishedError
 from fsmount.paths.base import Source
 from fsmount.saving.destinations.base import Destination, Staged
-from fsmount.saving.destinations.ordinary import OrdinaryFile
-from fsmount.saving.drafts.merging import Merge, Stage
-from fsmount.saving.processes.readings import Reading
+from fsmount.saving.destinations.ordinary import OrdinaryFile, OutputOrFile
+from fsmount.saving.drafts.merging import Merge, Stage, has_other_values
+from fsmount.saving.processes.reading import Reading
 from fsmount.saving.processes.writers import Failure
 from fsmount.saving.save import Save
 from fsmount.saving.states import Event, State
-from fsmount.store.errors import PendingCommitError
+from fsmount.store.errors import EngineError, PendingCommitError
 from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import JobLock
+from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.held import Handle
 from fsmount.tree.nodes import File
 
@@ -44,6 +45,8 @@ class Draft(File):
         self.modified_ns = time.time_ns()
         self.stated_ns: int | None = None
         """The time that its program has set."""
+        self.shown_number: int | None = None
+        """The inode number of the ordinary file that was opened: vim checks that it stays."""
         self.save, self.source, self.destination = save, source, destination
         self.spool = spool or Spool(save.commits.room.folder, save.commits.room)
         self.lock = JobLock()
@@ -70,6 +73,12 @@ class Draft(File):
         return isinstance(self.destination, OrdinaryFile)
 
     @property
+    def can_be_empty(self) -> bool:
+        """`touch done.npy` makes a file. Emptying an array's file must destroy nothing."""
+        is_new = isinstance(self.destination, OutputOrFile) and not self.destination.changes
+        return self.is_ordinary or is_new
+
+    @property
     def commits_on_close(self) -> bool:
         return self.is_ordinary or self.is_synced or self.source.options.commit == "close"
 
@@ -86,6 +95,18 @@ class Draft(File):
         """As it is now, for good: our next write goes to a copy."""
         self._shares_spool = True
         return self.spool
+
+    def is_outdated(self) -> bool:
+        """Whether it is saved, and the array has other values: it was merged, or written since."""
+        if self.handles or self.save.state is not State.SAVED or not self.staged.array:
+            return False
+        assert self.destination
+        with Transaction(self.save.commits.engine) as transaction:
+            try:
+                self.destination.stage(self.spool, transaction, self.spool)
+            except EngineError:
+                return True
+            return has_other_values(transaction)
 
     def write(self, offset: int, data: Bytes) -> None:
         """What is given is kept even if it is refused, as a mapping's writer hears no error."""
@@ -164,7 +185,7 @@ class Draft(File):
         save.raise_refusal()
         if destination is None or not save.is_uncommitted:
             return None
-        reading = self.base or self._readings.of(save.writer, save.path)
+        reading = self.base or save.commits.base_for(save.writer, save.path, self.spool)
         merge = Merge(save, destination, self.spool, reading)
         try:
             commit = merge.commit(self.also)

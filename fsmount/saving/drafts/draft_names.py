@@ -28,7 +28,6 @@ from fsmount.tree.nodes import AppendFolder
 log = logging.getLogger(__name__)
 
 RENAME_SECONDS = 60.0
-_LEAST_READ_BACK_SECONDS = 1.0
 
 
 class DraftNames(Overrides):
@@ -80,9 +79,8 @@ class DraftNames(Overrides):
             self.parking.unpark(draft)
             draft.spool.leave_room()
         elif draft.staged.array and not draft.staged.layout:
-            # Compressed, or of a narrower type: only the spool has these bytes, and it ages.
-            seconds = min(max(draft.source.options.ttl, _LEAST_READ_BACK_SECONDS), REOPEN_SECONDS)
-            override.expires_at = now + seconds
+            # Compressed, or of a narrower type: only the spool has these bytes.
+            override.expires_at = now + REOPEN_SECONDS
             self.parking.unpark(draft)
         else:
             with contextlib.suppress(EngineError):
@@ -155,7 +153,7 @@ class DraftNames(Overrides):
         if draft.save.is_uncommitted and (draft.size or draft.destination):
             with contextlib.suppress(EngineError):  # it is on record
                 draft.refuse_if_failed(None if draft.awaits_rename else draft.save.ending.failure())
-                if not (draft.size or draft.is_ordinary):
+                if not (draft.size or draft.can_be_empty):
                     raise draft.refuse(RefusedSaveError("its pixels were never written"))
                 draft.awaits_rename = False
                 draft.commit_finally()

@@ -67,7 +67,7 @@ class DraftHandle(Handle):
             others = [h for h in draft.handles if isinstance(h, DraftHandle) and h is not self]
             others = [other for other in others if not other.is_closed]
             own = sum(other.writer == self.writer for other in others)
-            is_last = is_last_descriptor(self.writer, self.inode.number, own)
+            is_last = is_last_descriptor(self.writer, draft.shown_number or self.inode.number, own)
             self.is_closed = bool(is_last)
             if is_last is False or not self.has_written:
                 return

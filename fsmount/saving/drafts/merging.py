@@ -4,16 +4,18 @@ import functools
 import itertools
 from collections.abc import Callable
 
+import numpy as np
+
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.spool import Spool
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.processes.own_saves import OwnSave
-from fsmount.saving.processes.readings import Reading
+from fsmount.saving.processes.reading import Reading
 from fsmount.saving.save import Save
 from fsmount.store.errors import ConflictError, EngineError, ReplacedError
 from fsmount.store.kv.base import attempts
 from fsmount.store.runtime.jobs import current_job
-from fsmount.store.writing.transactions.elements import ClashError
+from fsmount.store.writing.transactions.elements import ClashError, differing
 from fsmount.store.writing.transactions.transaction import Transaction
 
 Stage = Callable[[Transaction], None]
@@ -94,4 +96,24 @@ def _stage_changes(
                 f"the array has been replaced since its program read it ({error}); "
                 "open it again, and repeat the change"
             ) from None
+        replaces = destination.changes and any(each.is_new for each in transaction.arrays.values())
+        if replaces and has_other_values(transaction.as_read):
+            raise RefusedSaveError(
+                "the array has changed since its program read it, and a file of another shape or "
+                "type cannot be merged; open it again, and repeat the change"
+            )
     return staged
+
+
+def has_other_values(transaction: Transaction) -> bool:
+    """Whether committing it would change any element of the store as it is now."""
+    for staged in transaction.arrays.values():
+        if staged.is_new:
+            return True
+        (array := staged.array).engine.expire(array.origin.sources, older_than=0)
+        for index in staged.chunks:
+            values, mask, *_ = transaction.edit(staged, index)
+            other = differing(values, np.asarray(array.read(array.chunk_box(index)), order="C"))
+            if (other if mask is None else other & mask).any():
+                return True
+    return False

@@ -15,7 +15,7 @@ from fsmount.saving.drafts.draft_names import DraftNames
 from fsmount.saving.drafts.handle import DraftHandle
 from fsmount.saving.drafts.overrides import Appended, Drafting
 from fsmount.saving.mounted import Mounted
-from fsmount.saving.processes.readings import Reading
+from fsmount.saving.processes.reading import Reading
 from fsmount.saving.processes.writers import Writer
 from fsmount.saving.save import REOPEN_SECONDS, Save
 from fsmount.saving.states import State
@@ -96,6 +96,9 @@ class Drafts:
 
     def redirect(self, thread: int, inode: Inode, draft: Draft) -> errors.StaleError:
         assert inode.parent
+        if draft.is_ordinary and not draft.handles:
+            inherited = inode.node.shown_number if isinstance(inode.node, Draft) else None
+            draft.shown_number = draft.shown_number or inherited or inode.number
         now = time.monotonic()
         for key, (_, deadline) in list(self._promised.items()):
             if deadline < now:
@@ -136,6 +139,6 @@ class Drafts:
         if isinstance(shown, File):
             draft.spool.fill(content := shown.content(), range(content.size))
             draft.save.state, draft.modified_ns = State.SAVED, shown.modified_ns
-            if draft.destination and draft.destination.merges:
+            if draft.size and draft.destination and draft.destination.merges:
                 draft.base = Reading(None, spool=draft.share_spool())
         return draft

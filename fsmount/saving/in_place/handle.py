@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from fsmount.errors import RefusedSaveError
 from fsmount.saving.in_place.edits import Edit
-from fsmount.saving.processes.readings import Witness
+from fsmount.saving.processes.reading import Witness
 from fsmount.saving.processes.witnessed import WitnessedHandle
 from fsmount.saving.processes.writers import Failure, is_last_descriptor
 from fsmount.saving.save import REOPEN_SECONDS, Save

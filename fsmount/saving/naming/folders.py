@@ -1,7 +1,8 @@
 """Which stored folders are the user's own, and may be renamed or removed."""
 
-from fsmount.paths.shelf import Shelf
+from fsmount.paths.shelf import INSIDE, Shelf
 from fsmount.paths.stored import GroupPath
+from fsmount.store.arrays.description import without_marks
 from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.drivers.parquet.discovery import TRANSACTION_LOGS
 from fsmount.store.errors import MetadataError
@@ -9,8 +10,9 @@ from fsmount.store.group import Group
 from fsmount.store.location import join
 from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
+from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.folders import DatasetFolder
-from fsmount.tree.nodes import Folder
+from fsmount.tree.nodes import File, Folder
 from fsmount.tree.shelves import OrdinaryFolder, shelf_of
 
 
@@ -38,21 +40,34 @@ def is_ordinary(folder: Folder) -> bool:
     return bool(own and own.is_plain and outer and not is_an_images)
 
 
-def holds_no_other_dataset(shelf: Shelf) -> bool:
-    """Than outputs, at any depth."""
+def holds_no_dataset(shelf: Shelf, *, but_outputs: bool) -> bool:
+    """At any depth."""
     catalog = shelf.source.catalog
     for name in shelf.listing().folders if shelf.is_plain else ():
         if name in TRANSACTION_LOGS:
             return False
-        if not outputs.saved_name(catalog, key := join(shelf.key, name)):
+        key = join(shelf.key, name)
+        if not (but_outputs and outputs.saved_name(catalog, key)):
             try:
                 dataset = catalog.open(key)
             except MetadataError:
                 return False
             is_blank = dataset is None or (isinstance(dataset, Group) and _is_blank(dataset))
-            if not (is_blank and holds_no_other_dataset(Shelf(shelf.source, key, is_plain=True))):
+            inner = Shelf(shelf.source, key, is_plain=True)
+            if not (is_blank and holds_no_dataset(inner, but_outputs=but_outputs)):
                 return False
     return True
+
+
+def holds_other_work(file: File) -> bool:
+    """Whether it is an output, and labels or ordinary files have been saved inside it."""
+    if not (isinstance(file, ArrayFile) and file.output_key is not None):
+        return False
+    catalog, key = file.source.catalog, file.output_key
+    listing = catalog.list(key)
+    inner = listing.folders if listing and isinstance(catalog.node(key), Group) else ()
+    listings = [listing, *(catalog.list(join(key, name)) for name in inner)]  # levels, or series
+    return any(each and each.folders & {INSIDE, LABELS} for each in listings)
 
 
 def stage_removal(shelf: Shelf, name: str, transaction: Transaction) -> None:
@@ -65,4 +80,4 @@ def stage_removal(shelf: Shelf, name: str, transaction: Transaction) -> None:
 
 
 def _is_blank(group: Group | None) -> bool:
-    return group is None or (group.is_zarr and not group.attributes)
+    return group is None or (group.is_zarr and not without_marks(group.attributes))

@@ -16,7 +16,7 @@ def stage_folder(folder: Folder, name: str, transaction: Transaction) -> None:
     store = shelf.source.catalog.store
     if path and path.group and name in path.group.own_files:
         raise ExistsError("that is the name of the group's metadata")
-    require_free_name(shelf, name)
+    require_free_name(shelf, name, is_folder=True)
     is_in_a_group = path and (path.group.is_zarr if path.group else not path.members())
     if path and shelf.is_plain and is_in_a_group and not name.startswith("."):
         stage_group(path, name, transaction)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fsmount import errors
-from fsmount.paths.shelf import INSIDE, Shelf
+from fsmount.paths.shelf import Shelf
 from fsmount.saving import rules
 from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.destinations.ordinary import OrdinaryFile, stage_departure
@@ -17,7 +17,6 @@ from fsmount.saving.processes.writers import Writer
 from fsmount.saving.refused import RefusedFile
 from fsmount.saving.save import REOPEN_SECONDS
 from fsmount.saving.states import Event, State
-from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.errors import EngineError, NotWritableError
 from fsmount.store.writing import outputs
 from fsmount.store.writing.transactions.transaction import Transaction
@@ -62,7 +61,7 @@ class Removing:
         if node.shelf and not reason:
             self._commit(lambda transaction: stage_unlink(node, name, transaction), path, writer)
         elif node.output_key is not None and not reason:
-            self._unlink_output(folder, name, node, path, writer)
+            self._unlink_output(name, node, path, writer)
         elif self._is_in_writable_output(folder):  # `rm -r` empties a folder before it removes it
             self._being_emptied = {p: w for p, w in self._being_emptied.items() if w.is_running()}
             self._being_emptied |= {parent.path: writer} if name == "info.json" else {}
@@ -109,13 +108,10 @@ class Removing:
                 with contextlib.suppress(EngineError):
                     self._commits.undo(removed.commit, writer)
 
-    def _unlink_output(
-        self, folder: Folder, name: str, node: File, path: str, writer: Writer
-    ) -> None:
-        assert node.output_key is not None
-        listing = rules.writable_source(folder).catalog.list(node.output_key)
+    def _unlink_output(self, name: str, node: File, path: str, writer: Writer) -> None:
+        holds_more = folders.holds_other_work(node)
         commit = self._commit(lambda t: stage_unlink(node, name, t), path, writer)
-        if commit and listing and listing.folders & {INSIDE, LABELS}:
+        if commit and holds_more:
             now = time.monotonic()
             recent = [each for each in self._last_outputs if each.at > now - REOPEN_SECONDS]
             self._last_outputs = [*recent, _Removed(writer, path, commit, now)]

@@ -54,11 +54,10 @@ class Renaming:
         stored = rules.existing(self._folder_of(old[0]), old[1])
         if stored and not _is_movable(stored):
             raise errors.ProtectedError(_PROTECTED)
-        leave = _leaving(stored, old[1])
         if draft.save.state is State.SPOILED:
             draft.save.raise_refusal()
         if draft.handles:
-            self._redirect(draft, new, leave)
+            self._redirect(draft, new, self._leaving(stored, old, new))
         elif stored and draft.save.state is State.SAVED:
             assert isinstance(stored, File)
             self._rename_stored(stored, old, new, writer)
@@ -67,7 +66,7 @@ class Renaming:
             raise errors.ProtectedError("its rows have been appended")
         else:
             # The program that wrote it is the one that may have read what it replaces.
-            author = draft.save.writer
+            author, leave = draft.save.writer, self._leaving(stored, old, new)
             try:
                 self._save_as(draft.share_spool(), new, author, leave, like=draft)
             except PendingCommitError:
@@ -109,20 +108,25 @@ class Renaming:
             if not _why_not_movable(home, stem, shelf, new_parts[0]):
                 self._move(home, stem, shelf, new_parts[0], new, writer, is_folder=True)
                 return
-        self._save_as(self._spool_of(file), new, writer, _leaving(file, old[1]))
+        leave = self._leaving(file, old, new)
+        self._save_as(self._spool_of(file), new, writer, leave)
 
     def _rename_folder(self, folder: Folder, old: Place, new: Place, writer: Writer) -> None:
         own, is_output = shelf_of(folder), folders.output_key_of(folder)
         if not (is_output or (own and folders.is_ordinary(folder))):
             raise errors.ProtectedError(_PROTECTED)
-        if own and not is_output and not folders.holds_no_other_dataset(own):
+        if own and not is_output and not folders.holds_no_dataset(own, but_outputs=True):
             raise errors.ProtectedError(f"{_PROTECTED}, and it holds another dataset")
         home, there = (rules.writable_shelf(self._folder_of(place[0])) for place in (old, new))
         if reason := _why_not_movable(home, old[1], there, new[1]):
-            raise (errors.ProtectedError if is_output else errors.OtherStoreError)(reason)
+            # `mv` would go on to copy it, with every file that we compute for an array.
+            can_be_copied = (
+                own and not is_output and folders.holds_no_dataset(own, but_outputs=False)
+            )
+            raise (errors.OtherStoreError if can_be_copied else errors.ProtectedError)(reason)
         if rules.existing(self._folder_of(new[0]), new[1]):
             raise errors.NotEmptyError(f"{new[1]} exists already")
-        ordinary.require_free_name(there, new[1])
+        ordinary.require_free_name(there, new[1], is_folder=True)
         for override in self._names.drafts_below(old[0].path_of(old[1])):
             if override.draft.handles:
                 raise errors.BusyError(f"{override.path} is being saved")
@@ -176,6 +180,19 @@ class Renaming:
             self._names.show(*new, draft)
             self._names.closed(draft)
 
+    def _leaving(self, stored: Node | None, old: Place, new: Place) -> Stage | None:
+        """Removes the old name, in the commit that saves its file under the new one."""
+        if not isinstance(stored, File):
+            return None
+        if folders.holds_other_work(stored):
+            raise errors.ProtectedError(
+                f"it would lose the labels or files inside it as {new[1]}; copy it instead"
+            )
+        here, there = (rules.writable_source(self._folder_of(at[0])).catalog for at in (old, new))
+        if here.store is not there.store:
+            raise errors.OtherStoreError("one commit cannot change two stores")
+        return lambda transaction: stage_unlink(stored, old[1], transaction)
+
     def _displace(self, place: Place) -> None:
         """As on a disk, whoever still has the name's earlier file open writes to nowhere."""
         if override := self._names.get(*place):
@@ -193,12 +210,6 @@ class Renaming:
 def _is_movable(node: Node) -> bool:
     is_made = isinstance(node, File) and (node.shelf or node.output_key is not None)
     return bool(is_made) and rules.why_read_only(node) is None
-
-
-def _leaving(stored: Node | None, name: str) -> Stage | None:
-    if not isinstance(stored, File):
-        return None
-    return lambda transaction: stage_unlink(stored, name, transaction)
 
 
 def _are_in_one_store(first: Shelf, second: Shelf) -> bool:

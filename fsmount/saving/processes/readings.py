@@ -1,164 +1,27 @@
-"""What each process has read of the files that it could save over.
+"""Each process's readings, within a limit on the state disk's room and on descriptors."""
 
-A save should change only what its author changed, and other programs leave no old values behind.
-So a process's latest copy of a file is kept: as bytes where there is room, otherwise as checksums,
-which at least show whether the file is still the same.
-"""
-
-import contextlib
+import itertools
 import posixpath
+import re
 import threading
-import time
-from collections import OrderedDict
-
-from isal.isal_zlib import crc32
+from collections import OrderedDict, defaultdict
 
 from fsmount import names
-from fsmount.errors import RefusedSaveError
 from fsmount.formats.layout import Content
 from fsmount.formats.registry import FORMATS
-from fsmount.formats.spool import PIECE_BYTES, Spool
-from fsmount.formats.stretches import Stretches
 from fsmount.saving.processes.own_saves import OwnSave, OwnSaves
+from fsmount.saving.processes.reading import Reading, Witness, most_bytes_of_one
 from fsmount.saving.processes.writers import Writer
-from fsmount.store.errors import ReplacedError
-from fsmount.store.kv.values import Bytes
-from fsmount.store.runtime.engine import MIB, Engine
-from fsmount.store.runtime.jobs import current_job
-from fsmount.store.runtime.spill import Room
+from fsmount.store.runtime.engine import Engine
 
-_MOST_BYTES_OF_ONE, _MOST_WITH_BYTES = 512 * MIB, 256
-_MOST_CHECKSUMS, _MOST_WITH_CHECKSUMS = 100_000, 10_000
+_MOST_WITH_BYTES, _MOST_WITH_CHECKSUMS = 256, 10_000
 _SWEEP_SECONDS = 1.0
-_CURE = "open it again, and repeat the change"
-
-
-class Reading:
-    """One file, as one process has it."""
-
-    def __init__(
-        self, content: Content | None, identity: str = "", spool: Spool | None = None
-    ) -> None:
-        """`content` has the file's bytes as they are now, if anything still has that layout."""
-        self.identity, self.opened_at = identity, time.monotonic()
-        self.earlier: Reading | None = None
-        """What the process had before. It counts until most of this one has been read."""
-        self.commit: str | None = None
-        """If the process saved these bytes, and did not read them."""
-        self._content, self._spool = content, spool
-        self._size = content.size if content else spool.size if spool else 0
-        self._checksums: dict[tuple[int, int], int] = {}
-        self._served = self._size if spool else 0
-        self.is_saved, self._is_lost = spool is not None, False
-        self._lock = threading.Lock()
-
-    @property
-    def nbytes(self) -> int:
-        return self._spool.nbytes if self._spool else 0
-
-    @property
-    def in_force(self) -> "Reading":
-        """A look at the header does not replace the values that a process has."""
-        return self if self.is_saved or self.earlier is None else self.earlier
-
-    def note(self, offset: int, data: Bytes, engine: Engine) -> None:
-        with self._lock:
-            self._served += len(data)
-            if 2 * self._served > self._size:
-                self.earlier = None
-            span = offset, offset + len(data)
-            with contextlib.suppress(OSError):  # a full disk is no reason to fail a read
-                self._spool = self._spool or Spool(engine.spill.folder)
-                is_new = self._spool.written.gaps(*span) == [range(*span)]
-                if not is_new or self.nbytes + len(data) <= _most_bytes_of_one(engine):
-                    self._spool.write(offset, data)
-                    return
-            self._note_checksum(span, data)
-
-    def as_file(self, room: Room) -> Spool:
-        """Whole: what the process never read is as it is now, which no change can clash with."""
-        with self._lock:
-            if self._is_lost:
-                raise RefusedSaveError(f"what its program read is no longer known; {_CURE}")
-            if self._spool and self.is_saved:
-                return self._spool
-            assert self._content
-            whole = Spool(room.folder, room)
-            for span in self._spool.written if self._spool else ():
-                whole.fill(self._spool, span)  # type: ignore[arg-type]
-            try:
-                self._fill_unchanged(whole, self._content)
-                for span in whole.written.gaps(0, self._size):
-                    whole.fill(self._content, span)
-            except ReplacedError:
-                cause = "the array has been resized or replaced since its program read it"
-                raise RefusedSaveError(f"{cause}; {_CURE}") from None
-        return whole
-
-    def keep_only_checksums(self) -> None:
-        with self._lock:
-            spool, self._spool = self._spool, None
-            self._is_lost |= self._content is None
-            for span in spool.written if spool and not self._is_lost else ():
-                for start in span[::PIECE_BYTES]:
-                    stop = min(start + PIECE_BYTES, span.stop)
-                    self._note_checksum((start, stop), spool.read(start, stop))  # type: ignore[union-attr]
-            self.is_saved, self.commit = False, None
-            if 2 * self._served > self._size:
-                self.earlier = None
-        if self.earlier:
-            self.earlier.keep_only_checksums()
-
-    def lose(self) -> None:
-        with self._lock:
-            self._content = self._spool = self.earlier = None
-            self._checksums, self._is_lost, self.identity = {}, True, ""
-
-    def _note_checksum(self, span: tuple[int, int], data: Bytes) -> None:
-        self._checksums.pop(span, None)
-        self._checksums[span] = crc32(data)
-        if len(self._checksums) > _MOST_CHECKSUMS:
-            self._checksums, self._is_lost, self.identity = {}, True, ""
-
-    def _fill_unchanged(self, whole: Spool, content: Content) -> None:
-        """Newest first, as a later read replaces an earlier one."""
-        for (start, stop), checksum in reversed(self._checksums.items()):
-            if gaps := whole.written.gaps(start, stop):
-                now = memoryview(content.read(start, stop, wait=True) or b"")
-                if crc32(now) != checksum:
-                    raise RefusedSaveError(
-                        "the array has changed since its program read it, and too much was read "
-                        f"to keep for merging; {_CURE}, perhaps in a crop"
-                    )
-                for gap in gaps:
-                    whole.write(gap.start, now[gap.start - start : gap.stop - start])
-                current_job().note_progress()
-
-
-class Witness:
-    """Notes what one open file gives its process.
-
-    The kernel's pages are shared, so the process may also be given what was read for another. That
-    counts only where it has had nothing since its open, as it may never look at it.
-    """
-
-    def __init__(self, reading: Reading, engine: Engine) -> None:
-        self._reading, self._engine = reading, engine
-        self._given = Stretches()
-        self._lock = threading.Lock()
-
-    def note(self, offset: int, data: Bytes, *, is_own: bool) -> None:
-        stop, view = offset + len(data), memoryview(data)
-        with self._lock:
-            for span in [range(offset, stop)] if is_own else self._given.gaps(offset, stop):
-                part = view[span.start - offset : span.stop - offset]
-                self._reading.note(span.start, part, self._engine)
-            self._given.add(offset, stop)
+_IN_HISTORY = re.compile(r"/\.history/[^/]+(?=/)")
 
 
 class Readings:
     def __init__(self, engine: Engine) -> None:
-        self.own_saves = OwnSaves(_most_bytes_of_one(engine))
+        self.own_saves = OwnSaves(most_bytes_of_one(engine))
         self._engine = engine
         self._readings: OrderedDict[tuple[Writer, str], Reading] = OrderedDict()
         self._opened: dict[Writer, set[str]] = {}
@@ -199,9 +62,13 @@ class Readings:
         if reading is None or reading.identity != identity:
             reading = Reading(content, identity)
             reading.earlier = earlier and earlier.in_force
-        reading.opened_at = time.monotonic()
+        reading.note_reopened()
         self.put(process, path, reading)
         return Witness(reading, self._engine)
+
+    def note_past(self, process: Writer, path: str, content: Content) -> None:
+        if reading := self.of(process, path):
+            reading.past = content
 
     def put(self, process: Writer, path: str, reading: Reading) -> None:
         if process.pid:
@@ -234,9 +101,9 @@ class Readings:
                 self._last_saved.pop(process, None)
             for key in [key for key in self._readings if key[0] in ended] if ended else ():
                 del self._readings[key]
-            newest_first = list(reversed(self._readings.values()))
+            newest_first = [(key[0], each) for key, each in reversed(self._readings.items())]
         room = self._engine.spill.capacity // 2
-        for number, reading in enumerate(newest_first):
+        for number, reading in enumerate(_by_turns(newest_first)):
             if number >= _MOST_WITH_CHECKSUMS:
                 reading.lose()
             elif nbytes := reading.nbytes + (reading.earlier.nbytes if reading.earlier else 0):
@@ -246,8 +113,16 @@ class Readings:
                     room -= nbytes
 
 
-def _most_bytes_of_one(engine: Engine) -> int:
-    return min(_MOST_BYTES_OF_ONE, engine.spill.capacity // 4)
+def present_path(path: str) -> str | None:
+    """Of a file in `.history/`."""
+    present, count = _IN_HISTORY.subn("", path, count=1)
+    return present if count else None
+
+
+def _by_turns(newest_first: list[tuple[Writer, Reading]]) -> list[Reading]:
+    """Each process's newest, then each one's next, so that a busy reader displaces only its own."""
+    counts: dict[Writer, itertools.count[int]] = defaultdict(itertools.count)
+    return [reading for _, reading in sorted(newest_first, key=lambda pair: next(counts[pair[0]]))]
 
 
 def _file_at(path: str) -> str:

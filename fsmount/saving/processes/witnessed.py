@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from fsmount.formats.layout import Content
-from fsmount.saving.processes.readings import Witness
+from fsmount.saving.processes.reading import Witness
 from fsmount.store.kv.values import Bytes
 from fsmount.tree.held import Handle, Inode
 
