@@ -239,9 +239,9 @@ class Saving:
             self.closing.wait(lambda handle: handle.inode is inode)
             edit.sync()
         named = self._names.get(inode.parent, inode.name) if inode.parent else None
-        drafts = [inode.node] if isinstance(inode.node, Draft) else []
-        for draft in drafts or ([named.draft] if isinstance(named, Drafting) else []):
-            self.closing.wait(lambda handle, draft=draft: handle.inode.node is draft)  # type: ignore[misc]
+        draft = named.draft if isinstance(named, Drafting) else None
+        if draft := inode.node if isinstance(inode.node, Draft) else draft:
+            self.closing.wait(lambda handle: handle.inode.node is draft)
             with draft.lock:
                 draft.sync()
                 if draft.awaits_rename and draft.save.is_uncommitted:

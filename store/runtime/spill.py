@@ -97,10 +97,10 @@ class Room:
         self._lock = threading.RLock()  # finalizers can run inside our own critical section
 
     def take(self, nbytes: int) -> None:
-        """Or give some back, if it is negative."""
+        """For what has just been written. Or give some back, if it is negative."""
         limit, step = self._limit, _BYTES_BETWEEN_LOOKS
         if limit is None and (self.used + nbytes) // step > self.used // step:
-            limit = (shutil.disk_usage(self.folder).free + self.used) * 7 // 8
+            limit = (shutil.disk_usage(self.folder).free + self.used + nbytes) * 7 // 8
         with self._lock:
             if nbytes > 0 and limit is not None and self.used + nbytes > limit:
                 where = "in state_dir" if self._limit is None else "within spill_size"

@@ -1,5 +1,6 @@
 """Drafts that were waiting when their daemon died."""
 
+import functools
 import logging
 import os
 import posixpath
@@ -34,7 +35,7 @@ def adopt_orphans(drafts: Drafts, commits: CommitLog, inode_at: Callable[[str], 
                     continue
             except (EngineError, OSError) as error:
                 cause = error
-        commits.refuse(note["path"], writer, cause, name, lambda to, path=path: os.link(path, to))  # type: ignore[misc]
+        commits.refuse(note["path"], writer, cause, name, functools.partial(os.link, path))
 
 
 def _commit(commit: Callable[[], Any]) -> None:

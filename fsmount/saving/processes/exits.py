@@ -112,8 +112,9 @@ class Exits:
                     watches = self._watches.pop(ending)
                     if left := [each for each in watches if each.until > now and not has_come]:
                         self._watches[ending] = left
-                for watch in reversed(watches if failure else ()):  # as commits are undone
-                    _call(functools.partial(watch.on_failure, failure))  # type: ignore[arg-type]
+                if failure:
+                    for watch in reversed(watches):  # as commits are undone
+                        _call(functools.partial(watch.on_failure, failure))
                 with self._lock:
                     if not any(each.is_urgent for each in self._watches.get(ending, ())):
                         self._urgent.discard(ending)
