@@ -72,7 +72,8 @@ def uncompressed(
 
 
 def _is_reduced(page: Any) -> bool:
-    return page.keyframe.is_reduced
+    """A page that belongs to no series has no keyframe."""
+    return (page.keyframe or page.aspage()).is_reduced
 
 
 def _pages_of(tiff: Any, series: Any) -> Sequence[Any]:

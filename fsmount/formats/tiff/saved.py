@@ -20,6 +20,7 @@ class SavedTiff(SavedFile):
         if is_to_be_continued(spool):
             raise UnfinishedError("it is incomplete: its next plane was never written")
         with opened(spool) as tiff:
+            _require_linked_levels(tiff)
             _require_one_file(tiff)
             found, images = all_series(tiff), saved_header.ome_images(tiff)
             if not found:
@@ -51,6 +52,17 @@ class SavedTiff(SavedFile):
         numbers = [one.numbers for one in series if isinstance(one, SavedSeries)]
         with opened(self.spool) as tiff:
             return uncompressed(self.spool, tiff, numbers, forms)
+
+
+def _require_linked_levels(tiff: Any) -> None:
+    """Bio-Formats writes reduced copies as pages, and then moves them under their planes.
+
+    It closes the file after each plane, and the last copy is a page until all have been moved.
+    """
+    first = tiff.pages.first
+    is_pyramid = first.software.startswith("OME Bio-Formats") and first.subifds
+    if is_pyramid and tiff.pages.get(len(tiff.pages) - 1).is_reduced:
+        raise UnfinishedError("it is incomplete: its reduced copies were never linked")
 
 
 def _require_one_file(tiff: Any) -> None:

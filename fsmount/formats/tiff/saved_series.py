@@ -1,6 +1,7 @@
 """One image of a saved TIFF: its axes, how they fit an array's, and its values."""
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -51,7 +52,7 @@ class SavedSeries(SavedArray):
         page = series.keyframe
         if page.dtype is None or not _can_decode(page):
             raise RefusedSaveError("its type of pixel or its compression is not supported")
-        self.shape = (len(found),) * is_stacked + tuple(series.shape)
+        self.shape = (len(found),) * is_stacked + tuple(map(operator.index, series.shape))
         # By its spelling, as zarr-python does not know `long long` for int64.
         self.dtype = np.dtype(series.dtype.str).newbyteorder("<")
         if is_shifted(tiff.imagej_metadata or {}, self.dtype):
