@@ -15,6 +15,7 @@ from fsmount.store.arrays import Axis, Channel, Description, Role
 from fsmount.store.arrays.description import make_axes, role_of
 from fsmount.store.arrays.views import index
 from fsmount.store.conventions.xarray_dimensions import Dimensions, own_dimension
+from fsmount.store.errors import MetadataError
 from fsmount.store.kv.walking import require_listing
 from fsmount.store.location import join
 from fsmount.store.writing import designs, outputs
@@ -56,7 +57,12 @@ def _plan(site: Site, saved: SavedArray, dimensions: Dimensions | None) -> Plan:
     matching = {own: at for at, own in enumerate(saved.upright)}
     shape = [saved.shape[own] for own in matching]
     axes = _as_variable(site, saved, dimensions) if dimensions else _plain_axes(saved)
-    design = designs.plain_array(site, shape, saved.dtype, axes)
+    try:
+        design = designs.plain_array(site, shape, saved.dtype, axes)
+    except MetadataError as error:
+        raise NotAnArrayError(str(error)) from None
+    if design.array.dtype != saved.dtype:  # Zarr's records have no gaps, titles or subarrays
+        raise NotAnArrayError(f"Zarr would hold {saved.dtype} values as {design.array.dtype}")
     # With its neighbours' coordinates, by which a map is turned the right way up.
     described = replace(design.array.description, axes=axes or design.array.description.axes)
     return Plan(

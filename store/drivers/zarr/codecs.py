@@ -89,6 +89,8 @@ class ChunkCodec:
         for apply, _ in self.filters:
             values = apply(values)
         data: Any = self.present(np.asarray(values, self.dtype, order="C"))
+        if data.dtype.names and not data.dtype.hasobject:  # no buffer can hold a field of times
+            data = data.view(f"V{data.dtype.itemsize}")
         for codec in self.codecs:
             data = codec.encode(data)
         return data if isinstance(data, bytes) else ensure_contiguous_ndarray(data).tobytes()
