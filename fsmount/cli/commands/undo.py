@@ -13,4 +13,5 @@ def undo(folder: str, commit: str | None) -> None:
     It is refused if it would overwrite later work.
     """
     entry = mount_table.undo(mount_table.containing_mount(mount_table.resolve(folder)), commit)
-    click.echo(printable(f"Undid {entry['undoes']} ({entry['path']}), as commit {entry['id']}."))
+    path = f" ({entry['path']})" if entry["path"] else ""
+    click.echo(printable(f"Undid {entry['undoes']}{path}, as commit {entry['id']}."))

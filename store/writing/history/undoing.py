@@ -31,6 +31,7 @@ def undo(
     """
     history, engine = committer.history, committer.engine
     entry = _entry_to_undo(history, stores, id)
+    about = {"path": entry.about.get("path")} | about
     with history.journal_of(entry) as journal, Transaction(engine) as transaction:
         _require_reach(entry, journal, stores, may_change)
         transaction.undoes = entry.id

@@ -55,8 +55,10 @@ def event_of(journal: Journal, stores: Sequence[KeyValueStore]) -> CommitEvent:
         changed.add(within := Location(*table))
     # A commit to an atomic store also brings in what others have committed.
     is_atomic = any(store.is_atomic for store in stores)
+    # An undo names the file whose save it takes back, and nothing was saved through that.
+    path = None if journal.header.get("undoes") else journal.header["about"].get("path")
     return CommitEvent(
-        *(frozenset(changed), journal.header["about"].get("path"), frozenset(created)),
+        *(frozenset(changed), path, frozenset(created)),
         changes_metadata=is_atomic or bool(folders),
         only_within=None if is_atomic else within,
     )
