@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 OURS = ".fsmount"
 """Starts the name of every object that we keep beside a user's data. None of them is shown."""
+KEPT = f"{OURS}-kept-v1"
+"""In an array's folder, what its files show beside the values."""
 AS_FILES = ".fsmount-as-files-v1"
 """A folder with an empty object for each Parquet file beside it that was saved as a file."""
 
@@ -44,6 +46,11 @@ def server_of(settings: Mapping[str, str], login: str = "") -> str:
 def is_plain_name(name: str) -> bool:
     """Whether `name` is a single step downwards."""
     return name not in ("", ".", "..") and "/" not in name and "\0" not in name
+
+
+def is_bystander(path: str) -> bool:
+    """Of a path within an array's folder: ordinary files and markers are no part of the array."""
+    return any(step.startswith(OURS) and step != KEPT for step in path.split("/"))
 
 
 def join(folder: str, name: str) -> str:

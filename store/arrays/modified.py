@@ -7,7 +7,7 @@ import time
 
 from fsmount.store.arrays.generation import Generation
 from fsmount.store.errors import StoreError
-from fsmount.store.location import derive_key
+from fsmount.store.location import derive_key, join
 from fsmount.store.runtime.evidence import gather
 from fsmount.store.runtime.jobs import Job, current_job
 
@@ -44,7 +44,11 @@ def _from_the_store(generation: Generation, now: float) -> int | None:
     times = store.list_below(generation.path, 4 * most) if generation.objects <= most else None
     if not (times := times or _without_a_listing(generation)):
         return None
-    shown = latest = max(times.values())
+    # Only the folder's own time tells of a chunk that was deleted from it before any listing was
+    # noted. But ordinary files and markers move that too, so it is no part of the listing.
+    own = times.pop(generation.path, 0)
+    has_chunk_folder = any(key.endswith(f"/{join(generation.path, 'c')}") for key in times)
+    shown = latest = max([0 if has_chunk_folder else own, *times.values()])
     if latest % _SECOND_NS == 0:  # the write may have come at any time in that second
         shown = min(latest + _SECOND_NS, time.time_ns())
     shown = _past_the_last_listing(generation, derive_key(sorted(times.items())), shown)

@@ -198,7 +198,9 @@ class KeyValueStore(abc.ABC):
         return [next(traced if number in traces else stats) for number in range(len(seen))]
 
     def list_below(self, folder: str, most: int) -> dict[str, int] | None:
-        """The time of each thing, at any depth. None if over `most`, or if we cannot list."""
+        """The time of each thing but bystanders, at any depth. None if over `most`, or if we
+        cannot list. The folder's own time, if it has one, is under its key.
+        """
         return None
 
     def objects_below(self, folder: str) -> dict[str, Stat]:

@@ -29,7 +29,7 @@ from fsmount.store.kv import base
 from fsmount.store.kv.base import Answers, KeyValueStore, StoreOptions
 from fsmount.store.kv.streams import Body, pieces_of
 from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
-from fsmount.store.location import join
+from fsmount.store.location import is_bystander, join
 from fsmount.store.runtime.jobs import current_job
 
 LOCK_SUFFIX = ".__lock"
@@ -75,7 +75,7 @@ class LocalStore(KeyValueStore):
             found = {folder: _stat_of(os.stat(folders[0])).arrived_ns}
             while folders:
                 with os.scandir(folders.pop()) as entries:
-                    for entry in entries:
+                    for entry in (each for each in entries if not is_bystander(each.name)):
                         found[entry.path] = _stat_of(entry.stat()).arrived_ns
                         if entry.is_dir():
                             folders.append(entry.path)

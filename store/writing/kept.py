@@ -13,12 +13,11 @@ from fsmount.store.arrays.description import MARK_PREFIX
 from fsmount.store.catalog import MAX_METADATA_BYTES, Catalog
 from fsmount.store.errors import MetadataError
 from fsmount.store.kv.base import ANYTHING, Expected
-from fsmount.store.location import OURS, join
+from fsmount.store.location import KEPT, join
 from fsmount.store.writing.new_nodes import amend_node
 from fsmount.store.writing.transactions.amendments import JsonEdit
 from fsmount.store.writing.transactions.transaction import Transaction
 
-KEPT = f"{OURS}-kept-v1"
 _MOST_ATTRIBUTE_BYTES = 4 << 20
 
 

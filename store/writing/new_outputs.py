@@ -10,11 +10,10 @@ from fsmount.store.conventions.ome import stating
 from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.drivers.zarr import documents as zarr
 from fsmount.store.group import Group
-from fsmount.store.location import OURS, join
+from fsmount.store.location import KEPT, OURS, join
 from fsmount.store.writing import new_labels, outputs
 from fsmount.store.writing.attributes import format_of
 from fsmount.store.writing.designs import Design, Site
-from fsmount.store.writing.kept import KEPT
 from fsmount.store.writing.new_nodes import consolidated_below, put_new_nodes
 from fsmount.store.writing.recalibration import recalibrate_labels
 from fsmount.store.writing.transactions.transaction import Transaction

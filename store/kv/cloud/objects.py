@@ -27,7 +27,7 @@ from fsmount.store.kv.cloud.failures import (
 from fsmount.store.kv.cloud.in_flight import Batch, InFlight
 from fsmount.store.kv.streams import Body, as_buffer, pieces_of
 from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
-from fsmount.store.location import join, public_url
+from fsmount.store.location import is_bystander, join, public_url
 from fsmount.store.runtime.jobs import current_job
 
 Connect = Callable[..., Any]
@@ -119,21 +119,21 @@ class ObjectStore(base.KeyValueStore):
         return self._ask_together(head, keys, keys, again, is_urgent=len(keys) <= 2)
 
     def list_below(self, folder: str, most: int) -> dict[str, int] | None:
-        pages = obstore.list(self._client, self._path(folder) or None, chunk_size=most + 1)
+        top, found = self._path(folder), []
         try:
             with self._translating(folder):
-                found = next(iter(pages), [])
+                for page in obstore.list(self._client, top or None, chunk_size=most + 1):
+                    self._count_request()
+                    found += [meta for meta in page if not is_bystander(meta["path"][len(top) :])]
+                    if len(found) > most:
+                        return None
+                    current_job().note_progress()
         except errors.StalledError:
             raise
         except StoreError:  # public buckets often allow reading only
             return None
-        self._count_request()
         times = {meta["path"]: meta["last_modified"].timestamp() for meta in found}
-        return (
-            {path: round(at * 1e3) * 10**6 for path, at in times.items()}
-            if len(found) <= most
-            else None
-        )
+        return {path: round(at * 1e3) * 10**6 for path, at in times.items()}
 
     def objects_below(self, folder: str) -> dict[str, Stat]:
         found, start = dict[str, Stat](), len(self._prefix) + bool(self._prefix)
