@@ -85,6 +85,7 @@ class IcechunkStore(Layer):
         session = library.call(self.url, repository.writable_session_async("main"))
         draft = SessionStore(library, self.url, session.snapshot_id, session)
         change(draft)
+        draft.finish()
         if not draft.written:
             return True
         if reason := next(filter(None, map(self.why_read_only, draft.written)), None):

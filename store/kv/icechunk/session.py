@@ -16,7 +16,13 @@ from fsspec.asyn import get_loop
 from zarr.abc.store import RangeByteRequest
 from zarr.buffer import cpu
 
-from fsmount.store.errors import AccessDeniedError, CorruptDataError, StalledError, StoreError
+from fsmount.store.errors import (
+    AccessDeniedError,
+    CorruptDataError,
+    NotWritableError,
+    StalledError,
+    StoreError,
+)
 from fsmount.store.kv.base import Expected, KeyValueStore, StoreOptions
 from fsmount.store.kv.icechunk import ICECHUNK_BRANCH
 from fsmount.store.kv.layer import Layer, ask_below
@@ -128,6 +134,9 @@ class SessionStore(Layer):
         self.seen: dict[str, str | None] = {}
         """In a draft, the version first found at each key that was read."""
         self.written: dict[str, str] = {}
+        self._leaving: set[str] = set()
+        """The metadata of deleted groups. Icechunk would delete their members with them, so they
+        only count as absent until it is known that no other group takes their place."""
         self._write_numbers = itertools.count()
         self._key_locks: dict[str, threading.Lock] = {}
 
@@ -172,13 +181,17 @@ class SessionStore(Layer):
                 return await store.getsize(key)
             except KeyError:
                 return 0
+            except icechunk.IcechunkError as error:
+                if "there is not an array at" not in str(error):  # a group has no chunks
+                    raise
+                return 0
 
         size = self._library.call(self.describe(key), size_if_any())
         return self._found(key, size, self.written.get(key, self._snapshot) if size else None)
 
     def _metadata(self, key: str) -> Value | None:
         """Versioned by content, so that commits elsewhere leave it valid."""
-        data = self._get(key, None, 0)
+        data = None if key in self._leaving else self._get(key, None, 0)
         version = None if data is None else hashlib.blake2b(data, digest_size=16).hexdigest()
         stat = self._found(key, len(data or b""), version)
         return Value(data or b"", stat) if stat else None
@@ -204,7 +217,7 @@ class SessionStore(Layer):
         listing, store = Listing(), self._store
         if own := self._metadata(join(folder, METADATA)):
             listing.files[METADATA] = own.stat
-            if json.loads(bytes(own.data)).get("node_type") == "array":
+            if _is_of_an_array(own.data):
                 return listing
 
         async def names() -> set[str]:
@@ -217,13 +230,35 @@ class SessionStore(Layer):
         data = in_memory(data)
         with self._key_locks.setdefault(key, threading.Lock()):
             self._check_version(key, expect)
+            if key in self._leaving and _is_of_an_array(data):
+                self._delete_group(key)
+            self._leaving.discard(key)
             self._transfer(key, self._store.set(key, cpu.Buffer.from_bytes(data)), len(data))
             self.written[key] = f"draft-{next(self._write_numbers)}"
         self._count(requests=1, bytes_written=len(data))
 
     def _delete(self, key: str) -> None:
-        self._transfer(key, self._store.delete(key), 0)
+        found = self._metadata(key) if _is_metadata(key) else None
+        if found and not _is_of_an_array(found.data):
+            self._leaving.add(key)
+        elif key not in self._leaving:
+            self._transfer(key, self._store.delete(key), 0)
         self.written[key] = f"draft-{next(self._write_numbers)}"
+
+    def finish(self) -> None:
+        """Once a draft has had all its changes."""
+        for key in sorted(self._leaving, key=len, reverse=True):
+            self._delete_group(key)
+
+    def _delete_group(self, key: str) -> None:
+        folders = [top := key.rpartition("/")[0]]
+        while folders:
+            if (listing := self._list(folder := folders.pop())).files:
+                raise NotWritableError(
+                    f"Icechunk cannot keep {folder} without the group {top}; remove it first"
+                )
+            folders += [join(folder, name) for name in listing.folders]
+        self._transfer(key, self._store.delete(key), 0)
 
     def objects_below(self, folder: str) -> dict[str, Stat]:
         store, start = self._store, folder and f"{folder}/"
@@ -242,3 +277,7 @@ class SessionStore(Layer):
 
 def _is_metadata(key: str) -> bool:
     return key.rpartition("/")[2] == METADATA
+
+
+def _is_of_an_array(metadata: Bytes) -> bool:
+    return json.loads(bytes(metadata)).get("node_type") == "array"
