@@ -168,8 +168,10 @@ class Moment:
         if written_ns < self._time_ns <= written_ns + self._resolution_ns():
             # It was written in the very second. Some servers' listings are more exact.
             times = self._store.list_below(key.rpartition("/")[0], _MOST_LISTED) or {}
-            exact = (at for path, at in times.items() if f"/{path}".endswith(f"/{key}"))
-            written_ns = next((at for at in exact if at % _SECOND_NS), self._time_ns)
+            # Paths have the store's prefix, and those of deeper objects may end in the same way.
+            alike = [path for path in times if f"/{path}".endswith(f"/{key}")]
+            exact = times[min(alike, key=len)] if alike else 0
+            written_ns = exact if exact % _SECOND_NS else self._time_ns
         return 0 < written_ns < self._time_ns
 
     def _resolution_ns(self) -> int:
