@@ -41,7 +41,7 @@ class Catalog:
     ) -> None:
         self.store = store
         self.engine = engine
-        self.supposed: dict[str, Bytes] = {}
+        self.supposed: dict[str, Bytes | None] = {}
         """Documents to take instead of the store's. Set them before anything is opened."""
         self._probes = probes
         self._interpret = interpret
@@ -188,7 +188,8 @@ class Catalog:
 
     def _parse(self, key: str) -> Document | None:
         if key in self.supposed:
-            return Document(json.loads(bytes(self.supposed[key])), key, 0)
+            data = self.supposed[key]
+            return None if data is None else Document(json.loads(bytes(data)), key, 0)
         limit, not_before, seen = MAX_METADATA_BYTES, self.not_before(key), Evidence()
         value = gather(seen, lambda: self.store.read(key, limit=limit, not_before=not_before))
         report(seen)

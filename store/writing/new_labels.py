@@ -33,7 +33,7 @@ def label_images(catalog: Catalog, image_path: str) -> list[MultiscaleImage]:
 def register(transaction: Transaction, catalog: Catalog, version: int, path: str) -> None:
     """List it in `labels/`, to which others may be adding their own."""
     folder, _, name = path.rpartition("/")
-    if name in _listed(catalog, folder):
+    if name in listed(catalog, folder):
         return
     ((file, blank),) = zarr.group_documents(version).items()
     edits: list[JsonEdit] = [("default", [], blank)]
@@ -54,14 +54,14 @@ def register(transaction: Transaction, catalog: Catalog, version: int, path: str
 def unregister(transaction: Transaction, catalog: Catalog, path: str) -> None:
     folder, _, name = path.rpartition("/")
     group = catalog.node(folder)
-    if isinstance(group, Group) and name in _listed(catalog, folder):
+    if isinstance(group, Group) and name in listed(catalog, folder):
         file, field = ".zattrs", [*["ome"] * ("ome" in group.attributes), LABELS]
         if group.format == "zarr3":
             file, field = "zarr.json", ["attributes", *field]
         amend_node(transaction, catalog, folder, file, [("exclude", field, name)])
 
 
-def _listed(catalog: Catalog, folder: str) -> list[object]:
+def listed(catalog: Catalog, folder: str) -> list[object]:
     group = catalog.node(folder)
     names = ome_attributes(group).get(LABELS, []) if isinstance(group, Group) else []
     if not isinstance(names, list):

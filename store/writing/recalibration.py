@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,12 +70,18 @@ def recalibrate(
 
 
 def recalibrate_labels(
-    transaction: Transaction, catalog: Catalog, image_path: str, old: Array, axes: Sequence[Axis]
+    transaction: Transaction,
+    catalog: Catalog,
+    image_path: str,
+    old: Array,
+    axes: Sequence[Axis],
+    but: Collection[str] = (),
 ) -> None:
-    """Move them along with their image, which had the calibration of `old`."""
+    """Move them along with their image, which had the calibration of `old`. `but` has paths."""
     changes = _changes(old, axes)
     for labels in label_images(catalog, image_path) if changes else ():
-        if shared := {n: c for n, c in changes.items() if n in labels.description.names}:
+        shared = {n: c for n, c in changes.items() if n in labels.description.names}
+        if shared and labels.path not in but:
             _restate_image(transaction, catalog, labels, shared)
 
 

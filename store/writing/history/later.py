@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fsmount.store.errors import ConflictError
 from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.kv.values import Stat
 from fsmount.store.location import Location
 from fsmount.store.writing.history.recorded import StoreKey, changes_in, find_key
 from fsmount.store.writing.transactions.changes import Change
@@ -26,7 +27,7 @@ class Touch(NamedTuple):
 
 class LaterWork:
     def __init__(self, history: History, stores: Sequence[KeyValueStore], entry: Entry) -> None:
-        self._history = history
+        self._history, self._ended_ns = history, entry.ended_ns + entry.skew_ns
         self._touches: dict[StoreKey, list[Touch]] = defaultdict(list)
         places = [Location(*place) for place in entry.places]
         later = [each for each in history.entries(stores) if each.number > entry.number]
@@ -40,6 +41,10 @@ class LaterWork:
     def touches(self, place: StoreKey) -> Iterator[Touch]:
         """Newest first."""
         return iter(self._touches.get(place, ()))
+
+    def has_spared(self, place: StoreKey, stat: Stat) -> bool:
+        """Whether the object has been as it is since before the commit ended."""
+        return 0 < stat.arrived_ns < self._ended_ns and place not in self._touches
 
     def change(self, touch: Touch) -> Change:
         return self._history.change_of(touch.entry, touch.record)

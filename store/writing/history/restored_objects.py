@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +22,7 @@ from fsmount.store.writing.history.recorded import (
     find_key,
     open_afresh,
 )
+from fsmount.store.writing.history.reruns import DOCUMENTS, Reruns, Versions
 from fsmount.store.writing.resizing import beyond, objects_of
 from fsmount.store.writing.transactions.amendments import Amendment, same_json
 from fsmount.store.writing.transactions.changes import (
@@ -62,20 +63,37 @@ class RestoredObjects:
             transaction.documents.extend(self._restore(place, whole[place]))
 
         self._engine.workers.run_all(restore, list(whole), waits=True, width=16)
-        folders = {}
+        folders: list[StoreKey] = []
         for (store, key), records in whole.items():
             outlines = [self._journal.outline(each) for each in records if each.kind == "object"]
             if is_zarr_document(key) and any(None in (o["base"], o["new"]) for o in outlines):
-                folders[store, key.rpartition("/")[0]] = records[-1]
+                folders.append((store, key.rpartition("/")[0]))
             elif is_node_document(key):
                 self._require_nothing_beyond(store, key)
-        for (store, folder), record in folders.items():
+        reruns = {store: self._reruns(store, whole) for store in {store for store, _ in folders}}
+        for store, folder in dict.fromkeys(folders):
             if not any(s is store and folder.startswith(f"{top}/") for s, top in folders):
-                transaction.documents.extend(self._clear(store, folder, record))
+                transaction.documents.extend(self._clear(store, folder, reruns[store]))
         keeps_defaults = any(self._is_built_on(p, rs[0]) for p, rs in amended.items())
+        results: dict[StoreKey, Bytes | None] = {}
         for place, records in amended.items():
             if records[0].kind == "amend":
-                transaction.documents.extend(self._take_back(place, records, keeps_defaults))
+                documents, results[place] = self._take_back(place, records, keeps_defaults)
+                transaction.documents.extend(documents)
+        for store, its in reruns.items():
+            own = {key: content for (owner, key), content in results.items() if owner is store}
+            its.review_labels(self._engine, transaction, own)
+
+    def _reruns(self, store: KeyValueStore, whole: Mapping[StoreKey, list[Record]]) -> Reruns:
+        documents = {
+            key: Versions(
+                loaded(self._old(records[0])),
+                loaded(content_after(self._journal.change(records[-1]))),
+            )
+            for (owner, key), records in whole.items()
+            if owner is store and key.rpartition("/")[2] in DOCUMENTS
+        }
+        return Reruns(store, documents)
 
     def _restore(self, place: StoreKey, records: list[Record]) -> list[StagedDocument]:
         store, key = place
@@ -124,11 +142,14 @@ class RestoredObjects:
             return _have_same_values(*chunked, now, then)
         return now is not None and then is not None and same_json(bytes(now), bytes(then))
 
-    def _clear(self, store: KeyValueStore, folder: str, record: Record) -> list[StagedDocument]:
-        """A dataset comes or goes here, so the folder may hold nothing of anyone else's."""
+    def _clear(self, store: KeyValueStore, folder: str, reruns: Reruns) -> list[StagedDocument]:
+        """A dataset comes or goes here, so nothing of anyone else's may be in its way."""
         blank = []
         for key, stat in store.objects_below(folder).items():
-            if (store, key) not in self._records and key.rpartition("/")[2] != MARKER:
+            is_ours = (store, key) in self._records or key.rpartition("/")[2] == MARKER
+            if not (
+                is_ours or reruns.may_stay(key, is_old=self._later.has_spared((store, key), stat))
+            ):
                 if not self._is_equivalent((store, key), stat, None):
                     raise self._later.refusal((store, key))
                 blank.append(StagedDocument(store, key, lambda: None, stat.fingerprint))
@@ -161,7 +182,8 @@ class RestoredObjects:
 
     def _take_back(
         self, place: StoreKey, records: list[Record], keeps_defaults: bool
-    ) -> list[StagedDocument]:
+    ) -> tuple[list[StagedDocument], bytes | None]:
+        """With what the document will then hold."""
         store, key = place
         content, documents = (bytes(found.data) if (found := store.read(key)) else None), []
         for record in reversed(records):
@@ -176,7 +198,7 @@ class RestoredObjects:
                 except ConflictError:
                     raise self._later.refusal(place) from None
                 documents.append(self._document(place, record, inverse, None))
-        return documents
+        return documents, content
 
     def _chunk_at(self, place: StoreKey) -> tuple[StoredArray, Box] | None:
         store, key = place
