@@ -8,7 +8,7 @@ import bisect
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from fsmount.store.arrays import ChunkIndex, StoredArray
@@ -56,36 +56,62 @@ class Moment:
         self._entry, self._is_before = entry, is_before
         self._time_ns = entry.ended_ns + entry.skew_ns
 
-    def split(self, key: str) -> tuple[Touch | None, list[Touch]]:
+    def was_there(self, key: str, *, is_live_folder: bool, is_live: bool) -> bool | None:
+        """From one journal at most, of a name whose folder no commit has changed as a whole.
+
+        True: it is listed as it is now. None: only journals can tell.
+        """
+        places = self._touches.places
+        entries = places.within(key)
+        coming = next((each for each in entries if not self._was_made(each)), None)
+        if coming is None:
+            return (
+                True
+                if is_live and (is_live_folder or not any(map(self._is_own, entries)))
+                else None
+            )
+        was_found = places.was_found(coming, key)
+        if was_found is False and coming is entries[0]:
+            return False
+        if not (was_found and is_live_folder):
+            return None
+        # It was a folder then, unless it was a file and the folder has been made since.
+        is_same = all(each.new_places == [] for each in entries if not self._was_made(each))
+        return True if is_same or not any(self._touches.of(key, [coming])) else None
+
+    def _split(self, key: str) -> tuple[Touch | None, Iterator[Touch]]:
         """The last change that had been made by then, and those that came after."""
-        touches = self._touches.by_key.get(key, [])
-        earlier = [each for each in touches if self._was_made(each.entry)]
-        return earlier[-1] if earlier else None, [t for t in touches if not self._was_made(t.entry)]
+        entries = self._touches.places.over(key)
+        earlier = self._touches.of(key, filter(self._was_made, reversed(entries)))
+        later = self._touches.of(key, itertools.filterfalse(self._was_made, entries))
+        return next((each[-1] for each in earlier), None), itertools.chain.from_iterable(later)
 
     def find(self, key: str, open_array: Callable[[str], StoredArray | None]) -> Past | None:
         """None if it was absent. `open_array` gives an array as it was then."""
-        last, later = self.split(key)
+        last, later = self._split(key)
         is_own = last is not None and self._is_own(last.entry)
         chunks: dict[ChunkIndex, Data | None] = {}
         shard_of = None
         if last and is_own:
-            own = (each for each in self._touches.by_key[key] if self._is_own(each.entry))
+            entries = filter(self._is_own, self._touches.places.over(key))
+            own = itertools.chain.from_iterable(self._touches.of(key, entries))
             for each in own if last.shard_of is not None else ():
                 shard_of = each.shard_of
                 chunks |= {patch.index: patch.data for patch in self._patch(each).chunks}
             if shard_of is None and not _is_dropped(left := self._left_by(key, last)):
                 return self._kept(left, last.version)
+        is_first = True
         try:
-            for position, touch in enumerate(later):
-                self._require_as_it_was(key, touch, last, is_first=not position)
+            for touch in later:
+                self._require_as_it_was(key, touch, last, is_first=is_first)
                 if touch.shard_of is None:
                     change = self._change(touch)
                     rest = self._kept(self._found_by(key, touch), getattr(change, "base", None))
                     break
-                shard_of, last = touch.shard_of, touch
+                shard_of, last, is_first = touch.shard_of, touch, False
                 chunks = {patch.index: patch.old for patch in self._patch(touch).chunks} | chunks
             else:
-                rest = self._live(key, last, is_first=not later)
+                rest = self._live(key, last, is_first=is_first)
         except HistoryError as error:
             if not (chunks and shard_of is not None and (array := open_array(shard_of))):
                 raise
@@ -158,7 +184,7 @@ class Moment:
     def _listed(self, key: str, last: Touch | None) -> list[str | None]:
         """The version that a listing at the commit's end gave it, or nothing if there was none."""
         if not (last and self._is_own(last.entry)):
-            for path, versions in self._touches.listed.get(self._entry.number, {}).items():
+            for path, versions in self._touches.listed(self._entry).items():
                 if not path or key.startswith(f"{path}/"):
                     return [versions.get(key)]
         return []
@@ -182,8 +208,10 @@ class Moment:
         if not _CHUNK_KEY.search(key) or not (found := self._store.nearest_folder(key)):
             return False
         folder, changed_ns = found
-        ours_ns = self._touches.folder_times.get(folder, 0)
-        return changed_ns >= self._time_ns and changed_ns > ours_ns + _TICK_NS
+        return (
+            changed_ns >= self._time_ns
+            and changed_ns > self._touches.last_ended_ns(folder) + _TICK_NS
+        )
 
     def _left_nothing(self, key: str, touch: Touch) -> bool:
         if touch.shard_of is None:

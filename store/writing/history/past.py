@@ -71,7 +71,7 @@ class PastStore(Layer):
 
     def _list(self, folder: str, not_before: float = NOW) -> Listing | None:
         if not folder:
-            commits = [entry.id for entry in self._touches.entries() if not entry.part_of]
+            commits = self._touches.update().commits
             names = {name + side for name in commits for side in ("", BEFORE)}
             return Listing(names, {LOG: self._log().stat})
         name, _, within = folder.partition("/")
@@ -81,14 +81,18 @@ class PastStore(Layer):
     def _listing(self, name: str, moment: Moment, folder: str) -> Listing | None:
         if (live := self.below.list(folder)) is None:
             return None
-        touched, listing = set(self._touches.children.get(folder, ())), Listing()
-        for child in live.folders | touched:
-            key = join(folder, child)
-            if child not in touched or self._has_anything(name, moment, key, child in live.folders):
-                listing.folders.add(child)
-        for child in (live.files.keys() | touched) - {*_PASSING}:
-            key, stat = join(folder, child), live.files.get(child)
-            if key in self._touches.by_key:
+        touched, listing = self._touches.children(folder), Listing()
+        is_changed_whole = bool(self._touches.places.over(folder))
+        for child in (live.folders | live.files.keys() | touched) - {*_PASSING}:
+            key, stat, is_folder = join(folder, child), live.files.get(child), child in live.folders
+            was_there: bool | None = None if child in touched else True
+            if was_there is None and not is_changed_whole and not (stat and is_folder):
+                was_there = moment.was_there(
+                    key, is_live_folder=is_folder, is_live=is_folder or bool(stat)
+                )
+            if was_there is False:
+                continue
+            if not was_there and self._touches.has(key):
                 try:
                     past = self._find(join(name, key))
                     stat = past.stat if past else None
@@ -98,22 +102,30 @@ class PastStore(Layer):
                 stat = moment.stat_for(stat)
             if stat:
                 listing.files[child] = stat
+            # What was an object was no folder, which all its later journals need not confirm.
+            may_be_folder = is_folder or not stat
+            if (
+                is_folder
+                if was_there
+                else may_be_folder and self._has_anything(name, key, is_folder)
+            ):
+                listing.folders.add(child)
         return listing
 
-    def _has_anything(self, name: str, moment: Moment, folder: str, is_live: bool) -> bool:
-        if (touched := self._touches.children.get(folder)) is None:
-            return is_live and folder not in self._touches.by_key
+    def _has_anything(self, name: str, folder: str, is_live: bool) -> bool:
+        if not (touched := self._touches.children(folder)):
+            return is_live and not self._touches.has(folder)
         live = (self.below.list(folder) if is_live else None) or Listing()
         if (live.folders | live.files.keys()) - touched - {*_PASSING}:
             return True
-        keys = {child: join(folder, child) for child in list(touched)}
-        for key in sorted(key for key in keys.values() if key in self._touches.by_key):
+        keys = {child: join(folder, child) for child in touched}
+        for key in filter(self._touches.has, sorted(keys.values())):
             try:
                 if self._find(join(name, key)):
                     return True
             except HistoryError:
                 return True
-        return any(self._has_anything(name, moment, k, c in live.folders) for c, k in keys.items())
+        return any(self._has_anything(name, k, c in live.folders) for c, k in keys.items())
 
     def _find(self, key: str) -> Past | None:
         if key == LOG:
@@ -129,11 +141,9 @@ class PastStore(Layer):
 
     def _moment(self, name: str) -> Moment | None:
         commit = name.removesuffix(BEFORE)
-        for entry in reversed(self._touches.entries()):
-            if entry.id == commit and not entry.part_of:
-                self._touches.update()
-                known = self._engine, self.below, self.history, self._touches
-                return Moment(*known, entry, is_before=commit != name)
+        if entry := self._touches.update().commits.get(commit):
+            known = self._engine, self.below, self.history, self._touches
+            return Moment(*known, entry, is_before=commit != name)
         if re.fullmatch("[0-9a-f]{8}", commit):  # "absent" would be taken for the fill value
             self.history.find([self.below], commit)
         return None

@@ -8,6 +8,7 @@ from typing import Any
 
 from fsmount.store.errors import EngineError
 from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.location import Location
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.news import USUAL_SKEW_SECONDS
 from fsmount.store.writing.transactions import plan
@@ -65,17 +66,34 @@ def remember(
     *,
     is_late: bool,
 ) -> None:
-    targets, places = journal.header["targets"], set()
     for record in journal.records:
-        target = targets[record.target]
-        places.add((record.target, target["path"] if target["name"] is None else target["name"]))
         if record.kind == "object" and not record.size and record.offset in journal.done:
             saved = journal.outline(record)["new"]
             if isinstance(saved, list) and saved[3]:  # the store has it, and we have its digest
                 (journal.kept.folder / saved[0]).unlink(missing_ok=True)
     _note_listings(engine, journal, stores)
-    locations = sorted({stores[number].location(place) for number, place in places})
-    history.add(journal, locations, 0 if is_late else _skew_ns(journal, stores), is_late=is_late)
+    places = _places(journal, stores)
+    history.add(journal, places, 0 if is_late else _skew_ns(journal, stores), is_late=is_late)
+
+
+def _places(journal: Journal, stores: Sequence[KeyValueStore]) -> dict[Location, bool]:
+    """In order, and whether the commit found nothing there."""
+    targets, seen = journal.header["targets"], set()
+    is_new: dict[int, bool] = {}
+    for record in sorted(journal.records, key=lambda record: record.order):
+        target, key = targets[record.target], (stores[record.target], record.key)
+        is_new.setdefault(record.target, target["encoding"] is None)
+        # A second change to an object finds only the first.
+        if is_new[record.target] and target["name"] is not None and key not in seen:
+            found = journal.outline(record)["old" if record.kind == "amend" else "base"]
+            is_new[record.target] = found is None
+        seen.add(key)
+    places: dict[Location, bool] = {}
+    for number, new in is_new.items():
+        name = targets[number]["name"]
+        place = stores[number].location(targets[number]["path"] if name is None else name)
+        places[place] = new and places.get(place, True)
+    return dict(sorted(places.items()))
 
 
 def _note_listings(engine: Engine, journal: Journal, stores: Sequence[KeyValueStore]) -> None:

@@ -11,8 +11,8 @@ import os
 import pwd
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,8 @@ class Entry:
     """How far the store's clock was ahead of ours, if that was noticeable."""
     process: str | None = None
     """`memory://` means something else in any other."""
+    new_places: list[int] | None = None
+    """The numbers of the places where it found nothing, if that is known."""
 
     @property
     def id(self) -> str:
@@ -178,8 +180,10 @@ class History:
                     )
                 excess -= entry.size
 
-    def add(self, journal: Journal, places: list[Location], skew_ns: int, *, is_late: bool) -> None:
-        """Takes over a journal that has been applied."""
+    def add(
+        self, journal: Journal, places: Mapping[Location, bool], skew_ns: int, *, is_late: bool
+    ) -> None:
+        """Takes over a journal that has been applied. `places` says whether each is new."""
         header, summary = journal.header, journal.summary
         self.folder.mkdir(exist_ok=True, mode=0o700)
         is_known = is_late and any(entry.name == journal.path.stem for entry in self.entries())
@@ -201,6 +205,7 @@ class History:
                 part_of=header["part_of"],
                 skew_ns=skew_ns,
                 process=_THIS_PROCESS if is_scratch else None,
+                new_places=None if is_late else [n for n, new in enumerate(places.values()) if new],
             )
             if not is_known:
                 self._write(self._path(entry.number), json.dumps(asdict(entry)))
@@ -278,7 +283,11 @@ class History:
     @staticmethod
     def _read(path: Path) -> Entry | None:
         try:
-            return Entry(**json.loads(path.read_bytes()))
+            stated = json.loads(path.read_bytes())
+            # A later release that shares this `state_dir` may have added fields.
+            return Entry(
+                **{each.name: stated[each.name] for each in fields(Entry) if each.name in stated}
+            )
         except (FileNotFoundError, ValueError, TypeError):
             return None
 

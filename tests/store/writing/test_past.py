@@ -1,7 +1,9 @@
 """`.history/` shows what a commit left and found, or fails."""
 
 import gzip
+import json
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,9 @@ from fsmount.store.arrays.selection import everything
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import HistoryError
 from fsmount.store.kv.streams import PIECE_BYTES
+from fsmount.store.location import join
 from fsmount.store.writing.history.past import PastStore
+from fsmount.store.writing.transactions.journal import Journal, id_of
 from tests.support import volumes
 from tests.support.commits import PLAIN, site_fixture
 from tests.support.saving import noise
@@ -155,3 +159,67 @@ def test_other_formats_are_shown_and_undone(disk, kind):
     np.testing.assert_array_equal(read(disk, f"{first}/a"), between)
     disk.undo(first), disk.undo(second)
     np.testing.assert_array_equal(disk.read("a"), old)
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The commits whose journals are opened."""
+    names, look_at = set(), Journal.look_at
+    monkeypatch.setattr(Journal, "look_at", lambda path: names.add(id_of(path)) or look_at(path))
+    return names
+
+
+def test_a_look_opens_no_journal_of_commits_to_other_places(disk, opened):
+    disk.create("busy", noise(SHAPE), chunks=(4, 4))
+    for number in range(5):
+        disk.put(f"earlier{number}.csv", b"1")
+    disk.put("log.csv", b"old")
+    commit = disk.create("a", noise(SHAPE), chunks=(4, 4))
+    rewrites = []
+    for number in range(10):
+        disk.create(f"later{number}", noise(SHAPE), chunks=(4, 4))
+        disk.put(f"later{number}.csv", b"1")
+        disk.set("busy", np.s_[0, 0], number)
+        rewrites.append(disk.put("log.csv", b"x" * number))
+    opened.clear()
+    listing = (store := past(disk)).list(commit)
+    assert listing.folders == {"a", "busy"}
+    assert listing.files.keys() == {"log.csv", *(f"earlier{n}.csv" for n in range(5))}
+    assert bytes(store.read(f"{commit}/log.csv").data) == b"old"
+    np.testing.assert_array_equal(read(disk, f"{commit}/a"), noise(SHAPE))
+    assert len(opened - {commit, rewrites[0]}) == 1  # the one that wrote "old"
+
+
+@pytest.mark.parametrize("has_new_places", [True, False])
+def test_every_listing_is_as_it_was(site, has_new_places):
+    site.elsewhere().put("theirs/old.csv", b"1")
+    time.sleep(1 if site.store.is_remote else 0)  # a bucket's times are whole seconds
+    steps = [
+        lambda: site.create("a", noise(SHAPE), chunks=(4, 8)),
+        lambda: site.put("theirs/new.csv", b"2"),
+        lambda: site.put("f", b"3"),
+        lambda: site.put("a/.fsmount-files-v1/r.csv", b"4"),
+        lambda: site.commit(lambda t: t.move(site.store, "a", "b")),
+        lambda: site.create("b", np.arange(3.0), replacing=True),
+        lambda: site.commit(lambda t: t.remove(site.store, "f")),
+        lambda: site.put("f/g", b"5"),
+        lambda: site.create("a", np.arange(3.0)),
+        lambda: site.commit(lambda t: t.remove(site.store, "b")),
+        lambda: site.undo()["id"],
+        lambda: site.set("b", np.s_[0], 7),
+    ]
+
+    def tree(store, top):
+        listing = store.list(top)
+        files = {name: stat.size for name, stat in listing.files.items()}
+        return files | {name: tree(store, join(top, name)) for name in listing.folders}
+
+    states = {}
+    for step in steps:
+        before, commit = tree(site.store, ""), step()
+        states |= {f"{commit}-before": before, commit: tree(site.store, "")}
+    for file in () if has_new_places else site.committer.history.folder.glob("*.json"):
+        entry = json.loads(file.read_text())
+        del entry["new_places"]
+        file.write_text(json.dumps(entry))
+    assert {name: tree(past(site), name) for name in states} == states
