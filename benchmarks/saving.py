@@ -52,7 +52,7 @@ def whole_array() -> None:
             array = prepare()
             return harness.timed(lambda: array.write(new).result())
 
-        ratio = harness.compare("saving 512 MiB", through_mount, in_process, rounds=3)
+        ratio = harness.compare("saving 512 MiB", through_mount, in_process, rounds=9)
     harness.verdict("saving over data.npy until durable, x TensorStore", ratio, at_least=0.6)
 
 

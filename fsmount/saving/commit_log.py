@@ -23,7 +23,6 @@ from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.spill import Room
 from fsmount.store.writing.history.undoing import undo
 from fsmount.store.writing.transactions.committer import CommitEvent, Committer
-from fsmount.store.writing.transactions.ledger import undone_by
 from fsmount.store.writing.transactions.transaction import Transaction
 
 log = logging.getLogger(__name__)
@@ -83,7 +82,7 @@ class CommitLog:
         if reading is None or reading.is_restored_by(saved):
             return None
         commit = reading.in_force.commit
-        if commit and commit in undone_by(self.committer.history.entries()):  # by any process
+        if commit and self.committer.history.is_undone(commit):  # by any process
             self.readings.note_undone(commit)
         return self.readings.of(writer, path)
 

@@ -1,6 +1,7 @@
 """Bytes with versions: what every store offers."""
 
 import abc
+import contextlib
 import contextvars
 import enum
 import functools
@@ -11,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
@@ -257,6 +259,10 @@ class KeyValueStore(abc.ABC):
         version = self._write(check_key(key), data, expect)
         self._count_request(bytes_written=len(data))
         return version
+
+    def writing_together(self) -> AbstractContextManager[None]:
+        """What this thread writes meanwhile need be durable only at the end."""
+        return contextlib.nullcontext()
 
     def delete(self, key: str, *, expect: Expected = ANYTHING) -> None:
         """An absent key is no error, unless a version is expected."""

@@ -15,6 +15,7 @@ import struct
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 from fsmount.store.codecs import native
@@ -48,6 +49,7 @@ _PERMANENT = {
 _NETWORK_KINDS = re.compile(
     rb"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|afs|panfs|wekafs|pvfs2|9p|virtiofs|fuse(\..*)?"
 )
+_unsynced_folders: ContextVar[dict[str, str] | None] = ContextVar("unsynced", default=None)
 
 
 class LocalStore(KeyValueStore):
@@ -244,6 +246,20 @@ class LocalStore(KeyValueStore):
             raise self._failure(folder, error) from None
         return listing
 
+    @contextlib.contextmanager
+    def writing_together(self) -> Iterator[None]:
+        """Syncing a folder costs about as much as syncing a chunk, and neighbours can share it."""
+        token = _unsynced_folders.set(unsynced := dict[str, str]())
+        try:
+            yield
+        finally:
+            _unsynced_folders.reset(token)
+        for folder, key in unsynced.items():
+            try:
+                sync_folder(folder)
+            except OSError as error:
+                raise self._failure(key, error) from error
+
     def _write(self, key: str, data: Body, expect: base.Expected) -> str | None:
         try:
             with self._locked(key, expect) as (path, descriptor, old):
@@ -261,7 +277,10 @@ class LocalStore(KeyValueStore):
                 current_job().note_progress(quiet_for=offset / SLOWEST_DISK_BYTES_PER_SECOND)
                 os.fsync(descriptor)
                 os.rename(path + LOCK_SUFFIX, path)
-            sync_folder(os.path.dirname(path))
+            if (unsynced := _unsynced_folders.get()) is None:
+                sync_folder(os.path.dirname(path))
+            else:
+                unsynced[os.path.dirname(path)] = key
         except OSError as error:
             raise self._failure(key, error) from error
         return _stat_of(status).version

@@ -22,7 +22,6 @@ class CommitEvent:
     changed: frozenset[Location]
     path: str | None
     """The file through which it was saved."""
-    created: frozenset[Location] = frozenset()
     changes_metadata: bool = True
     only_within: Location | None = None
     """Outside it, at most the listings above it have changed."""
@@ -38,14 +37,11 @@ class CommitEvent:
 
 
 def event_of(journal: Journal, stores: Sequence[KeyValueStore]) -> CommitEvent:
-    targets, changed, created = journal.header["targets"], set[Location](), set[Location]()
-    folders = set[Location]()
+    targets, changed, folders = journal.header["targets"], set[Location](), set[Location]()
     for number in {record.target for record in journal.records}:
         target, store = targets[number], stores[number]
         changed.add(location := store.location(target["path"]))
         if target["encoding"] is None:
-            is_array = "name" in target and target["name"] is None
-            created.update([location] if is_array else [])
             folders.add(location)
     for record in journal.records:  # arrays within a folder that comes or goes
         if record.kind == "object" and is_node_document(record.key):
@@ -58,7 +54,8 @@ def event_of(journal: Journal, stores: Sequence[KeyValueStore]) -> CommitEvent:
     # An undo names the file whose save it takes back, and nothing was saved through that.
     path = None if journal.header.get("undoes") else journal.header["about"].get("path")
     return CommitEvent(
-        *(frozenset(changed), path, frozenset(created)),
+        frozenset(changed),
+        path,
         changes_metadata=is_atomic or bool(folders),
         only_within=None if is_atomic else within,
     )

@@ -10,6 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from fsmount.store.errors import CorruptDataError
 from fsmount.store.kv.local import SLOWEST_DISK_BYTES_PER_SECOND, sync_folder, write_all
 from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import current_job
+from fsmount.store.runtime.workers import Workers
 from fsmount.store.writing.transactions.changes import Change
 from fsmount.store.writing.transactions.kept import KeptFiles
 from fsmount.store.writing.transactions.records import from_record, to_record
@@ -87,16 +89,21 @@ class Journal:
         self._descriptor = descriptor
         self._end = self._sent = _START.size
         self._is_trusted = False
+        self._workers: Workers | None = None
+        self._syncing: Future[None] | None = None
         self._lock = threading.Lock()
 
     @classmethod
-    def begin(cls, folder: Path, header: dict[str, Any]) -> "Journal":
+    def begin(
+        cls, folder: Path, header: dict[str, Any], workers: Workers | None = None
+    ) -> "Journal":
         folder.mkdir(exist_ok=True, mode=0o700)
         while True:
             path = folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}{PARTIAL}"
             journal = cls(path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
             if journal._take():
                 break
+        journal._workers = workers
         journal.header, journal.begun, journal._is_trusted = header, set(), True
         try:
             journal._write(0, [_START.pack(_MAGIC, VERSION)])
@@ -295,13 +302,18 @@ class Journal:
             offset = self._end
             self._write(offset, parts)
             self._end += len(parts[0]) + sum(sizes)
-            unsent, stop = self._sent, self._end
-            if stop - unsent >= _WRITE_BACK_BYTES:
-                self._sent = stop
-        if stop - unsent >= _WRITE_BACK_BYTES:
-            # This starts dirty pages on their way to disk, so that `seal` finds little left to do.
-            os.posix_fadvise(self._descriptor, unsent, stop - unsent, os.POSIX_FADV_DONTNEED)
+            is_due = self._end - self._sent >= _WRITE_BACK_BYTES
+            if is_due and self._workers and (not self._syncing or self._syncing.done()):
+                self._sent = self._end
+                self._syncing = self._workers.spawn("syncing a journal", self._sync_early)
         return offset
+
+    def _sync_early(self) -> None:
+        """So that `seal` finds little left to do. Each open of a file hears of a failure once, so
+        this has one of its own.
+        """
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            os.fdatasync(file.fileno())
 
     def _write(self, offset: int, parts: Sequence[Bytes]) -> None:
         for part in parts:

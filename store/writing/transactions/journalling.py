@@ -41,7 +41,7 @@ def write_journal(
     stated = [Target(own.store, t.path, t.name, t.array).to_json() for t, own in real]
     header = header | {"time": time.time(), "targets": stated, "steps": steps}
     header |= {"undoes": transaction.undoes, "only_within": transaction.only_within}
-    journal = Journal.begin(folder, header)
+    journal = Journal.begin(folder, header, engine.workers)
     try:
         (made := plan.Plan(engine, transaction, targets, journal)).make()
         if journal.records:

@@ -122,6 +122,18 @@ class History:
                 raise NoSuchCommitError(f"commit {commit} is no longer kept (see history_size)")
         raise NoSuchCommitError(f"history has no commit {commit!r} here")
 
+    def is_undone(self, commit: str) -> bool:
+        """It reads only the entries since that commit."""
+        later = []
+        with contextlib.suppress(FileNotFoundError):
+            with self._locked() as tally:
+                numbers = range(tally.first, tally.next)
+            for entry in filter(None, map(self._entry, reversed(numbers))):
+                if entry.id == commit:
+                    break
+                later.append(entry)
+        return commit in undone_by(later[::-1])
+
     def stamp(self) -> object:
         """It differs once anything has been added or noted."""
         with contextlib.suppress(OSError):

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
 from fsmount.store.arrays import StoredArray
 from fsmount.store.errors import StoreError
@@ -19,6 +20,8 @@ from fsmount.store.writing.transactions.marking import Marking
 from fsmount.store.writing.transactions.targets import reopen
 
 _LOCAL_WRITERS = 48  # each mostly waits for fsync
+_MOST_NEIGHBOURS = 8
+_Item = TypeVar("_Item")
 
 
 class AbandonedError(StoreError):
@@ -53,9 +56,8 @@ class Replay:
         """The objects in which newer work was found, and kept. Later orders wait for clean ones."""
         journal, conflicts = self._journal, list[str]()
 
-        def apply(record: Record) -> None:
-            if not self._apply(record):
-                conflicts.append(self._stores[record.target].describe(record.key))
+        def apply(neighbours: list[Record]) -> None:
+            conflicts.extend(self._apply_together(neighbours))
 
         orders = _by_order([each for each in journal.records if each.offset not in journal.done])
         if self._is_late and orders:
@@ -66,7 +68,7 @@ class Replay:
             for records in orders:
                 if journal.done and journal.version == VERSION:
                     journal.mark_reached(records[0].order)
-                self._run(apply, records)
+                self._run(apply, self._neighbours(records))
                 if conflicts:
                     break
         self._let_go()
@@ -86,7 +88,7 @@ class Replay:
 
         turns = {record: turn(record) for record in journal.records}
         for _, records in itertools.groupby(sorted(turns, key=turns.__getitem__), turns.get):
-            self._run(self._apply, list(records))
+            self._run(self._apply_together, [[record] for record in records])
 
     def roll_back(self) -> list[str]:
         """Gives the objects that were changed and cannot be put back, as nothing kept them."""
@@ -118,7 +120,28 @@ class Replay:
         self._let_go()
         return lost
 
-    def _apply(self, record: Record) -> bool:
+    def _neighbours(self, records: list[Record]) -> list[list[Record]]:
+        """On a disk, chunks go a few at a time, if that leaves every writer something to do."""
+        size = min(len(records) // _LOCAL_WRITERS, _MOST_NEIGHBOURS)
+        is_local = not any(store.is_remote for store in self._stores)
+        if size < 2 or not is_local or any(record.kind != "chunks" for record in records):
+            return [[record] for record in records]
+        in_order = sorted(records, key=lambda record: (record.target, record.key))
+        runs = [list(same) for _, same in itertools.groupby(in_order, lambda record: record.target)]
+        return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
+
+    def _apply_together(self, records: list[Record]) -> list[str]:
+        """Of one target. None counts as done before it is durable."""
+        store, journal = self._stores[records[0].target], self._journal
+        with store.writing_together():
+            results = [(record, *self._apply(record)) for record in records]
+        for record, is_clean, version in results:
+            if is_clean:
+                journal.mark_done(record, version)
+        return [store.describe(record.key) for record, is_clean, _ in results if not is_clean]
+
+    def _apply(self, record: Record) -> tuple[bool, str | None]:
+        """Whether no newer work was in its way, and any version that it left."""
         journal, store = self._journal, self._stores[record.target]
         if self._is_late and journal.is_abandoned:
             raise AbandonedError("it was abandoned")
@@ -133,9 +156,7 @@ class Replay:
                 is_clean = applier.replace(change)
             else:
                 is_clean = applier.edit(change, self._array(record.target))
-        if is_clean:
-            journal.mark_done(record, applier.version)
-        return is_clean
+        return is_clean, applier.version
 
     def _begun(self) -> list[Record]:
         journal = self._journal
@@ -182,10 +203,10 @@ class Replay:
         is_streamed |= bool(array and array.is_sharded)
         return self._engine.reserve_applying(2 * record.size + 2 * PIECE_BYTES * is_streamed)
 
-    def _run(self, work: Callable[[Record], object], records: list[Record]) -> None:
+    def _run(self, work: Callable[[_Item], object], items: list[_Item]) -> None:
         width = WAITING_THREADS if any(s.is_remote for s in self._stores) else _LOCAL_WRITERS
         width = 1 if self._journal.summary.get("is_tight") else width
-        self._engine.workers.run_all(work, records, waits=True, width=width)
+        self._engine.workers.run_all(work, items, waits=True, width=width)
 
 
 def _by_order(records: list[Record]) -> list[list[Record]]:
