@@ -107,13 +107,19 @@ class GroupPath(DatasetPath):
 
     def _stored(self, name: str) -> DatasetPath | Blob | None:
         catalog, key = self._catalog, join(self.key, name)
-        folders, files = self._contents()
-        if name in folders or key in catalog.store.unlisted_folders:
-            return self._open(key) or GroupPath(self.source, key)
-        if name in files:
-            return self._open(key) if self._is_table(name) else self._blob(name, files[name])
-        if catalog.list(self.key) is not None or (self.group and name in self.group.own_files):
+        if name.startswith(OURS):
             return None
+        # Not through `_contents`: a walk looks up every member, and each would cost them all.
+        listing, group = catalog.list(self.key), self.group
+        is_folder = (listing and name in listing.folders) or (group and name in group.children)
+        if is_folder or key in catalog.store.unlisted_folders:
+            return self._open(key) or GroupPath(self.source, key)
+        if group and name in group.own_files:
+            return None
+        if listing is not None:
+            if (stat := listing.files.get(name)) is None:
+                return None
+            return self._open(key) if self._is_table(name) else self._blob(name, stat)
         # With no listing we can only ask, and some servers answer 403 for what is absent.
         with contextlib.suppress(AccessDeniedError):
             if dataset := self._open(key):
