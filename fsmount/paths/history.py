@@ -42,6 +42,7 @@ class HistoryPath(stored.GroupPath):
         super().__init__(self._past.source, "")
 
     def member(self, name: str) -> DatasetPath | Blob | None:
+        self._past.catch_up()
         found = super().member(name)
         try:
             return follow(found, self._view) if isinstance(found, DatasetPath) else found
