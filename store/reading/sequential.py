@@ -23,8 +23,8 @@ from fsmount.store.runtime.evidence import gather
 _MOST_TRACKED_TILES = 16384
 _FINISHED_BYTES_KEPT = 16 * MIB
 
-_Piece = tuple[TileIndex, tuple[Any, ...], np.ndarray]
-"""A tile, a part of it, and the place in the result for that part."""
+_Piece = tuple[TileIndex, tuple[Any, ...], tuple[slice, tuple[int, ...], tuple[Any, ...]]]
+"""A tile, a part of it, and where that goes: a stretch of the result, its shape, and a place."""
 
 
 class SequentialReader:
@@ -95,8 +95,7 @@ class SequentialReader:
     def _gather(
         self, stream: Stream, start: int, stop: int, dtype: np.dtype, *, wait: bool
     ) -> np.ndarray | None:
-        result = np.empty(stop - start, dtype)
-        pieces, grid = self._pieces(start, stop, result), self._grid
+        pieces, grid = self._pieces(start, stop), self._grid
         cache, not_before = self._engine.cache, self.array.not_before()
         tiles = {i: cache.get_nowait(self._key(i), not_before=not_before) for i, _, _ in pieces}
         missing = {index for index, tile in tiles.items() if tile is None}
@@ -114,29 +113,33 @@ class SequentialReader:
             return None
         if missing:
             tiles.clear()  # while we wait they may be evicted, and must then be free to go
-        for index, within, target in pieces:
+        result, sizes = np.empty(0, dtype), []
+        for index, within, (span, shape, place) in pieces:
             tile = tiles.get(index)
             if tile is None and (index in coming or index not in missing):
                 with contextlib.suppress(EngineError):  # perhaps on a chunk that we do not need
                     tile = self._tile(index)
+            if not result.size:  # only now, as a hundred reads may be waiting at once
+                result = np.empty(stop - start, dtype)
+            target = result[span].reshape(shape)[(*place, ...)]
             if tile is None:
                 sides = zip(grid.box(index), within, strict=True)
                 target[...] = self.array.read(tuple(side[part] for side, part in sides))
             else:
                 target[...] = tile[within]
-        for index, _, target in pieces:
-            self._retire(index, target.size, stop)
+            sizes.append(target.size)
+        for (index, _, _), size in zip(pieces, sizes, strict=True):
+            self._retire(index, size, stop)
         return result
 
-    def _pieces(self, start: int, stop: int, result: np.ndarray) -> list[_Piece]:
+    def _pieces(self, start: int, stop: int) -> list[_Piece]:
         pieces: list[_Piece] = []
         done = 0
         for box in boxes_of_run(self.array.shape, start, stop):
             shape = shape_of(box)
-            target = result[done : done + math.prod(shape)].reshape(shape)
-            done += target.size
+            span = slice(done, done := done + math.prod(shape))
             for index, within, place in overlaps_of(self._grid.split(box)):
-                pieces.append((index, within, target[(*place, ...)]))
+                pieces.append((index, within, (span, shape, place)))
         return pieces
 
     def _tile(self, index: TileIndex) -> np.ndarray:
