@@ -214,10 +214,9 @@ class Saving:
 
     def mkdir(self, parent: Inode, name: str, caller: Caller) -> None:
         path, writer = parent.path_of(name), self._mounted.writer_of(caller)
-        self._copies.check_folder(path)
         stage = functools.partial(stage_folder, self._mounted.folder(parent), name)
-        self.commits.commit(stage, path, writer)
-        self._copies.note_made(path, writer)
+        with self._copies.making(path, writer):
+            self.commits.commit(stage, path, writer)
 
     def remove(self, parent: Inode, name: str, node: Node, caller: Caller) -> None:
         if isinstance(node, Folder):

@@ -223,6 +223,17 @@ def test_lost_answers_do_not_fail_a_commit_and_each_chunk_is_downloaded_once(rem
     np.testing.assert_array_equal(array[...], new)
 
 
+def test_a_write_that_gets_no_answer_is_sent_again(mount, bucket, s3_proxy):
+    array, stalls = create(bucket.zarr_store(), None, old := noise(SHAPE)), ["stall"]
+    mounted = mount(bucket.url, bucket.options, f"endpoint={s3_proxy.url}", "writable")
+    s3_proxy.fault = lambda *request: (
+        stalls.pop() if stalls and request == ("PUT", "c/0/0/0") else None
+    )
+    (mounted / "data.raw").write_bytes((old + 1).tobytes())
+    assert not stalls
+    np.testing.assert_array_equal(array[...], old + 1)
+
+
 def test_an_interrupted_new_array_is_absent_until_finished(mount, bucket, s3_proxy, tmp_path):
     options = bucket.options, f"endpoint={s3_proxy.url}", "writable"
     mounted, values = mount(bucket.url, *options, state_dir=tmp_path), noise((130, 130, 130))

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import zarr
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -95,6 +96,7 @@ class Saver:
         return self.process.stdout.readline() == "saved\n"
 
 
+@pytest.mark.timeout(2400 if IS_LONG else 300)
 def test_no_saved_byte_is_lost_and_no_other_changes(s3_proxy, bucket, mount, tmp_path):
     store, names = bucket.zarr_store(), (f"g{number}" for number in itertools.count())
     zarr.create_group(store)

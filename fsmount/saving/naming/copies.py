@@ -4,10 +4,12 @@ Its metadata is refused, and its chunks would stay behind as ordinary files in g
 The program goes on after an error, so the folder that it has just made is taken away.
 """
 
+import contextlib
 import re
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from fsmount.errors import ForbiddenError
 from fsmount.saving import rules
@@ -17,7 +19,7 @@ from fsmount.saving.drafts.draft_names import DraftNames
 from fsmount.saving.naming.folders import stage_removal
 from fsmount.saving.processes.writers import Writer
 from fsmount.saving.states import Event
-from fsmount.store.runtime.jobs import current_job
+from fsmount.store.runtime.jobs import JobLock, current_job
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.held import Inode
 from fsmount.tree.nodes import Folder
@@ -35,6 +37,8 @@ class _Made:
     has_results: bool = False
     """Something was saved in it that is no part of a dataset."""
     is_taken_away: bool = False
+    lock: JobLock = field(default_factory=JobLock)
+    """rsync makes folders in one process, while another has its files refused."""
 
 
 class DatasetCopies:
@@ -45,7 +49,15 @@ class DatasetCopies:
         self._made: dict[str, _Made] = {}
         self._lock = threading.Lock()
 
-    def note_made(self, path: str, maker: Writer) -> None:
+    @contextlib.contextmanager
+    def making(self, path: str, maker: Writer) -> Iterator[None]:
+        """Around a mkdir, which must not bring back what has been taken away."""
+        with contextlib.ExitStack() as stack:
+            for folder in [*map(str, reversed(PurePosixPath(path).parents)), path]:
+                if (made := self._made.get(folder)) and made.maker == maker:
+                    stack.enter_context(made.lock)
+                self._check_folder(folder)
+            yield
         with self._lock:
             self._made.pop(path, None)
             self._made[path] = _Made(maker)
@@ -58,7 +70,7 @@ class DatasetCopies:
         current_job().before_waiting()
         return made.maker.is_running()
 
-    def check_folder(self, path: str) -> None:
+    def _check_folder(self, path: str) -> None:
         if (made := self._made.get(path)) and made.is_taken_away and made.maker.is_running():
             raise ForbiddenError(_REASON)
 
@@ -73,15 +85,16 @@ class DatasetCopies:
         if not above:
             return
         for folder, _ in above:
-            self.check_folder(folder.path)
+            self._check_folder(folder.path)
         named = [each for each in above if each[0].name.endswith(_DATASET_SUFFIXES)]
         is_metadata = name in ZARR_METADATA or name in OTHER_METADATA
         if is_metadata or (named and _CHUNK.fullmatch(name)):
             folder, made = named[-1] if named else above[0]
             is_copied = made.maker.program in _COPIERS and (named or name in ZARR_METADATA)
             if is_copied or not made.has_results:
-                made.is_taken_away = True
-                self._take_away(folder, writer)
+                with made.lock:
+                    made.is_taken_away = True
+                    self._take_away(folder, writer)
                 raise ForbiddenError(_REASON)
         elif not (_CHUNK.fullmatch(name) or rules.looks_temporary(self._folder_of(parent), name)):
             for _, made in above:

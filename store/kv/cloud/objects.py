@@ -41,6 +41,7 @@ _USUAL_REQUESTS = 256
 _SHARE_OF_DESCRIPTORS = 8
 # A little under `timeout`, so that the error which names the key comes first.
 _SILENCE_IN_TIMEOUTS = 0.8
+_FIRST_TRY_SECONDS = 5.0
 # A body this small comes with its headers, and to await it would cost as much as its request.
 _SMALL_BODY_BYTES = 128 << 10
 _STREAM_PIECE_BYTES = 1 << 16
@@ -277,18 +278,22 @@ class ObjectStore(base.KeyValueStore):
             return self._write_in_parts(key, data, expect)
         with as_buffer(data) as whole:
             mode: Any = "overwrite" if expect is base.ANYTHING else self._condition(key, expect)
-            client, resends_left = self._client_to_upload(len(data)), _RESENDS
+            clients = self._clients_to_upload(len(data), is_conditional=expect is not base.ANYTHING)
+            resends_left = _RESENDS
             with self._translating(key):
                 while True:
                     try:
                         path = self._path(key)
-                        done = obstore.put(client, path, whole, mode=mode, use_multipart=False)
+                        done = obstore.put(clients[0], path, whole, mode=mode, use_multipart=False)
                         return done["e_tag"]
                     except exceptions.GenericError as error:
+                        if clients[1:] and isinstance(failure_of(error, key), errors.StalledError):
+                            del clients[0]
                         # MinIO hangs up after a refusal, which cuts off the next write.
-                        if not (resends_left and "kind: Interrupted" in str(error)):
+                        elif resends_left and "kind: Interrupted" in str(error):
+                            resends_left -= 1
+                        else:
                             raise
-                        resends_left -= 1
 
     def _write_in_parts(self, key: str, data: Body, expect: Expected) -> str | None:
         """obstore can set no condition on these, so we look just before the last part is sent."""
@@ -313,6 +318,20 @@ class ObjectStore(base.KeyValueStore):
                 return obstore.put(client, self._path(key), pieces(), **limits)["e_tag"]
         except StoreError as error:
             raise (failures or [error])[0] from None
+
+    def _clients_to_upload(self, nbytes: int, *, is_conditional: bool) -> list[Any]:
+        """To try in turn. One lost request should not stop a commit, and with a condition a write
+        cannot land twice, so a small one that gets no answer is soon sent again.
+        """
+        rest = self._options.timeout * _SILENCE_IN_TIMEOUTS - _FIRST_TRY_SECONDS
+        if (
+            is_conditional
+            and nbytes < _SLOWEST_UPLOAD_BYTES_PER_SECOND
+            and rest > _FIRST_TRY_SECONDS
+        ):
+            with self._translating(""):
+                return [self._upload_client(seconds) for seconds in (_FIRST_TRY_SECONDS, rest)]
+        return [self._client_to_upload(nbytes)]
 
     def _client_to_upload(self, nbytes: int) -> Any:
         """obstore reports no upload progress, so allow time by size, in powers of two."""

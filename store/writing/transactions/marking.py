@@ -150,8 +150,13 @@ def _write(store: KeyValueStore, path: str, marks: Marks, expect: str | None) ->
     except (ConflictError, PermanentError):
         raise
     except StoreError:
-        if marker.read_marks(store, path)[0] != marks:
+        if _timeless(marker.read_marks(store, path)[0]) != _timeless(marks):
             raise
+
+
+def _timeless(marks: Marks) -> Marks:
+    """They may have been renewed since they were written."""
+    return {name: replace(mark, time=0) for name, mark in marks.items()}
 
 
 def _renewed(mark: Mark) -> Mark:
