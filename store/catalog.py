@@ -133,7 +133,7 @@ class Catalog:
         folder, _, name = key.rpartition("/")
         listing = self.list(folder) if key else None
         if (listed := listing.files.get(name) if listing else None) is None:
-            self._refresh_within(key)
+            self.refresh_within(key)
         elif not listed.is_of(self.store.stat(key)):
             self.note_replaced(key)
 
@@ -141,7 +141,7 @@ class Catalog:
         """Its folder is looked at again, or every open would fail until `ttl` had passed."""
         # A part belongs to the table above its partitions, whose names are `column=value`.
         steps = itertools.takewhile(lambda step: "=" not in step, key.split("/")[:-1])
-        self._refresh_within("/".join(steps))
+        self.refresh_within("/".join(steps))
 
     def not_before(self, path: str) -> float:
         """What is known of `path` counts only if it was true at this time or later."""
@@ -163,15 +163,26 @@ class Catalog:
     def refresh(self, folder: str = "") -> None:
         """The store's structure is known to have changed: check `folder` before its next use.
 
-        A folder comes and goes with its objects, so the listings above it are checked too.
+        A folder comes and goes with its objects, so the listings above it are checked too, as far
+        as one that holds something else. The rest stay usable while the store is away.
         """
-        steps = folder.split("/") if folder else []
-        self._listings.expire(("/".join(steps[:n]) for n in range(len(steps))), time.monotonic())
-        self._refresh_within(folder)
+        path, is_lasting = folder, False
+        while path and not is_lasting:
+            path, _, name = path.rpartition("/")
+            is_lasting = self._is_known_to_hold_more(path, than=name)
+            self._listings.expire([path], time.monotonic())
+        self.refresh_within(folder)
 
-    def _refresh_within(self, folder: str) -> None:
+    def refresh_within(self, folder: str) -> None:
+        """For a folder that was there before, and still is."""
         self._expiries.expire([folder], time.monotonic())
         self.engine.restructured_at = time.monotonic()
+
+    def _is_known_to_hold_more(self, path: str, than: str) -> bool:
+        known, not_before = self.engine.metadata.get_nowait, self.not_before(path)
+        if listing := known((self, "listing", path), not_before=not_before):
+            return any(name != than for name in itertools.chain(listing.files, listing.folders))
+        return isinstance(known((self, "node", path), not_before=not_before), StoredArray)
 
     def _probe(self, path: str) -> "Dataset | None":
         # Where listing is denied S3 answers 403 for absent keys, so one refusal settles nothing.

@@ -66,6 +66,21 @@ class Spool:
         self._lease.resize(grown)  # last, so that even the write that is refused is kept
         self._is_over_the_limit = False
 
+    def write_if_room(self, offset: int, data: Bytes) -> bool:
+        """All of it or nothing."""
+        before = self.nbytes
+        try:
+            self._lease.resize(
+                before + sum(map(len, self.written.gaps(offset, offset + len(data))))
+            )
+            write_all(self._descriptor, offset, data)
+        except OSError:
+            self._lease.resize(before)
+            return False
+        self.written.add(offset, offset + len(data))
+        self.size = max(self.size, offset + len(data))
+        return True
+
     def fill(self, content: Content, span: range) -> None:
         for start in span[::PIECE_BYTES]:
             data = content.read(start, min(start + PIECE_BYTES, span.stop), wait=True)
@@ -97,9 +112,9 @@ class Spool:
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
         os.link(self.path, path)
 
-    def leave_room(self) -> None:
+    def move_to(self, room: Room) -> None:
         """It is no save under way any more."""
-        self._lease.end()
+        self._lease.move_to(room)
 
     def sync(self) -> None:
         os.fsync(self._descriptor)

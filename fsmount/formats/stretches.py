@@ -26,3 +26,8 @@ class Stretches:
         low, high = bisect.bisect_right(self._edges, start), bisect.bisect_left(self._edges, stop)
         edges = [start] * (low % 2 == 0) + self._edges[low:high] + [stop] * (high % 2 == 0)
         return list(map(range, edges[::2], edges[1::2])) if start < stop else []
+
+    def within(self, start: int, stop: int) -> list[range]:
+        low, high = bisect.bisect_right(self._edges, start), bisect.bisect_left(self._edges, stop)
+        edges = [start] * (low % 2) + self._edges[low:high] + [stop] * (high % 2)
+        return list(map(range, edges[::2], edges[1::2])) if start < stop else []

@@ -65,6 +65,7 @@ class Saving:
     def recover(self, source: Source) -> None:
         """Call for each writable source before serving it."""
         self.commits.sources.append(source)
+        self.commits.engine.spill.expected_loan = self._readings.copies.most_of_one
         committer = self.commits.committer
         adopt_related(committer, source.catalog.store, source.options.for_store())
         Job(self._engine.timeout).run(committer.finish_pending)

@@ -149,7 +149,7 @@ class FetchedArray(ChunkedArray):
         result = engine.buffers.empty(shape_of(selection), self.dtype)
         count, not_before = math.prod(map(len, per_axis)), self.not_before()
         # Chunks that cannot all stay would only push each other out.
-        room = engine.cache.capacity // 2 + engine.spill.capacity * self.is_costly
+        room = engine.cache.capacity // 2 + engine.spill.room_for_arrays * self.is_costly
         keeps_parts = count == 1 or count * self.chunk_bytes <= room
         is_sliced = all(isinstance(indices, range) for indices in selection)
         unwritten: list[tuple[slice, ...]] = []

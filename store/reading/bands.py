@@ -23,7 +23,7 @@ class Bands:
     def __init__(self, array: Array) -> None:
         self._array, self._engine = array, array.engine
         self._tiles = TileGrid(array, for_bands=True)
-        room = self._engine.cache.capacity // 2 + self._engine.spill.capacity
+        room = self._engine.cache.capacity // 2 + self._engine.spill.room_for_arrays
         self._can_keep_a_layer = self._tiles.layer_bytes <= room
         # Many readers want one map. From a local disk, a pass costs less than spilling the rest.
         self._may_pass = not array.origin.is_remote and self._tiles.is_cheap

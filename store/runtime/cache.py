@@ -94,6 +94,8 @@ class Cache:
         self._on_disk_overhead = 0
         self._flights: dict[Hashable, _Flight] = {}
         self._failures: dict[Hashable, tuple[float, EngineError]] = {}
+        if spill:
+            spill.evict = self._make_room_on_disk
 
     def get(
         self,
@@ -340,11 +342,15 @@ class Cache:
             and _SMALLEST_SPILL_BYTES <= size_of(entry.value) <= self._spill.capacity
         )
 
-    def _move_to_disk(self, key: Hashable, entry: _Entry) -> None:
+    def _make_room_on_disk(self, nbytes: int = 0) -> None:
         assert self._spill
         with self._lock:
-            while self._on_disk and not self._spill.has_room(entry.value.nbytes):
+            while self._on_disk and not self._spill.has_room(nbytes):
                 self._remove(next(iter(self._on_disk)))
+
+    def _move_to_disk(self, key: Hashable, entry: _Entry) -> None:
+        assert self._spill
+        self._make_room_on_disk(entry.value.nbytes)
         spilled = self._spill.save(entry.value)
         with self._lock:
             if self._entries.get(key) is not entry:

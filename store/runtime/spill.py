@@ -8,9 +8,11 @@ import logging
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +44,11 @@ class SpillArea:
     def __init__(self, parent: Path, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
+        self.evict: Callable[[], None] = lambda: None
+        """Has arrays given up until all fits."""
+        self.expected_loan = 0
+        """What reading one file may borrow."""
+        self._lent = 0
         self._lock = threading.RLock()  # finalizers can run inside our own critical section
         self._names = itertools.count()
         parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -54,8 +61,20 @@ class SpillArea:
         finally:
             os.close(parent_lock)
 
+    @property
+    def room_for_arrays(self) -> int:
+        return max(0, self.capacity - self._lent - self.expected_loan)
+
     def has_room(self, nbytes: int) -> bool:
         return self.used + nbytes <= self.capacity
+
+    def lend(self, nbytes: int) -> None:
+        """Count other files against the capacity; a negative amount returns it."""
+        with self._lock:
+            self.used += nbytes
+            self._lent += nbytes
+        if nbytes > 0 and not self.has_room(0):
+            self.evict()
 
     def save(self, array: np.ndarray) -> SpilledArray | None:
         """None if there is no room, which only costs a second fetch."""
@@ -108,6 +127,18 @@ class Room:
             self.used += nbytes
 
 
+class Share(Room):
+    """Some of the spill area, for files that cannot be made again. Arrays can, and give way."""
+
+    def __init__(self, area: SpillArea, limit: int = sys.maxsize) -> None:
+        super().__init__(area.folder, limit)
+        self._area = area
+
+    def take(self, nbytes: int) -> None:
+        super().take(nbytes)
+        self._area.lend(nbytes)
+
+
 class Lease:
     """Some of a room, until this object goes."""
 
@@ -119,6 +150,11 @@ class Lease:
         if self._room:
             self._room.take(nbytes - self.nbytes)
         self.nbytes = nbytes
+
+    def move_to(self, room: Room) -> None:
+        self.end()
+        room.take(self.nbytes)
+        self._room = room
 
     def end(self) -> None:
         room, self._room = self._room, None

@@ -219,5 +219,16 @@ def test_an_append_leaves_what_is_known_of_other_folders(kernel):
     kernel.files.saving.closing.begin(kernel.operations._handles[handle.number])()
     before = kernel.store.traffic["requests"]
     kernel.find("raw/data.npy")
-    assert kernel.store.traffic["requests"] == before + 1  # the listing above the table
+    assert kernel.store.traffic["requests"] == before
     assert kernel.files.folder(kernel.find("table")).path.table.row_count == 2
+
+
+def test_an_ordinary_file_in_an_array_leaves_what_is_known_of_other_folders(kernel):
+    kernel.find("table/data.csv")
+    handle, _ = kernel.save("raw", b"notes.txt")
+    kernel.send(*handle.write(0, b"seen"))
+    kernel.files.saving.closing.begin(kernel.operations._handles[handle.number])()
+    before = kernel.store.traffic["requests"]
+    kernel.find("table/data.csv")
+    assert kernel.store.traffic["requests"] == before
+    assert kernel.saving.status()["committed"] == 1

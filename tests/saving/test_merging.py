@@ -1,5 +1,6 @@
 """A save changes only what its author changed."""
 
+import contextlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -213,6 +214,20 @@ def test_with_no_room_for_what_was_read_a_changed_array_refuses(mount, tmp_path,
     alice("a[1] = 9; save(path, a)", "Input/output error")
     assert "changed since its program read it" in commits(mounted)["refused"][0]["reason"]
     assert [array[z].max() for z in (0, 1, 15)] == [9, old[1].max(), 7]
+
+
+def test_copies_of_what_was_read_stay_within_spill_size(mount, tmp_path):
+    create(tmp_path, "a", old := noise((32, 256, 256)))
+    mounted = mount(tmp_path, "writable", "spill_size=4M")
+    for start in range(25):
+        values = np.load(mounted / f"a/z_{start}-{start + 7}/data.npy")
+        np.testing.assert_array_equal(values, old[start : start + 7])
+        assert 0 < mounted.status()["spill"]["used"] <= 4 << 20
+        on_disk = 0
+        for path in (mounted.state_dir / "spill").glob("*/*"):
+            with contextlib.suppress(FileNotFoundError):
+                on_disk += path.stat().st_size
+        assert on_disk <= 4 << 20
 
 
 def test_an_alias_takes_a_save_only_from_a_process_that_read_it(lab, person):

@@ -41,3 +41,6 @@ def test_stretches_agree_with_a_set(added, size, asked):
     gaps = stretches.gaps(*asked)
     assert all(gaps)
     assert [at for span in gaps for at in span] == sorted(set(range(*asked)) - present)
+    within = stretches.within(*asked)
+    assert all(within)
+    assert [at for span in within for at in span] == sorted(set(range(*asked)) & present)

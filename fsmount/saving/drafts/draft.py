@@ -96,6 +96,9 @@ class Draft(File):
         self._shares_spool = True
         return self.spool
 
+    def leave_room(self) -> None:
+        self.spool.move_to(self._readings.kept_saves)
+
     def is_outdated(self) -> bool:
         """Whether it is saved, and the array has other values: it was merged, or written since."""
         if self.handles or self.save.state is not State.SAVED or not self.staged.array:

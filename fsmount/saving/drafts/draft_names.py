@@ -77,7 +77,7 @@ class DraftNames(Overrides):
             times = {"expires_at": now + RENAME_SECONDS, "visible_until": now + REOPEN_SECONDS}
             self.put(Appended(override.folder, override.name, draft, **times), instead_of=override)
             self.parking.unpark(draft)
-            draft.spool.leave_room()
+            draft.leave_room()
         elif draft.staged.array and not draft.staged.layout:
             # Compressed, or of a narrower type: only the spool has these bytes.
             override.expires_at = now + REOPEN_SECONDS
@@ -92,7 +92,7 @@ class DraftNames(Overrides):
         if override := override or self.of(draft):
             self.remove(override)
         if not draft.handles:
-            draft.spool.leave_room()
+            draft.leave_room()
 
     def remove(self, override: Override) -> None:
         """A draft's spool lasts until the kernel forgets its inode, which could take days."""

@@ -54,7 +54,7 @@ class Merge:
             own = OwnSave(commit, destination.changes, again, sum(each.nbytes for each in spools))
             save.commits.readings.note_own_save(save.writer, save.path, own)
             for spool in spools[1:]:
-                spool.leave_room()
+                spool.move_to(save.commits.readings.kept_saves)
         return commit
 
     def _despite_races(self, stage: Stage) -> str | None:

@@ -23,18 +23,20 @@ class OwnSave(NamedTuple):
 
 
 class OwnSaves:
-    def __init__(self, most_bytes: int) -> None:
-        """For each process."""
-        self._most_bytes = most_bytes
+    def __init__(self, most_bytes: int, most_bytes_in_all: int) -> None:
+        """The first is for each process."""
+        self._most_bytes, self._most_bytes_in_all = most_bytes, most_bytes_in_all
         self._saves: dict[Writer, list[tuple[float, OwnSave]]] = {}
         self._lock = threading.Lock()
 
     def add(self, process: Writer, save: OwnSave) -> None:
         with self._lock:
-            saves = [*self._saves.get(process, ()), (time.monotonic(), save)][-_MOST_SAVES:]
+            saves = [*self._saves.pop(process, ()), (time.monotonic(), save)][-_MOST_SAVES:]
             while sum(each.nbytes for _, each in saves) > self._most_bytes:
                 del saves[0]
             self._saves[process] = saves
+            while self._nbytes() > self._most_bytes_in_all:
+                del self._saves[next(iter(self._saves))]
 
     def since(self, process: Writer, moment: float, changes: frozenset[Location]) -> list[OwnSave]:
         """To those datasets, oldest first."""
@@ -48,3 +50,6 @@ class OwnSaves:
                 for process, saves in self._saves.items()
                 if process not in processes
             }
+
+    def _nbytes(self) -> int:
+        return sum(save.nbytes for saves in self._saves.values() for _, save in saves)

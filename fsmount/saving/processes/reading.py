@@ -18,13 +18,22 @@ from fsmount.formats.spool import PIECE_BYTES, Spool
 from fsmount.formats.stretches import Stretches
 from fsmount.store.errors import EngineError, ReplacedError
 from fsmount.store.kv.values import Bytes
-from fsmount.store.runtime.engine import MIB, Engine
+from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.jobs import current_job
-from fsmount.store.runtime.spill import Room
+from fsmount.store.runtime.spill import Room, Share, SpillArea
 
 _MOST_BYTES_OF_ONE, _MOST_GLIMPSED_BYTES = 512 * MIB, 32 * MIB
 _MOST_CHECKSUMS = 100_000
 _CURE = "open it again, and repeat the change"
+
+
+class Copies(Share):
+    """A sweep trims them to `most_at_rest`, which leaves room for one more until the next sweep."""
+
+    def __init__(self, area: SpillArea) -> None:
+        self.most_of_one = min(_MOST_BYTES_OF_ONE, area.capacity // 4)
+        self.most_at_rest = area.capacity // 2
+        super().__init__(area, self.most_at_rest + self.most_of_one)
 
 
 class Reading:
@@ -65,7 +74,7 @@ class Reading:
     def note_reopened(self) -> None:
         self.opened_at, self._may_be_glimpse, self._bytes_since_open = time.monotonic(), True, 0
 
-    def note(self, offset: int, data: Bytes, engine: Engine) -> None:
+    def note(self, offset: int, data: Bytes, room: Copies) -> None:
         """The kernel reads ahead, so a process that only wants the header is given values too."""
         span, view = range(offset, offset + len(data)), memoryview(data)
         with self._lock:
@@ -77,10 +86,10 @@ class Reading:
             self._bytes_since_open += len(data)
             glimpsed = max(self._bytes_since_open, self._glimpse.nbytes if self._glimpse else 0)
             if glimpsed > min(self._served_bytes // 2, _MOST_GLIMPSED_BYTES):
-                self._end_glimpse(engine)
+                self._end_glimpse(room)
             is_glimpse = self._may_be_glimpse and new != [span]
-            for part in new if is_glimpse and self._note_glimpse(offset, data, engine) else [span]:
-                self._keep(part.start, view[part.start - offset : part.stop - offset], engine)
+            for part in new if is_glimpse and self._note_glimpse(offset, data, room) else [span]:
+                self._keep(part.start, view[part.start - offset : part.stop - offset], room)
 
     def is_restored_by(self, saved: Spool) -> bool:
         """Whether that is a copy of `past`, which is meant to bring all of it back."""
@@ -130,27 +139,29 @@ class Reading:
             self._content = self._spool = self._glimpse = self.earlier = self.past = None
             self._checksums, self._is_lost, self.identity = {}, True, ""
 
-    def _note_glimpse(self, offset: int, data: Bytes, engine: Engine) -> bool:
+    def _note_glimpse(self, offset: int, data: Bytes, room: Copies) -> bool:
         with contextlib.suppress(OSError):
-            self._glimpse = self._glimpse or Spool(engine.spill.folder)
-            self._glimpse.write(offset, data)
-            return True
+            self._glimpse = self._glimpse or Spool(room.folder, room)
+            return self._glimpse.write_if_room(offset, data)
         return False
 
-    def _end_glimpse(self, engine: Engine) -> None:
+    def _end_glimpse(self, room: Copies) -> None:
         """It is reading in earnest, so the new values count."""
         glimpse, self._glimpse, self._may_be_glimpse = self._glimpse, None, False
         if glimpse:
             for start, stop in _pieces(glimpse.written):
-                self._keep(start, glimpse.read(start, stop), engine)
+                self._keep(start, glimpse.read(start, stop), room)
 
-    def _keep(self, offset: int, data: Bytes, engine: Engine) -> None:
+    def _keep(self, offset: int, data: Bytes, room: Copies) -> None:
         span = offset, offset + len(data)
         with contextlib.suppress(OSError):  # a full disk is no reason to fail a read
-            self._spool = self._spool or Spool(engine.spill.folder)
-            is_new = self._spool.written.gaps(*span) == [range(*span)]
-            if not is_new or self.nbytes + len(data) <= most_bytes_of_one(engine):
-                self._spool.write(offset, data)
+            self._spool = spool = self._spool or Spool(room.folder, room)
+            new = sum(map(len, spool.written.gaps(*span)))
+            if self.nbytes + new <= room.most_of_one and spool.write_if_room(offset, data):
+                return
+            for old in spool.written.within(*span):  # newer values replace those, and need no room
+                spool.write(old.start, memoryview(data)[old.start - offset : old.stop - offset])
+            if not new:
                 return
         self._note_checksum(span, data)
 
@@ -182,8 +193,8 @@ class Witness:
     counts only where it has had nothing since its open, as it may never look at it.
     """
 
-    def __init__(self, reading: Reading, engine: Engine) -> None:
-        self._reading, self._engine = reading, engine
+    def __init__(self, reading: Reading, room: Copies) -> None:
+        self._reading, self._room = reading, room
         self._given = Stretches()
         self._lock = threading.Lock()
 
@@ -192,7 +203,7 @@ class Witness:
         with self._lock:
             for span in [range(offset, stop)] if is_own else self._given.gaps(offset, stop):
                 part = view[span.start - offset : span.stop - offset]
-                self._reading.note(span.start, part, self._engine)
+                self._reading.note(span.start, part, self._room)
             self._given.add(offset, stop)
 
 
@@ -200,7 +211,3 @@ def _pieces(spans: Iterable[range]) -> Iterator[tuple[int, int]]:
     for span in spans:
         for start in span[::PIECE_BYTES]:
             yield start, min(start + PIECE_BYTES, span.stop)
-
-
-def most_bytes_of_one(engine: Engine) -> int:
-    return min(_MOST_BYTES_OF_ONE, engine.spill.capacity // 4)

@@ -10,9 +10,10 @@ from fsmount import names
 from fsmount.formats.layout import Content
 from fsmount.formats.registry import FORMATS
 from fsmount.saving.processes.own_saves import OwnSave, OwnSaves
-from fsmount.saving.processes.reading import Reading, Witness, most_bytes_of_one
+from fsmount.saving.processes.reading import Copies, Reading, Witness
 from fsmount.saving.processes.writers import Writer
 from fsmount.store.runtime.engine import Engine
+from fsmount.store.runtime.spill import Share
 
 _MOST_WITH_BYTES, _MOST_WITH_CHECKSUMS = 256, 10_000
 _SWEEP_SECONDS = 1.0
@@ -21,7 +22,8 @@ _IN_HISTORY = re.compile(r"/\.history/[^/]+(?=/)")
 
 class Readings:
     def __init__(self, engine: Engine) -> None:
-        self.own_saves = OwnSaves(most_bytes_of_one(engine))
+        self.copies, self.kept_saves = Copies(engine.spill), Share(engine.spill)
+        self.own_saves = OwnSaves(self.copies.most_of_one, engine.spill.capacity // 4)
         self._engine = engine
         self._readings: OrderedDict[tuple[Writer, str], Reading] = OrderedDict()
         self._opened: dict[Writer, set[str]] = {}
@@ -64,7 +66,7 @@ class Readings:
             reading.earlier = earlier and earlier.in_force
         reading.note_reopened()
         self.put(process, path, reading)
-        return Witness(reading, self._engine)
+        return Witness(reading, self.copies)
 
     def note_past(self, process: Writer, path: str, content: Content) -> None:
         if reading := self.of(process, path):
@@ -102,7 +104,7 @@ class Readings:
             for key in [key for key in self._readings if key[0] in ended] if ended else ():
                 del self._readings[key]
             newest_first = [(key[0], each) for key, each in reversed(self._readings.items())]
-        room = self._engine.spill.capacity // 2
+        room = self.copies.most_at_rest
         for number, reading in enumerate(_by_turns(newest_first)):
             if number >= _MOST_WITH_CHECKSUMS:
                 reading.lose()

@@ -173,7 +173,7 @@ class RowGroup:
             if cursor is None and band in self._parked:
                 # Memory is too short for all the cursors, and starting anew for every block would
                 # take quadratic time. So this one goes as far as there is room for the rows.
-                room = (engine.cache.capacity + engine.spill.capacity) // 2
+                room = (engine.cache.capacity + engine.spill.room_for_arrays) // 2
                 whole_block = 1 + self.estimate_bytes(list(self.part.leaves)) // self.block_count
                 last = min(block + room // whole_block, self.block_count - 1)
             self._parked.discard(band)

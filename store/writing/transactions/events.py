@@ -25,6 +25,8 @@ class CommitEvent:
     changes_metadata: bool = True
     only_within: Location | None = None
     """Outside it, at most the listings above it have changed."""
+    keeps_folder: bool = False
+    """Not even those have."""
 
     def refresh(self, catalog: Catalog) -> None:
         if not self.changes_metadata:
@@ -33,7 +35,7 @@ class CommitEvent:
         folder = ""
         if within and within.url.startswith(f"{top}/"):
             folder = within.url.removeprefix(f"{top}/")
-        catalog.refresh(folder)
+        (catalog.refresh_within if self.keeps_folder else catalog.refresh)(folder)
 
 
 def event_of(journal: Journal, stores: Sequence[KeyValueStore]) -> CommitEvent:
@@ -58,6 +60,7 @@ def event_of(journal: Journal, stores: Sequence[KeyValueStore]) -> CommitEvent:
         path,
         changes_metadata=is_atomic or bool(folders),
         only_within=None if is_atomic else within,
+        keeps_folder=bool(table),
     )
 
 

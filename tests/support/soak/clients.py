@@ -240,6 +240,7 @@ class ArrayWriter(Writer):
     def downloaded(self, name):
         """zarr-python would read a shard by ranges, unaware that it has been replaced meanwhile."""
         keys = (meta["path"] for meta in obstore.list(self.objects, name).collect())
+        keys = (key for key in keys if "/.fsmount" not in key)  # a marker lasts only a commit
         objects = {
             key: Buffer.from_bytes(bytes(obstore.get(self.objects, key).bytes())) for key in keys
         }
