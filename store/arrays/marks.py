@@ -52,6 +52,11 @@ class Mark:
         return any(_overlap(box, marked) for marked in self.region for box in boxes)
 
     @property
+    def is_guard(self) -> bool:
+        """Its commit is over. It only keeps the marker from being deleted."""
+        return self.is_stopped and self.region == [] and self.adds is None
+
+    @property
     def is_of_this_process(self) -> bool:
         return (self.machine, self.pid) == (this_machine(), os.getpid())
 

@@ -229,7 +229,7 @@ def soak(module_mount, s3_endpoint, tmp_path_factory):
         run.watch(TIMEOUT + FAILURE_MEMORY_SECONDS)  # for read-ahead to stall, and be forgotten
         run.signals.send("healed")
         assert run.watch(until=lambda: leader.poll() is not None), "a client hangs"
-        run.clients = json.load(leader.stdout)
+        run.clients = json.loads((signals / "results").read_text())
         yield run
 
 

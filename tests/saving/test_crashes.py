@@ -234,6 +234,28 @@ def test_a_write_that_gets_no_answer_is_sent_again(mount, bucket, s3_proxy):
     np.testing.assert_array_equal(array[...], old + 1)
 
 
+@pytest.mark.parametrize("timeout", [1, 30], ids=["finished later", "sent again"])
+def test_a_mark_that_arrives_after_its_commit_blocks_nobody(mount, bucket, s3_proxy, timeout):
+    array, let_through = create(bucket.zarr_store(), None, old := noise(SHAPE)), threading.Event()
+    options = bucket.options, f"endpoint={s3_proxy.url}", "writable", f"timeout={timeout}"
+    mounted, delayed = mount(bucket.url, *options), []
+
+    def delay_the_first(*request):
+        if request == ("PUT", ".fsmount-marker") and not delayed:
+            delayed.append(request)
+            let_through.wait(100)
+
+    s3_proxy.fault = delay_the_first
+    with contextlib.suppress(OSError):
+        (mounted / "data.raw").write_bytes((old + 1).tobytes())
+    eventually(lambda: (array[...] == old + 1).all() and not commits(mounted)["pending"])
+    (mounted / "data.raw").write_bytes((old + 2).tobytes())
+    let_through.set()
+    s3_proxy.wait_until_idle()
+    assert delayed
+    np.testing.assert_array_equal(np.load(mount(bucket.url, bucket.options) / "data.npy"), old + 2)
+
+
 def test_an_interrupted_new_array_is_absent_until_finished(mount, bucket, s3_proxy, tmp_path):
     options = bucket.options, f"endpoint={s3_proxy.url}", "writable"
     mounted, values = mount(bucket.url, *options, state_dir=tmp_path), noise((130, 130, 130))

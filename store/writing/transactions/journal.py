@@ -81,6 +81,7 @@ class Journal:
         """By offset, the records that have been applied, and any version that they left."""
         self.begun: set[int] | None = None
         """Those that may have reached the store, if this process has seen the whole commit."""
+        self.marks_in_doubt: set[str] = set()
         self.revised: dict[int, int] = {}
         """For records that met a newer object, where the one that was made on that lies."""
         self.listed: dict[int, dict[str, str]] = {}

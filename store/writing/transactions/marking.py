@@ -15,8 +15,12 @@ from fsmount.store.kv.base import KeyValueStore, attempts
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import Job
+from fsmount.store.runtime.news import MOST_SKEW_SECONDS
 from fsmount.store.writing.transactions.changes import fingerprint
 from fsmount.store.writing.transactions.transaction import StagedArray, Transaction
+
+_LATEST_ARRIVAL_SECONDS = 15 * 60  # S3 refuses a request that was signed longer ago
+_SOONEST_RESEND_SECONDS = 4.0
 
 
 def wait_until_clear(engine: Engine, store: KeyValueStore, path: str) -> None:
@@ -49,7 +53,7 @@ def unmark(store: KeyValueStore, path: str, commit: str) -> bool:
         marks, stat = marker.read_marks(store, path)
         if (ours := marks.pop(commit, None)) is None:
             break
-        was_there, version = True, fingerprint(stat)
+        was_there, version, marks = True, fingerprint(stat), _without_old_guards(marks)
         with contextlib.suppress(ConflictError):
             if marks:
                 _write(store, path, marks, version)
@@ -74,9 +78,13 @@ class Marking:
         engine: Engine,
         commit: str,
         places: Sequence[tuple[KeyValueStore, str, Region, str | None]],
+        in_doubt: set[str],
     ) -> None:
-        """Each place is a store, a dataset in it, and a mark's `region` and `adds`."""
-        self._engine, self._commit = engine, commit
+        """Each place is a store, a dataset in it, and a mark's `region` and `adds`.
+
+        `in_doubt` lasts as long as the commit, and gathers the places where a write may yet arrive.
+        """
+        self._engine, self._commit, self._in_doubt = engine, commit, in_doubt
         # Two commits take their datasets in the same order, so neither can wait for the other.
         self._places = sorted(places, key=lambda place: place[0].describe(place[1]))
 
@@ -107,8 +115,36 @@ class Marking:
         self._change_all(lambda mark: replace(mark, is_stopped=True))
 
     def remove(self) -> None:
-        run_all = self._engine.workers.run_all
-        run_all(lambda place: unmark(*place[:2], self._commit), self._places, waits=True)
+        self._engine.workers.run_all(lambda at: self._remove(*at[:2]), self._places, waits=True)
+
+    def _remove(self, store: KeyValueStore, path: str) -> None:
+        """With no marker, a late write would mark the region for good. So a guard stays."""
+        if store.describe(path) not in self._in_doubt:
+            unmark(store, path, self._commit)
+            return
+        for _ in attempts(store.describe(join(path, MARKER))):
+            marks, stat = marker.read_marks(store, path)
+            marks[self._commit] = replace(_renewed(Mark([], 0, "", 0)), is_stopped=True)
+            with contextlib.suppress(ConflictError):
+                _write(store, path, marks, fingerprint(stat))
+                return
+
+    @contextlib.contextmanager
+    def _noting_doubt(self, store: KeyValueStore, path: str) -> Iterator[None]:
+        """A write that failed, or took long enough to have been sent twice, may be on its way."""
+        started, is_answered = time.monotonic(), False
+        try:
+            yield
+            is_answered = True
+        except (ConflictError, PermanentError):
+            is_answered = True
+            raise
+        finally:
+            is_slow = time.monotonic() - started > min(
+                _SOONEST_RESEND_SECONDS, self._engine.timeout / 2
+            )
+            if store.is_remote and (is_slow or not is_answered):
+                self._in_doubt.add(store.describe(path))
 
     def _place(self, store: KeyValueStore, path: str, region: Region, adds: str | None) -> None:
         news, key = self._engine.news_of(store.location(path)), join(path, MARKER)
@@ -129,7 +165,7 @@ class Marking:
                 marks, stat = marker.wait_for_marks(store, path, news, is_in_the_way)
             marks = {name: mark for name, mark in marks.items() if not mark.is_closing}
             marks[self._commit] = _renewed(Mark(region, 0, "", 0, adds=adds))
-            with contextlib.suppress(ConflictError):
+            with contextlib.suppress(ConflictError), self._noting_doubt(store, path):
                 _write(store, path, marks, fingerprint(stat))
                 return
 
@@ -140,7 +176,8 @@ class Marking:
                 marks, stat = marker.read_marks(store, path)
                 if (ours := marks.get(self._commit)) and (changed := change(ours)) != ours:
                     content = marker.encode_marks(marks | {self._commit: changed})
-                    store.write(join(path, MARKER), content, expect=fingerprint(stat))
+                    with self._noting_doubt(store, path):
+                        store.write(join(path, MARKER), content, expect=fingerprint(stat))
 
 
 def _write(store: KeyValueStore, path: str, marks: Marks, expect: str | None) -> None:
@@ -152,6 +189,11 @@ def _write(store: KeyValueStore, path: str, marks: Marks, expect: str | None) ->
     except StoreError:
         if _timeless(marker.read_marks(store, path)[0]) != _timeless(marks):
             raise
+
+
+def _without_old_guards(marks: Marks) -> Marks:
+    oldest = time.time() - _LATEST_ARRIVAL_SECONDS - MOST_SKEW_SECONDS
+    return {name: mark for name, mark in marks.items() if not mark.is_guard or mark.time > oldest}
 
 
 def _timeless(marks: Marks) -> Marks:

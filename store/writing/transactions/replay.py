@@ -50,7 +50,7 @@ class Replay:
         ]
         if table := journal.summary.get("table"):
             places.append((stores[table["target"]], table["path"], [], table["adds"]))
-        self.marking = Marking(engine, journal.id, places)
+        self.marking = Marking(engine, journal.id, places, journal.marks_in_doubt)
 
     def apply(self) -> list[str]:
         """The objects in which newer work was found, and kept. Later orders wait for clean ones."""

@@ -369,7 +369,8 @@ def main():
     for number, (kind, mount) in enumerate(everyone):
         client = kind(plan, regions, mount, number)
         forking.Process(target=_report, args=(client, results), daemon=True).start()
-    print(json.dumps([results.get() for _ in everyone]))
+    # Many tracebacks would fill a pipe, and look like a hang.
+    Path(plan["signals"], "results").write_text(json.dumps([results.get() for _ in everyone]))
 
 
 if __name__ == "__main__":
