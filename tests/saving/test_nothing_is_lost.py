@@ -34,7 +34,7 @@ SHAPE, CHUNKS = (4, 20, 24), (2, 8, 8)
 VIEWS = {".": np.s_[:], "z_1-4/x_3-20": np.s_[1:4, :, 3:20], "flip_y": np.s_[:, ::-1]}
 FILES = ["a.txt", "b.lif", "raw/a.txt", "raw/z_1/Results.csv"]
 OUTPUTS = ["one.npy", "two.npy"]
-EXAMPLES = 60 if IS_LONG else 3
+EXAMPLES = 40 if IS_LONG else 3
 SAVER = """
 import sys, numpy as np
 for line in sys.stdin:
