@@ -88,7 +88,7 @@ def client_for(endpoint):
     )
 
 
-def objects_in(endpoint, bucket_name, prefix=None):
+def objects_in(endpoint, bucket_name, prefix=None, **client_options):
     return S3Store(
         bucket_name,
         prefix=prefix,
@@ -96,7 +96,7 @@ def objects_in(endpoint, bucket_name, prefix=None):
         region=REGION,
         access_key_id=ACCESS_KEY,
         secret_access_key=SECRET_KEY,
-        client_options={"allow_http": True},
+        client_options={"allow_http": True, **client_options},
     )
 
 
@@ -113,7 +113,9 @@ class Bucket:
         return objects_in(self.endpoint, self.name, prefix)
 
     def zarr_store(self, prefix=None):
-        return zarr.storage.ObjectStore(self.objects(prefix))
+        """MinIO hangs up after a failed condition, which would cut off zarr-python's next write."""
+        objects = objects_in(self.endpoint, self.name, prefix, pool_max_idle_per_host="0")
+        return zarr.storage.ObjectStore(objects)
 
     def upload(self, folder, prefix=None):
         objects = self.objects(prefix)
