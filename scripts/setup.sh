@@ -48,14 +48,14 @@ make_venv() {
     if [ ! -x "$VENV/bin/uv" ]; then
         python=$(find_python)
         "$python" -m venv "$VENV"
-        "$VENV/bin/pip" install --quiet uv
+        "$VENV/bin/pip" install --quiet 'uv==0.14.*'  # its minor releases remove options
     fi
 }
 
-# uv takes a fraction of pip's time. --native-tls: trust the certificates that the system does.
+# uv takes a fraction of pip's time. --system-certs: trust the certificates that the system does.
 # They go into the environment INSTALL_INTO, else into VENV.
 install_python_packages() {
-    "$VENV/bin/uv" pip install --quiet --native-tls \
+    "$VENV/bin/uv" pip install --quiet --system-certs \
         --python "${INSTALL_INTO:-$VENV}" "$@"
 }
 
