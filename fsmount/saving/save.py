@@ -90,16 +90,25 @@ class Save:
         is_ending = self.writer.is_winding_down()
         return self.ending.failure(_WINDING_DOWN_SECONDS if is_ending else _MOMENT_SECONDS)
 
-    def take_back_on_failure(self, commit: str | None, keep: Keep, *, may_be_mapped: bool) -> None:
+    def take_back_on_failure(
+        self, commit: str | None, keep: Keep, *, may_be_mapped: bool, looks_unfinished: bool = False
+    ) -> None:
         """For a commit at a close that the program may not have asked for.
 
         A script that raises leaves its files to the interpreter, which closes them before there is
         an exit status. Waiting for that would let whatever runs next read the store too early.
         """
-        is_ending = self.writer.is_winding_down()
-        if not commit or not (is_ending or (may_be_mapped and not self.writer.handles_ctrl_c)):
-            return
         path, writer = self.path, self.writer
+        if not commit:
+            return
+        if writer.is_winding_down():
+            seconds = _WATCHED_SECONDS
+        elif looks_unfinished and writer.could_wind_down_unseen():
+            seconds = _WINDING_DOWN_SECONDS
+        elif may_be_mapped and not writer.handles_ctrl_c:
+            seconds = _MOMENT_SECONDS
+        else:
+            return
 
         def take_back(failure: Failure) -> None:
             try:
@@ -109,7 +118,6 @@ class Save:
             else:
                 self._set_aside(path, RefusedSaveError(failure.text), keep)
 
-        seconds = _WATCHED_SECONDS if is_ending else _MOMENT_SECONDS
         self.commits.exits.watch(self.ending, seconds, take_back, is_urgent=True)
 
     def _set_aside(self, path: str, cause: Exception, keep: Keep) -> Refusal:

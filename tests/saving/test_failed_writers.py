@@ -1,10 +1,12 @@
 """A writer that fails publishes nothing, and one that succeeds is not taken for failed."""
 
+import functools
 import os
 import signal
 import subprocess
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.saving import SHAPE, commits, create, eventually, noise, run_python, shell
@@ -27,6 +29,14 @@ ENDINGS = {
 }
 
 
+@pytest.fixture(params=[signal.SIG_DFL, signal.SIG_IGN], ids=["foreground", "background"])
+def run_script(request):
+    """A shell script's background jobs ignore Ctrl-C."""
+    return functools.partial(
+        run_python, preexec_fn=lambda: signal.signal(signal.SIGINT, request.param)
+    )
+
+
 def refusals(lab):
     return [each for each in commits(lab.mount)["refused"] if f"/{lab.name}/" in each["path"]]
 
@@ -36,9 +46,9 @@ def refusals(lab):
     [(case, "raise ValueError") for case in UNFINISHED]
     + [("mapped", ending) for ending in list(ENDINGS)[1:]],
 )
-def test_a_script_that_fails_changes_nothing(disk, case, ending):
+def test_a_script_that_fails_changes_nothing(disk, run_script, case, ending):
     array = disk.add("raw", OLD)
-    assert run_python(
+    assert run_script(
         f"{START}{UNFINISHED[case]}\n{ending}", disk.folder / "raw/data.npy"
     ).returncode
     np.testing.assert_array_equal(np.load(disk.folder / "raw/data.npy"), OLD)
@@ -49,30 +59,38 @@ def test_a_script_that_fails_changes_nothing(disk, case, ending):
 
 
 @pytest.mark.parametrize("case", UNFINISHED)
-def test_the_same_script_is_in_the_store_when_it_has_ended_well(disk, case):
+def test_the_same_script_is_in_the_store_when_it_has_ended_well(disk, run_script, case):
     array = disk.add("raw", OLD)
-    assert not run_python(START + UNFINISHED[case], disk.folder / "raw/data.npy").returncode
+    assert not run_script(START + UNFINISHED[case], disk.folder / "raw/data.npy").returncode
     assert not np.array_equal(array[0], OLD[0])
     assert (refusals(disk), disk.log()[0]["failed"]) == ([], None)
 
 
-def test_a_program_that_closes_and_then_fails_has_committed_and_is_marked(disk):
+@pytest.mark.parametrize("save", ["np.save(path, new)", "tifffile.imwrite(tif, new)"])
+def test_a_program_that_closes_and_then_fails_has_committed_and_is_marked(disk, run_script, save):
     array = disk.add("raw", OLD)
-    run_python(
-        f"{START}np.save(path, np.load(path) + 1); sys.exit(3)", disk.folder / "raw/data.npy"
-    )
+    run_script(f"{START}new = np.load(path) + 1; {save}; sys.exit(3)", disk.folder / "raw/data.npy")
     assert "status 3" in disk.log()[0]["failed"]
     np.testing.assert_array_equal(array[...], OLD + 1)
 
 
-def test_a_script_that_fails_appends_no_cut_row(mount, tmp_path):
+def test_a_script_that_fails_appends_no_cut_row(mount, run_script, tmp_path):
     write(tmp_path / "part-0.parquet", {"id": [1], "x": [5]})
     mounted = mount(tmp_path, "writable")
-    run_python(
+    run_script(
         f"{START}f = open(path, 'w'); f.write('id,x\\n2,67'); 1 / 0", mounted / "append/n.csv"
     )
     assert (mounted / "append/n.refused.csv").read_text() == "id,x\n2,67"
     assert os.listdir(tmp_path) == ["part-0.parquet"]
+
+
+def test_whole_rows_stay_when_their_script_fails_after_closing(mount, run_script, tmp_path):
+    write(tmp_path / "part-0.parquet", {"id": [1], "x": [5]})
+    mounted = mount(tmp_path, "writable")
+    code = f"{START}with open(path, 'w') as f: f.write('id,x\\n2,67\\n')\n1 / 0"
+    assert run_script(code, mounted / "append/n.csv").returncode
+    assert commits(mounted)["refused"] == []
+    assert sorted(pq.read_table(tmp_path)["x"].to_pylist()) == [5, 67]
 
 
 POOL = """

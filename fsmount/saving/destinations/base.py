@@ -11,6 +11,8 @@ from fsmount.store.arrays import Array
 from fsmount.store.location import Location
 from fsmount.store.writing.transactions.transaction import Transaction
 
+_MOST_PADDING_BYTES = 64  # writers seek over the bytes that align their pixels
+
 
 class NotAnArrayError(RefusedSaveError):
     """The file is complete, but no array could hold all that it has."""
@@ -42,6 +44,10 @@ class Destination(abc.ABC):
         `as_read` is the file as its writer last read or saved it: what their headers agree on, the
         writer did not change. This may run again, and in a transaction that is never committed.
         """
+
+    def looks_unfinished(self, spool: Spool) -> bool:
+        """It can be committed, but is also what a writer that stopped half-way would leave."""
+        return any(len(gap) > _MOST_PADDING_BYTES for gap in spool.written.gaps(0, spool.size))
 
     def note_committed(self) -> None:
         """What was last staged is in the store or the journal."""

@@ -53,6 +53,9 @@ class NewRows(Destination):
             raise IncompleteError(str(error)) from None
         return Staged()
 
+    def looks_unfinished(self, spool: Spool) -> bool:
+        return self._suffix == "csv" and spool.read(spool.size - 1, spool.size) not in b"\r\n"
+
     def note_committed(self) -> None:
         self._rows, self._size = self._staged_rows, self._staged_size
         self._part_name, self._stated_ns = f"{new_part_stem()}.parquet", None

@@ -76,9 +76,13 @@ class DraftHandle(Handle):
             if is_shared or not draft.commits_on_close:
                 return
             commit = draft.commit_at_close() if is_last and not others else draft.commit_if_whole()
-            if not draft.is_ordinary and commit:
-                keep = draft.share_spool().link
-                draft.save.take_back_on_failure(commit, keep, may_be_mapped=self._can_map)
+            if commit and draft.destination and not draft.is_ordinary:
+                draft.save.take_back_on_failure(
+                    commit,
+                    draft.share_spool().link,
+                    may_be_mapped=self._can_map,
+                    looks_unfinished=draft.destination.looks_unfinished(draft.spool),
+                )
 
     def release(self) -> None:
         super().release()

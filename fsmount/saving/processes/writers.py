@@ -15,7 +15,7 @@ from fsmount import mount_table
 
 _EXITING_FLAG, _SIGNALLED_FLAG = 0x4, 0x400
 _FLAGS_FIELD, _START_TIME_FIELD, _EXIT_CODE_FIELD = 9, 22, 52  # of /proc/PID/stat, from 1
-_CTRL_C = 1 << signal.SIGINT - 1
+_CTRL_C, _FILE_TOO_LARGE = 1 << signal.SIGINT - 1, 1 << signal.SIGXFSZ - 1
 
 
 class Caller(NamedTuple):
@@ -96,6 +96,15 @@ class Writer:
         """
         with contextlib.suppress(OSError):
             return self.handles_ctrl_c and not _handles_ctrl_c(_status(self.pid))
+        return False
+
+    def could_wind_down_unseen(self) -> bool:
+        """A shell script starts its background jobs with Ctrl-C ignored, and Python then has no
+        handler to give up. It is told from programs such as cp by also ignoring SIGXFSZ.
+        """
+        with contextlib.suppress(OSError):
+            ignored = int(_status(self.pid)["SigIgn"], 16)
+            return bool(ignored & _CTRL_C and ignored & _FILE_TOO_LARGE)
         return False
 
     def count_descriptors(self, inode_number: int) -> int | None:
