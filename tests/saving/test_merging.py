@@ -226,7 +226,7 @@ def test_copies_of_what_was_read_stay_within_spill_size(mount, tmp_path):
         on_disk = 0
         for path in (mounted.state_dir / "spill").glob("*/*"):
             with contextlib.suppress(FileNotFoundError):
-                on_disk += path.stat().st_size
+                on_disk += 512 * path.stat().st_blocks  # a partial copy has holes
         assert on_disk <= 4 << 20
 
 
