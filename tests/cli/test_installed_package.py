@@ -84,7 +84,8 @@ class Installation:
         return [m.point for m in mount_table.mounts() if m.point.is_relative_to(self.home)]
 
 
-@pytest.fixture(scope="module", params=[wheel, sdist, git_url])
+# Each route compiles the kernel. An sdist's goes through a wheel too, so it covers the most.
+@pytest.fixture(scope="module", params=[wheel, sdist, git_url] if IS_LONG else [sdist])
 def installed(request, tmp_path_factory):
     require(shutil.which("git") and os.access("/dev/fuse", os.W_OK), "git and /dev/fuse")
     installation = Installation(tmp_path_factory.mktemp("installed"), request.param)
