@@ -15,6 +15,7 @@ from fsmount.store.kv.base import StoreOptions
 from fsmount.store.kv.local import LocalStore
 from fsmount.store.kv.values import ByteRange
 from fsmount.store.runtime.engine import MIB
+from fsmount.store.runtime.workers import CORES
 from tests.support import volumes
 from tests.support.saving import eventually, run_python
 from tests.support.unmounted import Tree, create_array, noise, write_array
@@ -79,12 +80,20 @@ def test_a_mount_keeps_more_in_flight_than_it_has_threads(tmp_path, web, mount):
     values = write_array(tmp_path / "a", noise((8, 32, 800)), (8, 8, 16))
     mounted = mount(f"{web.url}/a")
     gate, threads = Gate(200), []
-    web.fault = lambda key: (
-        gate(key) or threads.append(len(os.listdir(f"/proc/{mounted.pid}/task")))
-    )
+
+    def count_threads_and_hold(key):
+        # obstore hands each answer over on a thread, and starts one whenever all are waiting for
+        # the GIL. So only until the first answer does the count tell what requests take.
+        count = len(os.listdir(f"/proc/{mounted.pid}/task"))
+        if gate.most < 200:
+            threads.append(count)
+        gate(key)
+
+    web.fault = count_threads_and_hold
     assert (mounted / "data.raw").read_bytes() == values.tobytes()
     assert gate.most == 200
-    assert max(threads) < 100
+    assert len(threads) >= 200
+    assert max(threads) < 30 + CORES
 
 
 def test_a_network_disk_has_many_reads_in_flight(tmp_path, monkeypatch):
