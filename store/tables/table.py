@@ -153,6 +153,19 @@ class Table(abc.ABC):
         places[order] = np.arange(len(order))
         return pa.concat_tables(taken).take(places)
 
+    def stored_rows(self, block: int) -> np.ndarray:
+        """The number that each row of a block has in `stored`."""
+        return np.arange(*self.starts()[block : block + 2])
+
+    def stored_rows_at(self, rows: np.ndarray) -> np.ndarray:
+        """The same for any rows, in any order."""
+        starts, order = self.starts(), np.argsort(rows, kind="stable")
+        edges, found = np.searchsorted(rows[order], starts), np.empty(len(rows), np.int64)
+        for block in np.flatnonzero(np.diff(edges)).tolist():
+            places = order[edges[block] : edges[block + 1]]
+            found[places] = self.stored_rows(block)[rows[places] - starts[block]]
+        return found
+
     def batches(self, names: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Every row, in order."""
 

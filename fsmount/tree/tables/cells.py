@@ -12,6 +12,7 @@ from fsmount import names
 from fsmount.errors import NoSuchPathError
 from fsmount.formats.layout import Literal
 from fsmount.names import pad
+from fsmount.store.conventions import huggingface
 from fsmount.store.tables import cells
 from fsmount.store.tables.table import Table
 from fsmount.tree.nodes import File, Folder, Node
@@ -103,15 +104,23 @@ class LabelsFolder(Folder):
         self._table = table
         self._name = name
         self._label = label
-        self._rows = cells.group_by_label(table, label).rows
+        self._by_value = cells.group_by_label(table, label).rows
+        classes = {str(n): text for n, text in enumerate(huggingface.class_names(table, label))}
+        named = {classes.get(value, value): rows for value, rows in self._by_value.items()}
+        # A class may be named like a number that has no name, and the two must not merge.
+        self._rows = named if len(named) == len(self._by_value) else self._by_value
+        self._classes = set(classes.values())
 
     def entries(self) -> Iterator[tuple[str, Node]]:
         return ((names.as_file_name(label), Folder()) for label in self._rows)
 
     def child(self, name: str) -> Node:
-        if (label := names.from_file_name(name, self._rows)) is None:
+        if (label := names.from_file_name(name, self._rows)) is not None:
+            rows = self._rows[label]
+        elif name in self._by_value and name not in self._classes:
+            rows = self._by_value[name]
+        else:
             raise NoSuchPathError(f"no row has {names.unescape(name)!r} in column {self._label!r}")
-        rows = self._rows[label]
         files = CellFiles(self._table, self._name, rows)
         return NumberedFolder(files, range(files.count) if len(rows) <= MOST_LISTED_FLAT else None)
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from fsmount.store.conventions import huggingface
 from fsmount.store.drivers.parquet.discovery import BrokenTableError
 from fsmount.store.tables.declared import Declared
 
@@ -79,7 +80,11 @@ def unify(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
             message = f"{address} does not agree with the parts from {first_address} on: {error}"
             raise BrokenTableError(message) from None
         unified = pa.schema(f if f.name in shared else f.with_nullable(True) for f in merged)
-    return unified
+    metadata = dict(next(iter(schemas.values())).metadata or {})
+    metadata.pop(huggingface.KEY, None)
+    if features := huggingface.agreed_features(schemas.values()):
+        metadata[huggingface.KEY] = huggingface.dump_features(features)
+    return unified.with_metadata(metadata)
 
 
 def partition_of(relative_key: str) -> dict[str, str | None]:

@@ -1,0 +1,83 @@
+"""The features that Hugging Face's `datasets` keeps in a schema: what each column means."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from fsmount.store.tables.table import Table
+
+KEY = b"huggingface"
+_LISTS = ("List", "LargeList", "Sequence")
+
+Features = dict[str, Any]
+"""By column, as the JSON of `datasets` has them."""
+
+
+def read_features(metadata: Mapping[bytes, bytes] | None) -> Features:
+    try:
+        return dict(json.loads((metadata or {})[KEY])["info"]["features"])
+    except (LookupError, TypeError, ValueError, RecursionError):
+        return {}
+
+
+def dump_features(features: Features) -> bytes:
+    return json.dumps({"info": {"features": features}}).encode()
+
+
+def agreed_features(schemas: Iterable[pa.Schema]) -> Features:
+    """Without those that parts disagree on: one part's class names would mislabel another's."""
+    agreed: Features = {}
+    disputed = set()
+    for text in dict.fromkeys((schema.metadata or {}).get(KEY, b"") for schema in schemas):
+        for name, feature in read_features({KEY: text}).items():
+            if _essence(agreed.setdefault(name, feature)) != _essence(feature):
+                disputed.add(name)
+    return {name: feature for name, feature in agreed.items() if name not in disputed}
+
+
+def class_names(table: Table, name: str) -> list[str]:
+    """A ClassLabel's names, by their numbers. Empty for any other column."""
+    feature = read_features(table.stored.schema.metadata).get(name)
+    is_label = _type_of(feature) == "ClassLabel" and pa.types.is_integer(table.field(name).type)
+    names = feature.get("names") if feature and is_label else None
+    return [str(label) for label in names] if isinstance(names, list) else []
+
+
+def image_mode(feature: Any) -> str | None:
+    """Pillow's mode, to which the images of a column or of its lists are converted."""
+    while _type_of(feature) in _LISTS or (isinstance(feature, list) and feature):
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature")
+    mode = feature.get("mode") if _type_of(feature) == "Image" else None
+    return mode if isinstance(mode, str) else None
+
+
+def features_of(table: Table) -> Features:
+    """For the columns of a view, which may have gathered the stored values into lists."""
+    stored = read_features(table.stored.schema.metadata)
+
+    def as_viewed(name: str, kind: pa.DataType) -> Any:
+        if kind == table.stored.field(name).type:
+            return stored[name]
+        inner = as_viewed(name, kind.value_type)
+        return {"feature": inner, "length": kind.list_size, "_type": "List"}
+
+    return {f.name: as_viewed(f.name, f.type) for f in table.schema if f.name in stored}
+
+
+def _type_of(feature: Any) -> Any:
+    return feature.get("_type") if isinstance(feature, dict) else None
+
+
+def _essence(feature: Any) -> Any:
+    """Releases of `datasets` differ in how they name a list and in which defaults they write."""
+    if isinstance(feature, list) and len(feature) == 1 and isinstance(feature[0], dict):
+        return _essence(feature[0])
+    if _type_of(feature) in _LISTS:
+        return _essence(feature.get("feature"))
+    if isinstance(kind := _type_of(feature), str):
+        return kind, feature.get("names"), feature.get("mode"), feature.get("sampling_rate")
+    if isinstance(feature, dict):
+        return {name: _essence(member) for name, member in feature.items()}
+    return feature
