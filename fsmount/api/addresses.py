@@ -18,8 +18,10 @@ from fsmount.paths.base import DatasetPath, Source, follow
 from fsmount.paths.history import top_with_history
 from fsmount.paths.mount_file import MountFilePath
 from fsmount.paths.stored import open_source
+from fsmount.store.drivers.lakes.discovery import refuse_writes_within
 from fsmount.store.errors import StoreError
 from fsmount.store.kv.base import KeyValueStore
+from fsmount.store.kv.local import whole_disk
 from fsmount.store.kv.opening import open_store, url_of
 from fsmount.store.location import public_url
 from fsmount.store.writing.transactions import recovery
@@ -125,8 +127,9 @@ def _top(address: Address, process: int) -> Callable[[], DatasetPath]:
 @functools.lru_cache(16)
 def _destination(address: Address, process: int) -> KeyValueStore:
     options = replace(address.options, cache_dir=None, cache_size=None)
-    session.engine_for(options)
+    engine = session.engine_for(options)
     if "://" not in (path := url_of(address.source)):
+        refuse_writes_within(whole_disk(), engine, path.lstrip("/"))
         try:
             os.makedirs(path, exist_ok=True)
         except FileExistsError:
@@ -134,5 +137,7 @@ def _destination(address: Address, process: int) -> KeyValueStore:
         except OSError as error:
             raise StoreError(f"{path}: {error.strerror}") from None
     store = open_store(address.source, options.for_store())
+    if "://" in path:
+        refuse_writes_within(store, engine)
     store.allow_writes(single_writer=True)  # what is new has no other writers to undo
     return store

@@ -13,12 +13,14 @@ from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.conventions.ome.members import LABELS, takes_labels
 from fsmount.store.conventions.xarray import open_variables
 from fsmount.store.drivers.blob import Blob
+from fsmount.store.drivers.lakes.discovery import LakeError, refuse_writes_within
+from fsmount.store.drivers.lakes.nodes import why_no_table
 from fsmount.store.drivers.parquet.discovery import BrokenTableError, has_parquet_suffix
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.group import Group
 from fsmount.store.kv.opening import open_store
-from fsmount.store.kv.values import Stat
+from fsmount.store.kv.values import Listing, Stat
 from fsmount.store.location import AS_FILES, OURS, is_plain_name, join
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import current_job
@@ -41,6 +43,7 @@ def open_source(source: str, options: Options, engine: Engine) -> Source:
             if store.is_remote and not options.can_write:
                 raise UsageError(f"{store.url}: nothing is there")
     if options.can_write:
+        refuse_writes_within(store, engine)
         store.allow_writes(single_writer=options.single_writer)
     return Source(catalog, options)
 
@@ -92,7 +95,7 @@ class GroupPath(DatasetPath):
         return listing is not None and name in listing.folders
 
     def view(self, name: str) -> DatasetPath:
-        if "_" in name and (variables := self.as_variables()):
+        if ("_" in name or name == "unpack") and (variables := self.as_variables()):
             return variables.member(name) or variables.view(name)
         raise NoSuchPathError(f"{self.describe(name)} does not exist")
 
@@ -132,6 +135,8 @@ class GroupPath(DatasetPath):
     def _open(self, key: str) -> DatasetPath | None:
         try:
             return _dataset_at(self.source, key)
+        except LakeError as error:
+            return _RefusedLakePath(self.source, key, str(error))
         except MetadataError as error:
             is_table = isinstance(error, BrokenTableError)
             parts = GroupPath(self.source, key) if is_table else DatasetPath()
@@ -159,6 +164,50 @@ class GroupPath(DatasetPath):
 
     def _blob(self, name: str, stat: Stat) -> Blob:
         return Blob(self._catalog, join(self.key, name), stat)
+
+
+class _LakeFiles(UnreadablePath):
+    """A folder of a lake table: its files as they are stored, which nothing may change."""
+
+    source: Source
+
+    def __init__(self, source: Source, key: str, reason: str) -> None:
+        super().__init__(reason, DatasetPath(), 0)
+        self.source, self._folder = source, key
+
+    def members(self) -> dict[str, Blob | None]:
+        listing = self.source.catalog.list(self._folder) or Listing()
+        stored = sorted(n for n in {*listing.folders, *listing.files} if not n.startswith(OURS))
+        return {name: self._blob(name, listing) for name in stored}
+
+    def member(self, name: str) -> DatasetPath | Blob | None:
+        listing = self.source.catalog.list(self._folder) or Listing()
+        for spelling in (name, names.unescape(name)) if not name.startswith(OURS) else ():
+            if spelling in listing.folders:
+                return self._below(join(self._folder, spelling))
+            if blob := self._blob(spelling, listing):
+                return blob
+        return None
+
+    def _below(self, key: str) -> DatasetPath:
+        """It may be a dataset in its own right, such as another lake table."""
+        try:
+            found = _dataset_at(self.source, key)
+        except MetadataError as error:
+            return _LakeFiles(self.source, key, str(error))
+        return found or _LakeFiles(self.source, key, why_no_table(self.source.catalog, key) or "")
+
+    def _blob(self, name: str, listing: Listing) -> Blob | None:
+        stat = None if name in listing.folders else listing.files.get(name)
+        return Blob(self.source.catalog, join(self._folder, name), stat) if stat else None
+
+
+class _RefusedLakePath(_LakeFiles):
+    """The top of a table that gives no rows."""
+
+    def __init__(self, source: Source, key: str, reason: str) -> None:
+        super().__init__(source, key, reason)
+        self.key = key
 
 
 class _StoredArrayPath(ArrayPath):

@@ -9,6 +9,7 @@ from fsmount.store.arrays import Array
 from fsmount.store.catalog import Catalog, Dataset, Probe
 from fsmount.store.drivers.blueprint import Blueprint, Choices
 from fsmount.store.drivers.interpretation import interpret
+from fsmount.store.drivers.lakes import nodes as lakes
 from fsmount.store.drivers.n5 import blueprint as new_n5
 from fsmount.store.drivers.n5 import nodes as n5
 from fsmount.store.drivers.parquet.discovery import find_contents
@@ -47,6 +48,7 @@ class Driver:
 def _probe_parquet(catalog: Catalog, path: str, tries: int = 8) -> "Dataset | None":
     if (contents := find_contents(catalog, path)) is None:
         return None
+    lakes.refuse_within(catalog, path)
     from fsmount.store.drivers.parquet.table import open_table
 
     try:
@@ -68,6 +70,7 @@ DRIVERS = {
         suffix=".precomputed",
     ),
     "n5": Driver(n5.probe, n5.probe_bare_pyramid, new_n5.design, resize=n5.resized, suffix=".n5"),
+    "lakes": Driver(probe=lakes.probe),
     "parquet": Driver(probe=_probe_parquet),
 }
 

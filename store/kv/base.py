@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import contextvars
+import copy
 import enum
 import functools
 import math
@@ -15,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final, Literal, NamedTuple
+from typing import Final, Literal, NamedTuple, Self
 
 from fsmount.store.errors import (
     ConflictError,
@@ -218,6 +219,19 @@ class KeyValueStore(abc.ABC):
         """The deepest that exists above `key`, and when a name in it last came or went."""
         return None
 
+    def surroundings(self) -> "tuple[KeyValueStore, str] | None":
+        """The whole disk, bucket or archive, and this store's key in it. None if it has no listing.
+
+        What lies above a source can decide what the source is. None of it is ever shown.
+        """
+        return None
+
+    def _widened(self, key: str) -> Self:
+        """A twin that shares our connections and counts, under the URL of which ours is `key`."""
+        wide = copy.copy(self)
+        wide.url = self.url.removesuffix(key).rstrip("/") or "/"
+        return wide
+
     def stream(self, key: str, stat: Stat) -> Stream:
         """That version of the object. Its pieces raise `ConflictError` once it has gone."""
 
@@ -259,6 +273,10 @@ class KeyValueStore(abc.ABC):
         version = self._write(check_key(key), data, expect)
         self._count_request(bytes_written=len(data))
         return version
+
+    def create(self, key: str, data: Body) -> None:
+        """As `write` over nothing, and safe also from programs that take none of our locks."""
+        self.write(key, data, expect=None)
 
     def writing_together(self) -> AbstractContextManager[None]:
         """What this thread writes meanwhile need be durable only at the end."""
@@ -312,7 +330,7 @@ class KeyValueStore(abc.ABC):
 
     def describe(self, key: str) -> str:
         """For messages only: objects on two servers can have the same description."""
-        return join(self.url, key)
+        return join(self.url, key) if self.url != "/" else f"/{key}"
 
     @property
     def _splits_objects(self) -> bool:

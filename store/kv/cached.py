@@ -66,6 +66,13 @@ class CachedStore(Layer):
         self.largest_swap = self.below.largest_swap
         self.swaps_absent_objects = self.below.swaps_absent_objects
 
+    def surroundings(self) -> tuple[KeyValueStore, str] | None:
+        if (around := self.below.surroundings()) is None:
+            return None
+        whole = self._widened(key := around[1])
+        whole.below = around[0]
+        return whole, key
+
     def can_compare_and_swap(self) -> bool:
         return self.below.can_compare_and_swap()
 

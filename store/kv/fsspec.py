@@ -28,6 +28,13 @@ class FsspecStore(KeyValueStore):
             self._files, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
         self._root = root.rstrip("/") or root
 
+    def surroundings(self) -> tuple[KeyValueStore, str]:
+        """A root without a slash before it starts with a bucket, above which nothing is."""
+        top, _, key = self._root.partition("/")
+        whole = self._widened(key)
+        whole._root = top or "/"
+        return whole, key
+
     def _read(
         self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
     ) -> Value | None:

@@ -14,6 +14,7 @@ import stat
 import struct
 import sys
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -30,7 +31,7 @@ from fsmount.store.kv import base
 from fsmount.store.kv.base import Answers, KeyValueStore, StoreOptions
 from fsmount.store.kv.streams import Body, pieces_of
 from fsmount.store.kv.values import NOW, Answer, ByteRange, Bytes, Listing, Stat, Value
-from fsmount.store.location import is_bystander, join
+from fsmount.store.location import OURS, is_bystander, join
 from fsmount.store.runtime.jobs import current_job
 
 LOCK_SUFFIX = ".__lock"
@@ -100,6 +101,22 @@ class LocalStore(KeyValueStore):
             with contextlib.suppress(OSError):
                 return key, os.stat(self._path(key)).st_mtime_ns
         return None
+
+    def surroundings(self) -> tuple[KeyValueStore, str]:
+        return whole_disk(), self.root.lstrip("/")
+
+    def create(self, key: str, data: Body) -> None:
+        """Unlike a rename, a link fails if the name is taken."""
+        self.write(draft := join(os.path.dirname(key), f"{OURS}-{uuid.uuid4().hex}"), data)
+        try:
+            os.link(self._path(draft), path := self._path(base.check_key(key)))
+            sync_folder(os.path.dirname(path))
+        except FileExistsError:
+            raise ConflictError(f"{self.describe(key)} exists already") from None
+        except OSError as error:
+            raise self._failure(key, error) from error
+        finally:
+            self.delete(draft)
 
     def link(self, key: str, stat: Stat, path: Path) -> bool:
         """Not if it has another name, through which it could be rewritten in place."""
@@ -379,6 +396,10 @@ class LocalStore(KeyValueStore):
         kind = PermanentError if error.errno in _PERMANENT else StoreError
         kind = AccessDeniedError if isinstance(error, PermissionError) else kind
         return kind(f"{self.describe(key)}: {error.strerror}")
+
+
+def whole_disk() -> LocalStore:
+    return LocalStore("/", StoreOptions(follow_links=True))
 
 
 def _stat_of(status: os.stat_result) -> Stat:

@@ -84,6 +84,11 @@ class ZipStore(Layer):
     def allow_writes(self, *, single_writer: bool) -> None:
         raise NotWritableError(f"{self.url}: {self.why_read_only('')}")
 
+    def surroundings(self) -> tuple[KeyValueStore, str]:
+        archive = self._widened(self._folder)
+        archive._folder = ""
+        return archive, self._folder
+
     def why_read_only(self, path: str) -> str:
         return "a zip archive cannot be written to"
 

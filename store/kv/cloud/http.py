@@ -40,6 +40,9 @@ class HttpStore(ObjectStore):
     def allow_writes(self, *, single_writer: bool) -> None:
         raise errors.NotWritableError(f"{self.url} is a web server, which cannot be written to")
 
+    def surroundings(self) -> None:
+        return None
+
     def _read(
         self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
     ) -> Value | None:

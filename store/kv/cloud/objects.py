@@ -136,6 +136,11 @@ class ObjectStore(base.KeyValueStore):
         times = {meta["path"]: meta["last_modified"].timestamp() for meta in found}
         return {path: round(at * 1e3) * 10**6 for path, at in times.items()}
 
+    def surroundings(self) -> tuple[base.KeyValueStore, str] | None:
+        bucket = self._widened(self._prefix)
+        bucket._prefix = ""
+        return bucket, self._prefix
+
     def objects_below(self, folder: str) -> dict[str, Stat]:
         found, start = dict[str, Stat](), len(self._prefix) + bool(self._prefix)
         with self._translating(folder):
