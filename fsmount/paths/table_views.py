@@ -7,6 +7,7 @@ from fractions import Fraction
 import pyarrow as pa
 
 from fsmount import names
+from fsmount.store.conventions.huggingface import class_names
 from fsmount.store.errors import ViewError
 from fsmount.store.tables.table import Table
 from fsmount.store.tables.values import bare_type, parse_value
@@ -63,10 +64,10 @@ def _rows(table: Table, text: str) -> Table:
 
 def _where(table: Table, text: str) -> Table:
     field, rest = _leading_column(table, text, rf"(?:not)?null|(?:{'|'.join(OPERATORS)}|in)_.*")
-    return Filtered(table, _condition(field, rest))
+    return Filtered(table, _condition(field, rest, class_names(table, field.name)))
 
 
-def _condition(field: pa.Field, text: str) -> Condition:
+def _condition(field: pa.Field, text: str, classes: list[str]) -> Condition:
     if text in ("null", "notnull"):
         return IsNull(field.name, text == "null")
     operator, has_value, value = text.partition("_")
@@ -75,11 +76,20 @@ def _condition(field: pa.Field, text: str) -> Condition:
     if pa.types.is_nested(kind := bare_type(field.type)) or pa.types.is_null(kind):
         raise ViewError(f"column {field.name!r} is {kind}, which has only null and notnull")
     texts = value.split("+") if operator == "in" else [value]
-    try:
-        operands = pa.concat_arrays([parse_value(names.unescape(t), field.type) for t in texts])
-    except ValueError as error:
-        raise ViewError(f"column {field.name!r}: {error}") from None
+    operands = pa.concat_arrays([_operand(field, text, classes) for text in texts])
     return Comparison(field.name, "eq" if operator == "in" else operator, operands)
+
+
+def _operand(field: pa.Field, text: str, classes: list[str]) -> pa.Array:
+    """A class's name comes before a number, as it does among the folders of `by_LABEL/`."""
+    name = names.from_file_name(text, classes)
+    try:
+        spelled = names.unescape(text) if name is None else str(classes.index(name))
+        return parse_value(spelled, field.type)
+    except ValueError as error:
+        known = ", ".join(classes[:20]) + ", ..." * (len(classes) > 20)
+        hint = f", nor one of its classes: {known}" if classes else ""
+        raise ViewError(f"column {field.name!r}: {error}{hint}") from None
 
 
 def _split(table: Table, text: str) -> Table:

@@ -10,6 +10,7 @@ from fsmount.formats.registry import formats_with, is_listed
 from fsmount.names import spell_size
 from fsmount.paths.base import DatasetPath, Source
 from fsmount.paths.tables import ColumnPath, TablePath
+from fsmount.store.conventions.huggingface import class_names
 from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.tables.table import Table
 from fsmount.tree.nodes import AppendFolder, Contents, File, Folder, Node, json_file
@@ -86,6 +87,8 @@ class _TableContents(Contents):
         for column in schema:
             if declared := table.declared.get(column["name"]):
                 column[stored.declared_by.lower()] = asdict(declared)
+            if classes := class_names(table, column["name"]):
+                column["classes"] = classes
         parts = [
             {
                 "name": stored.relative(part.object_key) or part.location.url.rpartition("/")[2],

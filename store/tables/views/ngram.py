@@ -51,6 +51,9 @@ class Ngrams(View):
         windows = [pa.FixedSizeListArray.from_arrays(whole(c), self._length) for c in rows.columns]
         return pa.table(windows, schema=pa.schema(map(self.schema.field, names)))
 
+    def stored_rows(self, block: int) -> np.ndarray:
+        return self.base.stored_rows_at(self._first_rows(block))
+
     def group_of(self, block: int) -> int:
         return self.base.group_of(block // self._pieces)
 

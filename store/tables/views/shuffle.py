@@ -53,10 +53,10 @@ class Shuffled(View):
         return int(self._plan.starts[block + 1] - self._plan.starts[block])
 
     def read(self, block: int, names: Sequence[str]) -> pa.Table:
-        plan, run = self._plan, int(self._plan.runs[block])
-        rows = self.engine.cache.get((self.key, "run", run), lambda: self._rows_of(run))
-        start = plan.starts[block] - plan.starts[np.searchsorted(plan.runs, run)]
-        return self.base.take(rows[start : start + self.rows_in(block)], names)
+        return self.base.take(self._base_rows(block), names)
+
+    def stored_rows(self, block: int) -> np.ndarray:
+        return self.base.stored_rows_at(self._base_rows(block))
 
     def group_of(self, block: int) -> int:
         return self.base.group_of(int(self._plan.sources[block]))
@@ -87,6 +87,12 @@ class Shuffled(View):
         sources = np.array([block for blocks in shuffled for block in blocks], np.int64)
         runs = [place // GROUPS_PER_RUN for place, blocks in enumerate(shuffled) for _ in blocks]
         return _Plan(sources, np.array(runs, np.int64), np.cumsum([0, *sizes[sources]]))
+
+    def _base_rows(self, block: int) -> np.ndarray:
+        plan, run = self._plan, int(self._plan.runs[block])
+        rows = self.engine.cache.get((self.key, "run", run), lambda: self._rows_of(run))
+        start = plan.starts[block] - plan.starts[np.searchsorted(plan.runs, run)]
+        return rows[start : start + self.rows_in(block)]
 
     def _rows_of(self, run: int) -> np.ndarray:
         starts = self.base.starts()

@@ -34,6 +34,9 @@ class View(Table):
     def read(self, block: int, names: Sequence[str]) -> pa.Table:
         return self.base.read(block, names)
 
+    def stored_rows(self, block: int) -> np.ndarray:
+        return self.base.stored_rows(block)
+
     def group_of(self, block: int) -> int:
         return self.base.group_of(block)
 
@@ -73,6 +76,9 @@ class Filtered(View):
     def read(self, block: int, names: Sequence[str]) -> pa.Table:
         rows, matches = self.base.read(block, names), self._matches(block)
         return rows if matches.true_count == len(matches) else rows.filter(matches)
+
+    def stored_rows(self, block: int) -> np.ndarray:
+        return self.base.stored_rows(block)[self._matches(block).to_numpy(False)]
 
     def bounds(self, block: int, name: str) -> Bounds:
         bounds = self.base.bounds(block, name)
@@ -121,6 +127,10 @@ class _Run(View):
         if wanted.step == 1:
             return rows.slice(wanted.start, len(wanted))
         return rows.take(np.arange(wanted.start, wanted.stop, wanted.step))
+
+    def stored_rows(self, block: int) -> np.ndarray:
+        wanted = self._within(block)
+        return self.base.stored_rows(self._blocks[block])[wanted.start : wanted.stop : wanted.step]
 
     def group_of(self, block: int) -> int:
         return self.base.group_of(self._blocks[block])
@@ -190,6 +200,9 @@ class Picked(View):
 
     def read(self, block: int, names: Sequence[str]) -> pa.Table:
         return self.base.read(block, names).filter(self._kept_in(block))
+
+    def stored_rows(self, block: int) -> np.ndarray:
+        return self.base.stored_rows(block)[self._kept_in(block).to_numpy(False)]
 
     def _kept_in(self, block: int) -> pa.BooleanArray:
         start, stop = self.base.starts()[block : block + 2]
