@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fsmount.store.arrays.selection import Indices, compose
+from fsmount.store.arrays.georeference import Georeference, Lattice
+from fsmount.store.arrays.selection import Indices, compose, simplify
 from fsmount.store.errors import MetadataError
 
 MAX_RANK = 32
@@ -37,6 +38,23 @@ def role_of(name: str) -> Role:
     return _ROLE_BY_NAME.get(name.lower(), Role.SPACE)
 
 
+class Compass(enum.StrEnum):
+    """What an axis measures on a map. A grid of any other kind has eastings and northings."""
+
+    LONGITUDE = "longitude"
+    LATITUDE = "latitude"
+    EASTING = "easting"
+    NORTHING = "northing"
+
+    @property
+    def is_eastward(self) -> bool:
+        return self in (Compass.LONGITUDE, Compass.EASTING)
+
+
+Blocks = int | np.ndarray
+"""Which positions of an axis are merged: so many at a time, or those between rising edges."""
+
+
 @dataclass(frozen=True)
 class Channel:
     name: str | None = None
@@ -50,9 +68,15 @@ class Coordinate(Protocol):
     array: Any
     """An `Array` as long as the axis, with the variable's own attributes."""
 
+    @property
+    def bounds(self) -> Any:
+        """An `Array` with both ends of each position's cell, or None."""
+
     def select(self, indices: Indices) -> "Coordinate": ...
 
-    def bin(self, factor: int) -> "Coordinate | None": ...
+    def bin(self, blocks: Blocks) -> "Coordinate | None": ...
+
+    def as_one_cell(self) -> "Coordinate | None": ...
 
 
 @dataclass(frozen=True)
@@ -77,6 +101,9 @@ class Axis:
     """How many voxels each position stands for. 0: it has no voxel coordinate."""
     chunks_per_shard: int = field(default=1, repr=False, compare=False)
     """Neighbours that one object holds, and that one request may so bring."""
+    compass: Compass | None = field(default=None, repr=False)
+    lattice: Lattice | None = field(default=None, repr=False)
+    """Of a map's x and y."""
 
     @property
     def chunk_count(self) -> int:
@@ -106,6 +133,7 @@ class Axis:
             channels=self.channels and tuple(self.channels[index] for index in indices),
             coordinate=self.coordinate and self.coordinate.select(indices),
             voxels=compose(self.voxel_coordinates, indices),
+            lattice=self.lattice and self.lattice.select(indices),
         )
 
     def bin(self, factor: int) -> "Axis":
@@ -125,6 +153,24 @@ class Axis:
             origin=self._position((factor - 1) / 2),
             channels=None,
             coordinate=self.coordinate and self.coordinate.bin(factor),
+            lattice=self.lattice and self.lattice.bin(factor),
+        )
+
+    def group(self, edges: np.ndarray) -> "Axis":
+        """This axis once the positions between each two `edges` have been merged."""
+        count = len(edges) - 1
+        return replace(
+            self,
+            size=count,
+            chunk=max(1, self.chunk * count // self.size),
+            chunk_offset=0,
+            scale=None,
+            origin=None,
+            channels=None,
+            coordinate=self.coordinate and self.coordinate.bin(edges),
+            voxels=compose(self.voxel_coordinates, simplify(edges[:-1])),
+            voxel_width=0,
+            lattice=None,
         )
 
     def _position(self, index: float) -> float | None:
@@ -155,6 +201,19 @@ class Description:
     """Those that say how the values are stored, which a copy leaves behind."""
     marks: Mapping[str, str] = field(default_factory=dict)
     """Our own attributes, which `attributes` leaves out."""
+    valid_range: tuple[Any, Any] | None = field(default=None, repr=False)
+    """The least and the greatest stored number that is a measurement. Others count as missing."""
+    companions: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """By name, the `Array`s that say where its values lie, and follow it through views.
+
+    They are its auxiliary and scalar coordinates and its grid mapping. A coordinate's only
+    companion is its bounds.
+    """
+    dropped: tuple[Axis, ...] = field(default=(), repr=False, compare=False)
+    """The axes that an index or a projection took away, each with one position."""
+    georeference: Georeference | None = field(default=None, repr=False)
+    is_resliced: bool = field(default=False, repr=False)
+    """The user chose the order of the axes, so pictures follow that order and not their names."""
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -163,6 +222,14 @@ class Description:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(axis.name for axis in self.axes)
+
+    @property
+    def horizontal(self) -> tuple[int, int] | None:
+        """The positions of the map's y and x among the axes, if it has one of each."""
+        known = [(at, axis.compass) for at, axis in enumerate(self.axes) if axis.compass]
+        ys = [at for at, compass in known if not compass.is_eastward]
+        xs = [at for at, compass in known if compass.is_eastward]
+        return (ys[0], xs[0]) if len(ys) == len(xs) == 1 else None
 
     @property
     def nbytes(self) -> int:

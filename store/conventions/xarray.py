@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fsmount.store.arrays import Array, Axis, Description, Role, StoredArray, cf
+from fsmount.store.arrays import Array, Axis, Compass, Description, Role, StoredArray, cf
 from fsmount.store.arrays.variables import CoordinateVariable, Variables
+from fsmount.store.arrays.views import index, values
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.cf_times import counts_time
 from fsmount.store.errors import AccessDeniedError, MetadataError
@@ -15,15 +16,86 @@ from fsmount.store.location import OURS, is_plain_name, join
 MOST_VARIABLES = 1000
 _CHILDREN_SAMPLED = 4
 _VARIABLE_BYTES = 8192
+_MOST_COMPANIONS = 64
 VOXEL_AXES = frozenset("tczyx")
 
 
 def with_coordinates(catalog: Catalog, path: str, description: Description) -> Description:
-    if not description.names_are_stated:
+    if description.axes and not description.names_are_stated:
         return description
     axes = tuple(_with_coordinate(catalog, path, axis) for axis in description.axes)
-    is_same = all(new is old for new, old in zip(axes, description.axes, strict=True))
-    return description if is_same else _with_zero_as_missing(replace(description, axes=axes))
+    companions = _companions(catalog, path, description) | _bounds(catalog, path, description)
+    axes = _with_compasses(replace(description, axes=axes, companions=companions))
+    if not companions and all(new is old for new, old in zip(axes, description.axes, strict=True)):
+        return description
+    return _with_zero_as_missing(replace(description, axes=axes, companions=companions))
+
+
+def _with_compasses(description: Description) -> tuple[Axis, ...]:
+    """By each axis's coordinate, or else by what shows that the array is a map."""
+    known: dict[str, Compass] = {}
+    if "grid_mapping" in description.attributes or "spatial_ref" in description.companions:
+        known = {"x": Compass.EASTING, "y": Compass.NORTHING}
+    for name, companion in description.companions.items():
+        if len(companion.shape) == 2 and cf.compass_of(name, companion.description.attributes):
+            first, second = (each.lower() for each in companion.description.names)
+            y, x = (second, first) if (first, second) == ("x", "y") else (first, second)
+            known = {y: Compass.NORTHING, x: Compass.EASTING} | known
+
+    def with_compass(axis: Axis) -> Axis:
+        attributes = axis.coordinate.array.description.attributes if axis.coordinate else {}
+        compass = cf.compass_of(axis.name, attributes) or known.get(axis.name.lower())
+        return replace(axis, compass=compass) if compass and axis.role is Role.SPACE else axis
+
+    return tuple(map(with_compass, description.axes))
+
+
+def _companions(catalog: Catalog, path: str, description: Description) -> dict[str, Array]:
+    """Its auxiliary and scalar coordinates and its grid mapping."""
+    sizes = set(zip(description.names, description.shape, strict=True))
+    named = cf.named_in(description.attributes, "coordinates", "grid_mapping")
+    found: dict[str, Array] = {}
+    for name in named[:_MOST_COMPANIONS]:
+        is_other = name not in description.names and name != path.rpartition("/")[2]
+        if is_other and (variable := _variable(catalog, path, name)):
+            own = variable.description
+            if sizes.issuperset(zip(own.names, own.shape, strict=True)):
+                found[name] = _as_coordinate(catalog, variable)
+    return found
+
+
+def _bounds(catalog: Catalog, path: str, description: Description) -> dict[str, Array]:
+    for name in cf.named_in(description.attributes, *cf.BOUNDS)[:1]:
+        if (variable := _variable(catalog, path, name)) and variable.shape:
+            own = variable.description
+            if (own.names[:-1], own.shape[:-1]) == (description.names, description.shape):
+                return {name: _as_meant(variable, own)}
+    return {}
+
+
+def _variable(catalog: Catalog, path: str, name: str) -> StoredArray | None:
+    """The one that the variable at `path` means by `name`, from the nearest group that has it."""
+    if not is_plain_name(name):
+        return None
+    for above, group, below in catalog.groups_above(path):
+        known = _children(catalog, above, group)
+        if name in known or not (known or "/" in below):
+            found = catalog.neighbour(join(above, name))
+            if isinstance(found, StoredArray):
+                return found if found.description.names_are_stated or not found.shape else None
+    return None
+
+
+def _as_coordinate(catalog: Catalog, variable: StoredArray) -> Array:
+    bounds = _bounds(catalog, variable.path, variable.description)
+    stored = variable.description
+    return _as_meant(variable, replace(stored, companions=bounds) if bounds else stored)
+
+
+def _as_meant(variable: StoredArray, description: Description) -> Array:
+    description = cf.with_missing_value(description)
+    is_same = description is variable.description
+    return values.with_meant_sign(variable if is_same else index.redescribe(variable, description))
 
 
 def _with_zero_as_missing(description: Description) -> Description:
@@ -60,7 +132,8 @@ def _with_coordinate(catalog: Catalog, path: str, axis: Axis) -> Axis:
         if isinstance(variable, StoredArray) and (found := variable.description).names_are_stated:
             if (found.names, found.shape) == ((axis.name,), (axis.size,)):
                 role = Role.TIME if _is_time(found.attributes) else axis.role
-                return replace(axis, role=role, coordinate=CoordinateVariable(variable))
+                coordinate = CoordinateVariable(_as_coordinate(catalog, variable))
+                return replace(axis, role=role, coordinate=coordinate)
             break
     return axis
 
@@ -101,9 +174,9 @@ def _gather(catalog: Catalog, path: str, group: Group) -> Variables | None:
     axes = [axis for array in found.values() for axis in array.description.axes]
     if not axes or len({(a.name, a.size) for a in axes}) != len({a.name for a in axes}):
         return None  # one name for several sizes, as in a pyramid
-    found = {axis.name: axis.coordinate.array for axis in axes if axis.coordinate} | found
-    modified_ns = max(group.modified_ns, *(array.origin.modified_ns for array in found.values()))
-    arrays = dict(sorted(found.items()))
+    inherited = Variables({}, {}, 0).of(found).arrays
+    arrays = dict(sorted({**inherited, **found}.items()))
+    modified_ns = max(group.modified_ns, *(array.origin.modified_ns for array in arrays.values()))
     return Variables(arrays, group.attributes, modified_ns, tuple(sorted(notes)))
 
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
-from fsmount.store.arrays.views import reduce
+from fsmount.store.arrays.views import reduced
 from fsmount.store.errors import InexactValueError
 from fsmount.store.runtime.engine import MIB
 from tests.support import view_oracle as oracle
@@ -120,7 +120,7 @@ def test_every_dtype_with_awkward_values(scratch, data, piece):
     expected = draw_small_array(data.draw, scratch / "small")
     with (
         new_engine(scratch, memory=16 * MIB) as engine,
-        mock.patch.object(reduce, "_PIECE_ELEMENTS", piece),
+        mock.patch.object(reduced, "_PIECE_ELEMENTS", piece),
     ):
         check_unmounted(data.draw, Tree(scratch / "small", engine), expected, None)
 
@@ -139,7 +139,7 @@ def large(scratch):
 def test_with_tiles_read_ahead_and_spill(scratch, large, data, memory, spill, step):
     with (
         new_engine(scratch, memory=memory * MIB, spill_size=spill * MIB) as engine,
-        mock.patch.object(reduce, "_PIECE_ELEMENTS", 1 << 16),
+        mock.patch.object(reduced, "_PIECE_ELEMENTS", 1 << 16),
     ):
         check_unmounted(data.draw, Tree(scratch / "large/a", engine), large, step)
 
@@ -170,7 +170,7 @@ def test_through_the_kernel(mounted, large, data):
 @pytest.mark.parametrize("piece", [1 << 21, 500])
 def test_a_sum_of_floats_has_the_same_bits_however_it_is_read(tmp_path, engine, view, piece):
     write_array(tmp_path, np.random.default_rng(0).normal(size=(6, 25, 120)), (1, 25, 60))
-    with mock.patch.object(reduce, "_PIECE_ELEMENTS", piece):
+    with mock.patch.object(reduced, "_PIECE_ELEMENTS", piece):
         with new_engine(engine.state_dir, memory=16 * MIB) as other:
             whole = Tree(tmp_path, other).read(f"{view}/data.raw")
         content = Tree(tmp_path, engine).node(f"{view}/data.raw").content()

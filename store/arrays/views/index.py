@@ -2,7 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -106,9 +107,30 @@ def take(array: Array, axis: int, indices: Indices | int) -> Array:
     _check_bounds(axes[axis], chosen)
     parts[order[axis]] = compose(parts[order[axis]], chosen)
     axes[axis] = axes[axis].select(compose(range(axes[axis].size), chosen))
+    companions = along(array.description.companions, axes[axis].name, _taking(indices))
+    dropped = array.description.dropped
     if isinstance(indices, int):
-        del axes[axis], order[axis]
-    return IndexView(base, parts, order, replace(array.description, axes=tuple(axes)))
+        del order[axis]
+        dropped += (gone := axes.pop(axis),)
+        if gone.coordinate:
+            scalar = gone.coordinate.array
+            companions[gone.name] = take(_named(scalar, gone.name), 0, 0)
+    changes: Any = {"axes": tuple(axes), "companions": companions, "dropped": dropped}
+    return IndexView(base, parts, order, replace(array.description, **changes))
+
+
+def _taking(indices: Indices | int) -> Callable[[Array, int], Array]:
+    return lambda array, axis: take(array, axis, indices)
+
+
+def along(
+    arrays: Mapping[str, Array], name: str, view: Callable[[Array, int], Array]
+) -> dict[str, Array]:
+    """With `view`, given the axis's position, applied to each array that has the axis `name`."""
+    return {
+        key: view(array, names.index(name)) if name in (names := array.description.names) else array
+        for key, array in arrays.items()
+    }
 
 
 def flip(array: Array, axis: int) -> Array:
@@ -132,11 +154,37 @@ def rename(array: Array, names: Sequence[str]) -> Array:
 
     def renamed(old: Axis, name: str) -> Axis:
         if name != old.name and role_of(name) is not old.role:
-            old = replace(old, role=role_of(name), unit=None, scale=1.0, origin=0.0, channels=None)
+            old = replace(old, role=role_of(name), unit=None, scale=1.0, origin=0.0)
+            old = replace(old, channels=None, compass=None)
         return replace(old, name=name)
 
-    axes = tuple(map(renamed, old_axes, names))
-    return redescribe(array, replace(array.description, axes=axes))
+    description = replace(array.description, axes=tuple(map(renamed, old_axes, names)))
+    new_names = dict(zip(array.description.names, names, strict=True))
+    return redescribe(array, _following_names(description, new_names))
+
+
+def with_names(array: Array, new_names: Mapping[str, str]) -> Array:
+    """Only the names of those axes change. For a coordinate, which goes by its axis's name."""
+    old = array.description
+    if all(new_names.get(name, name) == name for name in old.names):
+        return array
+    axes = tuple(replace(axis, name=new_names.get(axis.name, axis.name)) for axis in old.axes)
+    return redescribe(array, _following_names(replace(old, axes=axes), new_names))
+
+
+def _named(coordinate: Array, name: str) -> Array:
+    return with_names(coordinate, {coordinate.description.names[0]: name})
+
+
+def _following_names(description: Description, new_names: Mapping[str, str]) -> Description:
+    """What refers to axes by name, once they have `new_names`."""
+    companions = {key: with_names(each, new_names) for key, each in description.companions.items()}
+    attributes = dict(description.attributes)
+    if isinstance(methods := attributes.get("cell_methods"), str):
+        attributes["cell_methods"] = re.sub(
+            r"[^\s:]+(?=:)", lambda word: new_names.get(word[0], word[0]), methods
+        )
+    return replace(description, companions=companions, attributes=attributes)
 
 
 def redescribe(array: Array, description: Description) -> Array:

@@ -110,6 +110,9 @@ def cast(array: Array, dtype: np.dtype) -> Array:
     missing = cf.missing_value(array.description.missing_value, dtype)
     untrue = cf.RANGES + (cf.MISSING if missing is None else ())
     description = cf.without(array.description, untrue, dtype=dtype, missing_value=missing)
+    if dtype.kind == "f" and (valid := array.description.valid_range):  # rounding keeps the order
+        low, high = saturating_cast(np.array(valid, FLOAT64), dtype).tolist()
+        description = _with_valid_range(description, (low, high))
     convert = functools.partial(saturating_cast, dtype=dtype)
     return ValueView(array, description, ("as", dtype.str), convert)
 
@@ -134,10 +137,42 @@ def with_meant_sign(array: Array) -> Array:
         missing = np.asarray(description.missing_value, stored).astype(meant)[()]
     untrue = ("_Unsigned", *cf.MISSING, *cf.RANGES)
     description = cf.without(description, untrue, dtype=meant, missing_value=missing)
+    description = _with_valid_range(description, array.description.valid_range)
     name = "sign", meant.str
     return ValueView(
         array, description, name, lambda v: v.astype(meant), lambda v: v.astype(stored)
     )
+
+
+def _with_valid_range(description: Description, valid: tuple[Any, Any] | None) -> Description:
+    description = replace(description, valid_range=valid)
+    return replace(description, attributes=cf.stating_valid_range(description))
+
+
+def with_one_missing_value(array: Array) -> Array:
+    """Whatever CF counts as missing becomes `missing_value`, which is all that a sum can skip."""
+    description, dtype = array.description, array.dtype
+    valid, missing = description.valid_range, cf.missing_values(description)
+    if dtype.kind not in "iuf" or (valid is None and len(missing) < 2):
+        return array
+    stand_in = description.missing_value
+    if stand_in is None and dtype.kind != "f":
+        limits = np.iinfo(dtype)
+        if valid is None or (valid[0] <= limits.min and limits.max <= valid[1]):
+            return array
+        stand_in = dtype.type(limits.max if valid[1] < limits.max else limits.min)
+
+    def convert(values: np.ndarray) -> np.ndarray:
+        replacement = dtype.type(np.nan) if stand_in is None else stand_in
+        return np.where(_is_invalid(values, missing, valid), replacement, values)
+
+    name = "one missing value", repr((stand_in, missing, valid))
+    return ValueView(array, replace(description, missing_value=stand_in), name, convert)
+
+
+def _is_invalid(values: np.ndarray, missing: Sequence[Any], valid: Any) -> np.ndarray:
+    found = np.isin(values, missing) if missing else np.zeros(values.shape, bool)
+    return found if valid is None else found | (values < valid[0]) | (values > valid[1])
 
 
 def narrowest(array: Array) -> Array:
@@ -181,6 +216,7 @@ def mask(array: Array, wanted: Sequence[Any]) -> Array:
 def unpack(array: Array) -> Array:
     require_numbers(array, "biuf")
     attributes, missing = array.description.attributes, cf.missing_values(array.description)
+    valid = array.description.valid_range
     try:
         scale = np.asarray(attributes.get("scale_factor", 1.0), FLOAT64).item()
         offset = np.asarray(attributes.get("add_offset", 0.0), FLOAT64).item()
@@ -192,13 +228,16 @@ def unpack(array: Array) -> Array:
             unpacked = values.astype(FLOAT64)
             unpacked *= scale
             unpacked += offset
-        if missing:
-            np.copyto(unpacked, np.nan, where=np.isin(values, missing))
+        if missing or valid:
+            np.copyto(unpacked, np.nan, where=_is_invalid(values, missing, valid))
         return unpacked
 
-    untrue = cf.PACKING + cf.MISSING + cf.RANGES
+    untrue = [*cf.PACKING, *cf.MISSING, *cf.RANGES]
+    if (scale, offset) != (1, 0) or not cf.holds_codes(array.description):
+        untrue += cf.FLAGS
     description = cf.without(array.description, untrue, dtype=FLOAT64)
-    return ValueView(array, description, ("unpack", scale, offset, repr(missing)), convert)
+    name = "unpack", scale, offset, repr(missing), *(valid or ())
+    return ValueView(array, description, name, convert)
 
 
 def require_numbers(array: Array, kinds: str) -> None:

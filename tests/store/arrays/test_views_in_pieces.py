@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fsmount.store.arrays.selection import everything
-from fsmount.store.arrays.views import index, reduce
+from fsmount.store.arrays.views import index, reduced
 from fsmount.store.codecs import native
 from fsmount.store.errors import CancelledError
 from fsmount.store.runtime.engine import MIB
@@ -24,7 +24,7 @@ SHAPE = (64, 512, 512)
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(reduce, "_PIECE_ELEMENTS", 1 << 18)
+    monkeypatch.setattr(reduced, "_PIECE_ELEMENTS", 1 << 18)
 
 
 @pytest.fixture
