@@ -27,7 +27,7 @@ from fsmount.store.arrays.chunked import ChunkedArray
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.views import index, numpy_index
 from fsmount.store.arrays.views.points import Points
-from fsmount.store.arrays.views.reduce import ReducedView
+from fsmount.store.arrays.views.reduced import ReducedView
 from fsmount.store.arrays.views.values import ValueView
 from fsmount.store.catalog import Catalog
 from fsmount.store.errors import ConflictError, ViewError

@@ -20,8 +20,8 @@ class ArrayFile(File):
         self.bypasses_page_cache = layout.bypasses_page_cache
         arrays = (array, *layout.also_reads)
         keys = [each.key for each in arrays]
-        axes = array.description.axes
-        self.identity = derive_key(keys, suffix, axes, layout.size, layout.headers)
+        order = array.description.axes, array.description.is_resliced
+        self.identity = derive_key(keys, suffix, *order, layout.size, layout.headers)
         self.modified_ns = array.origin.modified_ns
         self.sources = frozenset().union(*(each.origin.sources for each in arrays))
         self.generations = frozenset().union(*(each.origin.generations for each in arrays))
