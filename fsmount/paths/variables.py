@@ -1,10 +1,9 @@
-"""Views of an xarray group: ranges and coordinates that apply to every variable."""
+"""An xarray group, or a view of one."""
 
 from fsmount import names
-from fsmount.paths.array_views import parse_selection
 from fsmount.paths.base import ArrayPath, DatasetPath, Source
+from fsmount.paths.group_views import apply_group_view
 from fsmount.store.arrays.variables import Variables
-from fsmount.store.arrays.views import index
 from fsmount.store.group import Group
 
 
@@ -24,6 +23,4 @@ class VariablesPath(DatasetPath):
         return ArrayPath(self.source, array) if array else None
 
     def view(self, name: str) -> "VariablesPath":
-        axis, positions = parse_selection(self.variables.axes, name)
-        viewed = self.variables.along(axis, lambda array, at: index.take(array, at, positions))
-        return VariablesPath(self.source, self.group, viewed)
+        return VariablesPath(self.source, self.group, apply_group_view(self.variables, name))

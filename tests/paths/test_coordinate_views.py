@@ -72,9 +72,9 @@ def test_at_equals_xarrays_selection(engine, lines, axis, views, selection):
         ("lat", "at_lon_1", "the axes are lat"),
         ("level", "at_level_600", "nothing of level"),
         ("depth", "at_depth_7", "nothing of depth"),
-        ("station", "at_station_Rye", "begin with Kew"),
+        ("station", "at_station_Rye", "names are Kew"),
         ("time", "at_time_20170230", "20170230 in the"),
-        ("time", "at_time_2017-01-16", "is no date"),
+        ("time", "at_time_16.01.2017", "is no year"),
     ],
 )
 def test_what_is_not_there_is_refused_with_the_reason(engine, lines, axis, view, cause):
@@ -158,12 +158,12 @@ def test_a_groups_view_applies_to_every_variable_with_that_axis(cube):
         xarray.testing.assert_identical(found, expected)
 
 
-def test_the_group_itself_lists_dataset_nc_and_has_no_other_views(cube):
+def test_the_group_itself_lists_dataset_nc_and_has_no_casts(cube):
     dataset, folder = cube
     assert "dataset.nc" in {path.name for path in folder.iterdir()}
     with xarray.open_dataset(folder / "dataset.nc") as found:
         xarray.testing.assert_identical(found, dataset)
-    assert not any((folder / name).exists() for name in ("lon_3", "lat_41", "bin_2", "at_lat_9"))
+    assert not any((folder / name).exists() for name in ("lon_3", "lat_41", "as_uint8", "at_lat_9"))
 
 
 def test_another_conventions_multiscales_attribute_costs_no_coordinates(engine, tmp_path):
