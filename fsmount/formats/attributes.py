@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 MOST_TEXT = 256 << 10
-_STORAGE_DETAILS = ("_ARRAY_DIMENSIONS", "_NCZARR_ATTR", "_nczarr_attr", "_nczarr_array")
 
 
 def for_header(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Those that fit `MOST_TEXT` together. info.json has them all."""
     kept, room = {}, MOST_TEXT
     for name, value in attributes.items():
-        if name not in _STORAGE_DETAILS and (size := len(name) + len(as_json(value))) <= room:
+        if name != "_ARRAY_DIMENSIONS" and (size := len(name) + len(as_json(value))) <= room:
             kept[name] = value
             room -= size
     return kept

@@ -60,7 +60,7 @@ def _drain(new_decoder: Callable[[], Any], data: Any, limit: int) -> bytes:
         while True:
             decoder = new_decoder()
             output += decoder.decompress(data, limit + 1 - len(output))
-            _check_limit(len(output), limit)
+            check_limit(len(output), limit)
             if not decoder.eof:
                 raise CorruptDataError("the compressed stream is cut short")
             data = decoder.unused_data
@@ -71,7 +71,7 @@ def _drain(new_decoder: Callable[[], Any], data: Any, limit: int) -> bytes:
 
 
 def _blosc(data: Any, limit: int) -> Any:
-    _check_limit(size := _blosc_size(data), limit)
+    check_limit(size := _blosc_size(data), limit)
     return blosc.decompress(data, np.empty(size, np.uint8))
 
 
@@ -85,13 +85,13 @@ def _blosc_size(data: Any) -> int:
 
 
 def _lz4(data: Any, limit: int) -> Any:
-    _check_limit(int.from_bytes(data[:4], "little"), limit)
+    check_limit(int.from_bytes(data[:4], "little"), limit)
     return lz4.decompress(data)
 
 
 def _zstd(data: Any, limit: int) -> Any:
     """A frame need not state its size, and more may follow it, so a buffer is the bound."""
-    _check_limit(size := _zstd_size(data), limit)
+    check_limit(size := _zstd_size(data), limit)
     place: Any = np.empty(limit, np.uint8)
     if size == limit:  # numcodecs is the faster, but must fill the buffer
         return zstd.decompress(data, place)
@@ -109,6 +109,6 @@ def _zstd_size(data: Any) -> int:
     return int.from_bytes(data[start : start + width], "little") + 256 * (width == 2)
 
 
-def _check_limit(size: int, limit: int) -> None:
+def check_limit(size: int, limit: int) -> None:
     if size > limit:
         raise CorruptDataError(f"it expands to more than the {limit} bytes expected")

@@ -34,12 +34,16 @@ def decode_plain(pngs: Sequence[bytes]) -> list[np.ndarray] | None:
 
 def decode_deep_colour(png: bytes) -> np.ndarray:
     """Pillow would cut 16-bit colour down to 8 bits."""
+    verify(png)
+    return imagecodecs.png_decode(png)
+
+
+def verify(png: bytes) -> None:
+    """libpng can corrupt memory when it meets a damaged file, so Pillow goes first."""
     from PIL import Image
 
-    # libpng can corrupt memory when it meets a damaged file, so Pillow goes first.
     Image.open(io.BytesIO(png), formats=["PNG"]).verify()
     Image.open(io.BytesIO(png), formats=["PNG"]).load()
-    return imagecodecs.png_decode(png)
 
 
 def _plain_shape(png: bytes) -> tuple[int, ...] | None:

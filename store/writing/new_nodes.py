@@ -11,6 +11,7 @@ from fsmount.store.errors import ConflictError
 from fsmount.store.kv.values import Listing
 from fsmount.store.kv.walking import require_listing
 from fsmount.store.location import OURS, join
+from fsmount.store.writing import nczarr_members
 from fsmount.store.writing.transactions.amendments import CLAIM, Amendment, JsonEdit, encode_json
 from fsmount.store.writing.transactions.transaction import Transaction
 
@@ -64,6 +65,15 @@ def put_new_nodes(
             transaction.put_document(store, join(path, name), encode_json(content))
     files = [(path, *file) for path, documents in nodes.items() for file in documents.items()]
     amend_copies(transaction, catalog, [(p, name, ("put", [], doc)) for p, name, doc in files])
+    join_group(transaction, catalog, top, nodes[top])
+
+
+def join_group(
+    transaction: Transaction, catalog: Catalog, path: str, documents: zarr.Documents
+) -> None:
+    """Where a group lists its members. With no `documents`, the node leaves the list."""
+    for node, name, edit in nczarr_members.joining(catalog, path, documents):
+        amend_node(transaction, catalog, node, name, [edit])
 
 
 def consolidated_below(catalog: Catalog, path: str) -> dict[tuple[str, str], Any]:

@@ -29,6 +29,8 @@ def resize(
         raise ViewError(
             "only a whole Zarr or N5 array can be resized: no view, pyramid or precomputed volume"
         )
+    if stored.description.storage.get("nczarr"):
+        raise ViewError("an NCZarr array shares its dimensions with others; resize it with netCDF")
     if len(shape) != len(stored.shape):
         raise ViewError(f"give a size for each of {', '.join(array.description.names)}")
     try:

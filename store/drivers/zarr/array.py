@@ -44,21 +44,23 @@ class ZarrArray(StoredArray):
         self.driver = "zarr2" if parsed.version == 2 else "zarr"
         description, stated = parsed.describe(inner_chunks), [content, parsed.attributes]
         super().__init__(description, catalog, path, document, stated)
-        self.kernel = codec.kernel_for(self.dtype)
+        self._narrow = parsed.narrow_type
+        self.kernel = None if self._narrow else codec.kernel_for(self.dtype)
         self.fill_value = parsed.fill_value
-        self.is_lossless = {n.removeprefix("numcodecs.") for n in parsed.codec_names} <= LOSSLESS
+        names = {name.removeprefix("numcodecs.") for name in parsed.codec_names}
+        self.is_lossless = names <= LOSSLESS and not self._narrow
         # Old stores nest their keys without saying so. The first chunk found settles it.
         is_unstated = parsed.version == 2 and not content.get("dimension_separator")
         self._may_be_nested = is_unstated and len(self.shape) > 1
 
     @functools.cached_property
     def encoding(self) -> str:
-        stated = sorted(item for item in self._metadata.content.items() if item[0] not in _LABELS)
+        stated = sorted(item for item in self._metadata.stated.items() if item[0] not in _LABELS)
         return derive_key([(name, json.dumps(value, sort_keys=True)) for name, value in stated])
 
     @property
     def encoding_at_any_size(self) -> object:
-        stated = self._metadata.content.items()
+        stated = self._metadata.stated.items()
         return json.dumps({k: v for k, v in stated if k not in (*_LABELS, "shape")}, sort_keys=True)
 
     def object_key(self, index: ChunkIndex) -> str:
@@ -82,14 +84,15 @@ class ZarrArray(StoredArray):
             self._may_be_nested = False
 
     def decode_chunk(self, index: ChunkIndex, data: Bytes) -> np.ndarray:
-        return self._codec.decode(data)
+        values = self._codec.decode(data)
+        return self._narrow.widen(values) if self._narrow else values
 
     def encode_chunk(self, index: ChunkIndex, values: np.ndarray) -> Bytes:
         if values.shape != self.chunk_shape:  # edge chunks are stored at full size
             padded = np.full(self.chunk_shape, self.fill_value, self.dtype)
             padded[tuple(map(slice, values.shape))] = values
             values = padded
-        return self._codec.encode(values)
+        return self._codec.encode(self._narrow.narrow(values) if self._narrow else values)
 
     def _key(self, index: ChunkIndex, separator: str) -> str:
         steps = [*self._metadata.key_prefix, *map(str, index)]

@@ -5,7 +5,7 @@ chunk's header. So it is used only for codecs that we do not know.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import index
 from typing import Any
@@ -21,8 +21,14 @@ from zarr.storage import MemoryStore, StorePath
 from fsmount.store.arrays import ChunkIndex
 from fsmount.store.arrays.description import check_limits
 from fsmount.store.arrays.fetched import Kernel
+from fsmount.store.codecs import image_codecs
 from fsmount.store.codecs.compression import Decompress, decompressor
-from fsmount.store.drivers.zarr.metadata import Metadata, codec_names, named
+from fsmount.store.codecs.image_codecs import ImageCodec
+from fsmount.store.drivers.zarr import hdf5_filters, value_codecs
+from fsmount.store.drivers.zarr.data_types import named, v3_type
+from fsmount.store.drivers.zarr.metadata import Metadata, codec_names
+from fsmount.store.drivers.zarr.old_writers import respell_v3_codecs
+from fsmount.store.drivers.zarr.value_codecs import Filter, Step
 from fsmount.store.errors import CorruptDataError, MetadataError
 from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.engine import MIB
@@ -36,12 +42,12 @@ _COMPRESSORS = {"blosc", "gzip", "zstd", "zlib", "lz4", "bz2", "lzma"}
 _CHECKSUMS = {"crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3"}
 _INDEX_OVERHEADS = {"bytes": 0, "transpose": 0} | dict.fromkeys(_CHECKSUMS, 4)
 _BYTES_TO_BYTES = {*_COMPRESSORS, *_CHECKSUMS, "shuffle"}
+_BYTES_TO_BYTES |= {image_codecs.PREFIX + name for name in image_codecs.STREAMS}
+_VALUE_CODECS = {"scale_offset", "cast_value"}
 _FILTERS = {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "transpose"}
+_FILTERS |= _VALUE_CODECS | {image_codecs.PREFIX + name for name in image_codecs.FILTERS}
 _SERIALIZERS = {"vlen-utf8", "vlen-bytes", "numcodecs.pcodec", "numcodecs.zfpy"}
 LOSSLESS = {*_COMPRESSORS, "crc32c", "bytes", "transpose", _SHARDING}
-
-Step = Callable[[np.ndarray], np.ndarray]
-Filter = tuple[Step, Step]  # a step and its inverse
 
 
 @dataclass
@@ -184,25 +190,44 @@ class _LeftToZarr:
 
 
 def object_codec(metadata: Metadata) -> ChunkCodec | Shard:
-    content, shape, dtype = metadata.content, metadata.object_shape, metadata.dtype
+    content, shape, dtype = metadata.content, metadata.object_shape, metadata.stored_dtype
     if metadata.version == 3:
         if [*map(_id, content["codecs"])] == [_SHARDING]:  # beside another codec, it is read whole
-            return Shard(named(content["codecs"][0])[1], shape, dtype, metadata.fill_value)
-        return _v3_codec(content["codecs"], shape, dtype, metadata.fill_value)
-    configs = (*(content.get("filters") or ()), content.get("compressor"))
-    codecs = [numcodecs.get_codec(config) for config in configs if config is not None]
+            return Shard(named(content["codecs"][0])[1], shape, dtype, metadata.stored_fill)
+        return _v3_codec(content["codecs"], shape, dtype, metadata.stored_fill)
+    codecs = list(_v2_codecs(metadata))
     if {"C": True, "F": len(shape) < 2}[content["order"]]:
+        return ChunkCodec([], shape, dtype, codecs)
+    if codecs and isinstance(codecs[0], ImageCodec) and codecs[0].is_image:  # it has its own order
         return ChunkCodec([], shape, dtype, codecs)
     # v2 codecs get the chunk in its own shape and type, which the likes of zfpy rely on.
     return ChunkCodec([(np.transpose, np.transpose)], shape[::-1], dtype, codecs, np.transpose)
 
 
+def _v2_codecs(metadata: Metadata) -> Iterator[Any]:
+    content, chunks, dtype = metadata.content, metadata.object_shape, metadata.stored_dtype
+    for stated in filter(None, (*content["filters"], content["compressor"])):
+        config = dict(stated)
+        if config["id"] == "szip":
+            config = hdf5_filters.szip_settings(config, metadata.shape, chunks, dtype)
+        if config["id"] == "shuffle":  # netCDF writes 0 for the size of the type
+            yield hdf5_filters.Shuffle(config.get("elementsize", 4) or dtype.itemsize)
+        elif config["id"].startswith(image_codecs.PREFIX):
+            yield ImageCodec(config.pop("id"), config, chunks, dtype)
+        else:
+            yield numcodecs.get_codec(config)
+            chunks, dtype = (math.prod(chunks),), _type_after(config, dtype)  # they flatten it
+
+
 def _v3_codec(chain: list[Any], shape: Sequence[int], dtype: np.dtype, fill: Any) -> ChunkCodec:
-    chain, filters, steps = list(chain), list[Filter](), list[Any]()
+    chain, filters, steps = respell_v3_codecs(chain, len(shape)), list[Filter](), list[Any]()
     while chain and _id(chain[0]) in _FILTERS:
         if named(codec := chain.pop(0))[1] != {"order": [*range(len(shape))]}:  # else a no-op
+            unfiltered = dtype
             both_ways, shape, dtype = _filter(codec, shape, dtype)
             filters.append(both_ways)
+            if _id(codec) in _VALUE_CODECS:  # for the chunks that a later shard leaves out
+                fill = both_ways[0](np.full(1, fill, unfiltered))[0]
     while chain and _id(chain[-1]) in _BYTES_TO_BYTES:
         steps.insert(0, _numcodec(chain.pop(), dtype))
     name, config = named(chain[0]) if len(chain) == 1 else ("", {})
@@ -213,6 +238,8 @@ def _v3_codec(chain: list[Any], shape: Sequence[int], dtype: np.dtype, fill: Any
         return ChunkCodec(filters, shape, dtype, [Shard(config, shape, dtype, fill), *steps])
     if name in _SERIALIZERS:
         return ChunkCodec(filters, shape, dtype, [_numcodec(chain[0], dtype), *steps])
+    if name and _id(name).startswith(image_codecs.PREFIX):
+        return ChunkCodec(filters, shape, dtype, [_image_codec(chain[0], shape, dtype), *steps])
     return ChunkCodec(filters, shape, dtype, [_LeftToZarr(chain, shape, dtype, fill), *steps])
 
 
@@ -223,8 +250,19 @@ def _filter(stated: Any, shape: Sequence[int], dtype: np.dtype) -> tuple[Filter,
         order = config["order"]
         back, new_shape = [*map(order.index, range(len(shape)))], tuple(shape[n] for n in order)
         return (lambda v: v.transpose(order), lambda v: v.transpose(back)), new_shape, dtype
-    codec, new_shape = _numcodec(stated, dtype), tuple(shape)
-    new_type = np.dtype(config.get("astype") or config.get("encode_dtype") or dtype)
+    if name == "scale_offset":
+        return value_codecs.scale_offset(config, dtype), shape, dtype
+    if name == "cast_value":
+        stored = v3_type(config["data_type"]).to_native_dtype()
+        return value_codecs.cast_value(config, dtype, stored), shape, stored
+    if _id(stated).startswith(image_codecs.PREFIX):
+        alone = ChunkCodec([], shape, dtype, [_image_codec(stated, shape, dtype)])
+        return (
+            (lambda v: np.frombuffer(alone.encode(v), dtype).reshape(shape), alone.decode),
+            shape,
+            dtype,
+        )
+    codec, new_shape, new_type = _numcodec(stated, dtype), tuple(shape), _type_after(config, dtype)
     if _id(stated) == "packbits":  # its first byte counts the bits of padding
         new_type, new_shape = np.dtype("u1"), (1 + math.ceil(math.prod(shape) / 8),)
     both_ways: Filter = (
@@ -234,6 +272,15 @@ def _filter(stated: Any, shape: Sequence[int], dtype: np.dtype) -> tuple[Filter,
     return both_ways, new_shape, new_type
 
 
+def _type_after(config: dict[str, Any], dtype: np.dtype) -> np.dtype:
+    return np.dtype(config.get("astype") or config.get("encode_dtype") or dtype)
+
+
+def _image_codec(stated: Any, shape: Sequence[int], dtype: np.dtype) -> ImageCodec:
+    implied = {"itemsize": dtype.itemsize} if _id(stated) == "imagecodecs_bitshuffle" else {}
+    return ImageCodec(_id(stated), implied | named(stated)[1], shape, dtype)
+
+
 def _id(codec: Any) -> str:
     return named(codec)[0].removeprefix("numcodecs.")
 
@@ -241,6 +288,8 @@ def _id(codec: Any) -> str:
 def _numcodec(codec: Any, dtype: np.dtype) -> Any:
     """v3 may leave out the settings that follow from the type."""
     name, config = named(codec)
+    if _id(codec).startswith(image_codecs.PREFIX):
+        return _image_codec(codec, (), dtype)
     implied: dict[str, Any] = {
         "blosc": {"typesize": dtype.itemsize},
         "numcodecs.shuffle": {"elementsize": dtype.itemsize},
@@ -254,5 +303,7 @@ def _numcodec(codec: Any, dtype: np.dtype) -> Any:
 
 
 def _decoder(codec: Any) -> Decompress:
+    if isinstance(codec, ImageCodec):
+        return codec.decode
     bounded = isinstance(codec, numcodecs.abc.Codec) and decompressor(codec.get_config())
     return bounded or (lambda data, _: codec.decode(data))

@@ -7,10 +7,12 @@ from operator import index
 from typing import Any
 
 import numpy as np
-from zarr.dtype import Structured, data_type_registry
 
 from fsmount.store.arrays import Axis, Description, cf
 from fsmount.store.arrays.description import check_limits, make_axes, marks_among, without_marks
+from fsmount.store.conventions import nczarr
+from fsmount.store.drivers.zarr import old_writers
+from fsmount.store.drivers.zarr.data_types import NarrowType, named, scalar, v2_type, v3_type
 from fsmount.store.errors import MetadataError
 
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)?\s*(.*?)\s*", re.DOTALL)
@@ -26,18 +28,21 @@ class Metadata:
     """By the specification, as the classes that zarr-python parses it with are private."""
 
     def __init__(self, content: dict[str, Any], attributes: dict[str, Any]) -> None:
-        self.content, self.attributes, self.version = content, attributes, content["zarr_format"]
-        self.codec_names = list(codec_names([content.get(name) for name in _CODEC_FIELDS]))
-        if any("pickle" in name.lower() for name in self.codec_names):
-            raise MetadataError("the pickle codec can run code, so it is never decoded")
+        self.stated, self.version = content, int(content["zarr_format"])
+        self.is_nczarr = nczarr.find(nczarr.ARRAY, attributes, content) is not None
         if self.version == 2:
-            chunks, data_type = content["chunks"], _v2_type(content["dtype"], self.codec_names)
+            content, attributes = nczarr.as_plain_zarr(old_writers.respell_v2(content), attributes)
+            chunks, data_type = content["chunks"], content["dtype"]
             encoding, keys = "v2", {"separator": content.get("dimension_separator")}
         else:
             _refuse_extensions(content)
-            chunks = named(content["chunk_grid"])[1]["chunk_shape"]
-            data_type = _v3_type(content["data_type"])
+            chunks, data_type = named(content["chunk_grid"])[1]["chunk_shape"], content["data_type"]
             encoding, keys = named(content["chunk_key_encoding"])
+        self.content, self.attributes = content, attributes
+        """As the specification would have them."""
+        self.codec_names = list(codec_names([content.get(name) for name in _CODEC_FIELDS]))
+        if any("pickle" in name.lower() for name in self.codec_names):
+            raise MetadataError("the pickle codec can run code, so it is never decoded")
         self.key_prefix, usual_separator = _KEY_ENCODINGS[encoding]
         self.separator = keys.get("separator") or usual_separator
         if self.separator not in ("/", "."):
@@ -45,12 +50,21 @@ class Metadata:
         self.shape, self.object_shape = (*map(index, content["shape"]),), (*map(index, chunks),)
         if len(self.shape) != len(chunks):
             raise MetadataError("the array and its chunks have different numbers of dimensions")
-        self.dtype, fill = data_type.to_native_dtype(), content.get("fill_value")
+        self.narrow_type = narrow = NarrowType.of(data_type)
+        self.stored_dtype, self.stored_fill = self._stored_type(data_type)
+        """As the codecs see them."""
+        self.dtype = narrow.wide if narrow else self.stored_dtype
+        self.fill_value = narrow.widen(self.stored_fill)[()] if narrow else self.stored_fill
+
+    def _stored_type(self, stated: Any) -> tuple[np.dtype, Any]:
+        fill = self.content.get("fill_value")
+        if self.narrow_type:
+            return self.narrow_type.bits, self.narrow_type.bits_of(fill)
+        data_type = v2_type(stated, self.codec_names) if self.version == 2 else v3_type(stated)
+        dtype = data_type.to_native_dtype()
         if fill is None and self.version == 2:  # undefined; a time of 0 would pass for 1970
-            is_time = self.dtype.kind in "Mm"
-            self.fill_value = np.array("NaT", self.dtype) if is_time else np.zeros((), self.dtype)
-        else:
-            self.fill_value = _scalar(fill, data_type, self.version)
+            return dtype, np.array("NaT", dtype) if dtype.kind in "Mm" else np.zeros((), dtype)
+        return dtype, scalar(fill, data_type, self.version)
 
     def describe(self, inner_chunks: tuple[int, ...] | None) -> Description:
         attributes, chunks = self.attributes, inner_chunks or self.object_shape
@@ -74,6 +88,10 @@ class Metadata:
             "codecs": self.codec_names,
             "fill_value": self.content.get("fill_value"),
         }
+        if self.is_nczarr:
+            storage["nczarr"] = True
+        if self.narrow_type:
+            storage["data_type"] = self.narrow_type.name
         return Description(
             *(axes, dtype, without_marks(attributes)),
             marks=marks_among(attributes),
@@ -88,15 +106,11 @@ class Metadata:
         stated, fill = self.attributes.get("_FillValue"), self.content.get("fill_value")
         if stated is None and self.version == 2 and "_ARRAY_DIMENSIONS" in self.attributes:
             is_packed = any(name in self.attributes for name in cf.PACKING)
+            if self.is_nczarr:
+                return nczarr.implied_missing_value(fill, self.dtype)
             if self.dtype.kind in "iuf" and fill is not None and (is_packed or self.fill_value):
                 return self.fill_value
         return stated
-
-
-def named(stated: Any) -> tuple[str, dict[str, Any]]:
-    """A v3 extension's name and configuration. One with no configuration may be a bare name."""
-    stated = {"name": stated} if isinstance(stated, str) else stated
-    return stated["name"], stated.get("configuration") or {}
 
 
 def codec_names(tree: Any, is_name: bool = True) -> Iterator[str]:
@@ -115,33 +129,14 @@ def _refuse_extensions(content: dict[str, Any]) -> None:
     if (version := content["zarr_format"]) != 3:
         raise MetadataError(f"Zarr version {version} is not supported")
     if (grid := named(content["chunk_grid"])[0]) != "regular":
-        raise MetadataError(f"a {grid} chunk grid is not supported, only a regular one")
+        raise MetadataError(
+            f"a {grid} chunk grid is not supported, only a regular one; "
+            "rewrite the array with zarr-python in chunks of one size"
+        )
     for name in content.keys() - _V3_FIELDS:
         stated = content[name]  # `storage_transformers` is usually there, but empty
         if stated != [] and (not isinstance(stated, dict) or stated.get("must_understand", True)):
             raise MetadataError(f"the extension {name} is not supported")
-
-
-def _v2_type(stated: Any, codecs: list[str]) -> Any:
-    if isinstance(stated, str) and re.fullmatch(r"[<>]([iub]1|[SV]\d+)", stated):
-        stated = "|" + stated[1:]  # netCDF and others give single bytes an order
-    codec = next((name for name in codecs if name.startswith("vlen-")), None)
-    return data_type_registry.match_json({"name": stated, "object_codec_id": codec}, zarr_format=2)
-
-
-def _v3_type(stated: Any) -> Any:
-    """Older releases of zarr-python know records only as `structured`, not as `struct`."""
-    name, config = named(stated)
-    if name not in ("struct", "structured"):
-        return data_type_registry.match_json(stated, zarr_format=3)
-    fields = ((f["name"], f["data_type"]) if isinstance(f, dict) else f for f in config["fields"])
-    return Structured(fields=tuple((name, _v3_type(field)) for name, field in fields))
-
-
-def _scalar(stated: Any, data_type: Any, version: int) -> Any:
-    if isinstance(stated, dict):
-        return data_type.cast_scalar([_scalar(stated[n], t, version) for n, t in data_type.fields])
-    return data_type.cast_scalar(data_type.from_json_scalar(stated, zarr_format=version))
 
 
 def _calibrated(axis: Axis, unit: object) -> Axis:

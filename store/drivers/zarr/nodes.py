@@ -12,13 +12,14 @@ from typing import Any
 from fsmount.store.arrays import StoredArray
 from fsmount.store.arrays.stored import MEANING_ATTRIBUTES
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions import nczarr
 from fsmount.store.drivers.zarr.array import open_array
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
 from fsmount.store.kv.values import Document
 from fsmount.store.location import is_plain_name, join
 
-_OWN_FILES = frozenset({"zarr.json", ".zgroup", ".zattrs", ".zmetadata"})
+_OWN_FILES = frozenset({"zarr.json", ".zgroup", ".zattrs", ".zmetadata", *nczarr.OWN_FILES})
 
 
 def probe_v3(catalog: Catalog, path: str) -> StoredArray | Group | None:
@@ -76,9 +77,26 @@ def _v2_node(
         document = replace(document, modified_ns=modified_ns)
         if zattrs and attributes.keys() & MEANING_ATTRIBUTES:
             document = replace(document, versions=document.versions + zattrs.versions)
+        attributes = attributes | _left_unsaid_by_netcdf(catalog, path, document.content)
         return open_array(catalog, path, document, attributes)
     children = _consolidated_children(catalog, path)
-    return Group("zarr2", attributes, modified_ns, children, _OWN_FILES)
+    return Group("zarr2", nczarr.meant_attributes(attributes), modified_ns, children, _OWN_FILES)
+
+
+def _left_unsaid_by_netcdf(catalog: Catalog, path: str, content: dict[str, Any]) -> dict[str, Any]:
+    """What its old releases keep elsewhere. Only their own oddities are worth the requests."""
+    found: dict[str, Any] = {}
+    if content.get("dtype") in nczarr.OLD_CHARACTERS and not nczarr.find(nczarr.ARRAY, content):
+        above = (
+            catalog.optional_document(each[0], ".zattrs") for each in catalog.groups_above(path)
+        )
+        if any(nczarr.has_old_characters(zattrs.content) for zattrs in above if zattrs):
+            found[nczarr.ARRAY] = {}
+    if found or (isinstance(fill := content.get("fill_value"), list) and len(fill) == 1):
+        for key in (nczarr.ARRAY, nczarr.TYPES):
+            if side_file := catalog.optional_document(path, nczarr.SIDE_FILES[key]):
+                found[key] = side_file.content
+    return found
 
 
 def _consolidated_children(catalog: Catalog, path: str) -> tuple[str, ...]:

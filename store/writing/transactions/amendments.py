@@ -75,6 +75,10 @@ class Amendment:
             return old
         if self.spelling and _same(top, _parsed(self.spelling)):
             return self.spelling
+        if top and old and not old.isascii():  # netCDF, which writes such, cannot read \u escapes
+            return json.dumps(top[""], indent=2, ensure_ascii=False).encode(
+                errors="backslashreplace"
+            )
         return encode_json(top[""]) if top else None
 
     def _edit(self, top: dict[str, Any], edit: JsonEdit) -> None:

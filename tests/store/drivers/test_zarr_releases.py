@@ -11,7 +11,7 @@ import zarr
 
 import fsmount
 from tests.support.needs import require
-from tests.support.unmounted import Tree
+from tests.support.unmounted import Tree, create_array
 
 NEWEST_PYTHON = Path(__file__).parents[3] / ".tools/newest/bin/python"
 RECORD = [("id", "<i4"), ("place", [("y", "<f4"), ("x", "<f8")]), ("tag", "S3")]
@@ -20,8 +20,8 @@ FILL = (7, (1.5, 2.5), b"no")
 RECORD_LAYOUTS = ("plain", "sharded", "big-endian")
 
 WRITE = f"""
-import numpy as np, zarr
-from zarr.codecs import BytesCodec, ScaleOffset
+import imagecodecs.zarr as images, numpy as np, zarr
+from zarr.codecs import BytesCodec, CastValue, ScaleOffset, ShardingCodec
 
 layouts = [{{}}, {{"shards": (4,)}}, {{"serializer": BytesCodec(endian="big")}}]
 for name, layout in zip({RECORD_LAYOUTS}, layouts):
@@ -31,6 +31,20 @@ for name, layout in zip({RECORD_LAYOUTS}, layouts):
     array[:6] = np.array({VALUES[:6].tolist()}, array.dtype)
 scaling = [ScaleOffset(offset=5, scale=4)]
 zarr.create_array("scaled", data=np.arange(8.0), chunks=(2,), shards=(4,), filters=scaling)
+zarr.create_array("scaled integers", data=np.arange(8, dtype="i2"), filters=scaling)
+nan_as_zero = {{"encode": [("NaN", 0)], "decode": [(0, "NaN")]}}
+packing = [ScaleOffset(offset=-1, scale=4), CastValue(data_type="uint8", scalar_map=nan_as_zero)]
+shards = {{"chunks": (8,), "serializer": ShardingCodec(chunk_shape=(2,)), "compressors": None}}
+for name, layout in [("packed", {{"chunks": (3,)}}), ("packed shards", shards)]:
+    array = zarr.create_array(
+        name, shape=(8,), dtype="f4", fill_value=np.nan, filters=packing, **layout
+    )
+    array[:6] = [0, 0.26, np.nan, 0.75, 1, 1.25]
+images.register_codecs()
+plane = np.arange(24, dtype="u2").reshape(4, 6)
+zarr.create_array("images", data=plane, serializer=images.Png(), compressors=None)
+layout = {{"filters": [images.Delta(axis=0)], "compressors": images.Lzw()}}
+zarr.create_array("differences", data=plane, **layout)
 with zarr.config.set({{"array.rectilinear_chunks": True}}):
     zarr.create_array("rectilinear", shape=(8,), chunks=[[3, 5]], dtype="u1")[:] = 1
 """
@@ -69,15 +83,62 @@ def test_structs_are_read_and_written(written, layout):
     assert read_by_newest(path) == str(expected)
 
 
-def test_scale_offset_works_where_zarr_knows_it_and_is_refused_elsewhere(written):
-    if hasattr(zarr.codecs, "ScaleOffset"):
-        array = fsmount.open(written / "scaled", writable=True)
-        assert np.array(array).tolist() == [*range(8)]
-        array[1:4] = [0.25, 0, 0]
-        assert read_by_newest(written / "scaled") == str([0.0, 0.25, 0.0, 0.0, 4.0, 5.0, 6.0, 7.0])
-    else:
-        with pytest.raises(fsmount.Error, match="scale_offset"):
-            fsmount.open(written / "scaled")
+def test_extension_codecs_are_read_and_written(written):
+    expected = {
+        "scaled": [*range(8)],
+        "scaled integers": [*range(8)],
+        "packed": [0, 0.25, np.nan, 0.75, 1, 1.25, np.nan, np.nan],
+        "packed shards": [0, 0.25, np.nan, 0.75, 1, 1.25, np.nan, np.nan],
+        "images": np.arange(24).reshape(4, 6),
+        "differences": np.arange(24).reshape(4, 6),
+    }
+    for name, values in expected.items():
+        array = fsmount.open(written / name, writable=True)
+        np.testing.assert_array_equal(array, values, name)
+        array[1:4] = 3
+        expected[name] = np.array(array).tolist()
+    script = f"""
+import imagecodecs.zarr, zarr
+imagecodecs.zarr.register_codecs()
+print({{name: zarr.open_array(name)[...].tolist() for name in {[*expected]}}})
+"""
+    assert newest(script, written) == str(expected)
+    for name, value in [("packed", 0.3), ("packed", 1000), ("scaled integers", 30000)]:
+        with pytest.raises(fsmount.Error, match="value"):
+            fsmount.open(written / name, writable=True)[0] = value
+
+
+@pytest.mark.parametrize(
+    "name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3b11fnuz", "int4"]
+)
+@pytest.mark.parametrize("shards", [None, (4,)])
+def test_narrow_types_are_served_as_wider_ones(tmp_path, name, shards):
+    fill = -2 if name == "int4" else "NaN"
+    stored = create_array(
+        tmp_path, (6,), "u1", (2,), shards=shards, data_type=name, fill_value=fill
+    )
+    wide = np.dtype("i1" if name == "int4" else "f4")
+    stored[:2] = np.array([-3, 6]).astype(stored.dtype.numpy_dtype)
+    array = fsmount.open(tmp_path, writable=True)
+    array[3] = -7
+    expected = np.array([-3, 6, fill, -7, fill, fill]).astype(wide)
+    np.testing.assert_array_equal(np.array(array), expected, strict=True)
+    np.testing.assert_array_equal(stored.read().result().astype(wide), expected)
+    with pytest.raises(fsmount.Error, match="would change the value"):
+        array[0] = 100 if name == "int4" else 1.001
+
+
+def test_codecs_as_drafts_of_the_specification_had_them(tmp_path):
+    values = np.arange(6, dtype="i2").reshape(2, 3)
+    layout = {"serializer": zarr.codecs.BytesCodec(endian="big"), "compressors": None}
+    zarr.create_array(
+        tmp_path, data=values, filters=[zarr.codecs.TransposeCodec(order=(1, 0))], **layout
+    )
+    order = {"name": "transpose", "configuration": {"order": "F"}}
+    change_metadata(
+        tmp_path, codecs=[order, {"name": "endian", "configuration": {"endian": "big"}}]
+    )
+    np.testing.assert_array_equal(fsmount.open(tmp_path), values)
 
 
 def test_a_rectilinear_grid_is_refused(written):
