@@ -46,11 +46,10 @@ def class_names(table: Table, name: str) -> list[str]:
 
 
 def image_mode(feature: Any) -> str | None:
-    """Pillow's mode, to which the images of a column or of its lists are converted."""
+    """Pillow's mode for the images of a column or its lists: empty for any, None for no images."""
     while _type_of(feature) in _LISTS or (isinstance(feature, list) and feature):
         feature = feature[0] if isinstance(feature, list) else feature.get("feature")
-    mode = feature.get("mode") if _type_of(feature) == "Image" else None
-    return mode if isinstance(mode, str) else None
+    return str(feature.get("mode") or "") if _type_of(feature) == "Image" else None
 
 
 def features_of(table: Table) -> Features:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 import zipfile
 import zlib
 from collections import defaultdict
@@ -15,14 +16,28 @@ import pyarrow.compute as pc
 from fsmount.store.arrays.description import MAX_CHUNK_BYTES
 from fsmount.store.errors import ViewError
 from fsmount.store.tables import images
-from fsmount.store.tables.images import Form
+from fsmount.store.tables.images import AS_STORED, MODE_KEY, Decoding, Form
+from fsmount.store.tables.logical.base import LogicalType
+from fsmount.store.tables.logical.geometry import Geometry
+from fsmount.store.tables.logical.spans import Interval
 from fsmount.store.tables.table import Table
 from fsmount.store.tables.text import as_text
 from fsmount.store.tables.values import bare, bare_type, is_bytes
 
 MOST_LABELS = 100_000
-IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "bmp")
+IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "bmp", "tif", "gif")
 ARRAY_SUFFIXES = ("npy", "npz")
+_DAMAGE = (
+    OSError,
+    SyntaxError,
+    EOFError,
+    LookupError,
+    TypeError,
+    OverflowError,
+    struct.error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 _MAGIC = {
     "png": rb"\x89PNG\r\n",
     "jpg": rb"\xff\xd8\xff",
@@ -39,13 +54,17 @@ _MAGIC = {
     "mp4": rb".{4}ftyp(?:isom|mp4)",
     "pdf": rb"%PDF-",
 }
+_ANY_MAGIC = re.compile(
+    b"|".join(b"(?P<%s>%s)" % (suffix.encode(), magic) for suffix, magic in _MAGIC.items()),
+    re.DOTALL,
+)
 
 
 def holds_files(kind: pa.DataType) -> bool:
     """Bytes, or the (bytes, path) pairs in which Hugging Face datasets keep images and sound."""
     if pa.types.is_struct(kind) and sorted(field.name for field in kind) == ["bytes", "path"]:
         return is_bytes(kind.field("bytes").type)
-    return is_bytes(bare_type(kind)) and not isinstance(kind, pa.UuidType)
+    return is_bytes(bare_type(kind)) and not isinstance(kind, pa.UuidType | Interval)
 
 
 def as_files(values: pa.Array) -> pa.LargeBinaryArray:
@@ -57,50 +76,63 @@ def as_files(values: pa.Array) -> pa.LargeBinaryArray:
 
 
 def sniff(cell: bytes) -> str:
-    return next((s for s, magic in _MAGIC.items() if re.match(magic, cell, re.DOTALL)), "bin")
+    match = _ANY_MAGIC.match(cell)
+    return (match and match.lastgroup) or "bin"
 
 
 def suffix_of(table: Table, name: str) -> str:
     """One for the whole column: from its codec, or else from its first cell."""
     kind = table.field(name).type
+    if isinstance(kind, Geometry):
+        return "wkb"
     if not holds_files(kind):
-        return "json" if pa.types.is_nested(bare_type(kind)) else "txt"
+        return "json" if isinstance(kind, pa.JsonType) or _has_members(kind) else "txt"
     if (declared := table.declared.get(name)) and declared.suffix:
         return declared.suffix
-
-    def from_first_cell() -> str:
-        for rows in table.batches([name]):
-            for chunk in rows.column(0).chunks:
-                if (cell := next((c for c in as_files(chunk) if c.is_valid), None)) is not None:
-                    return sniff(cell.as_py())
-        return "bin"
-
-    return table.remember(("suffix", name), from_first_cell)
+    return table.remember(("suffix", name), lambda: sniff(first_cell(table, name)))
 
 
-def form_of(cell: bytes) -> Form:
+def first_cell(table: Table, name: str) -> bytes:
+    """Empty if all are null."""
+    for rows in table.batches([name]):
+        for chunk in rows.column(0).chunks:
+            if (cell := next((c for c in as_files(chunk) if c.is_valid), None)) is not None:
+                return cell.as_py()
+    return b""
+
+
+def decoding_of(table: Table, name: str) -> Decoding:
+    """A declared shape is that of the pixels as stored, which is how Petastorm reads them."""
+    if (declared := table.declared.get(name)) and declared.suffix:
+        return AS_STORED
+    mode = (table.stored.field(name).metadata or {}).get(MODE_KEY)
+    return Decoding(is_upright=True, mode=None if mode is None else mode.decode())
+
+
+def form_of(cell: bytes, decoding: Decoding = AS_STORED) -> Form:
     """The shape and dtype of an image or array, from its header. `ValueError` if it is neither."""
-    return _open(cell, decode=False)
+    return _open(cell, decoding, decode=False)
 
 
-def decode(cell: bytes) -> np.ndarray:
+def decode(cell: bytes, decoding: Decoding = AS_STORED) -> np.ndarray:
     """Raises `ValueError` unless the cell is an image, .npy or .npz. Never unpickles."""
-    return _open(cell, decode=True)
+    return _open(cell, decoding, decode=True)
 
 
-def _open(cell: bytes, *, decode: bool) -> Any:
+def _open(cell: bytes, decoding: Decoding, *, decode: bool) -> Any:
     suffix = sniff(cell)
     try:
         if suffix in IMAGE_SUFFIXES:
-            return images.decode(cell) if decode else images.form(cell)
+            return (images.decode if decode else images.form)(cell, decoding)
         if suffix == "npy":
             return _open_npy(io.BytesIO(cell), decode)
         if suffix == "npz":
             with zipfile.ZipFile(io.BytesIO(cell)) as archive:
                 if len(members := archive.namelist()) == 1:
                     return _open_npy(archive.open(members[0]), decode)
-    except (OSError, SyntaxError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"it is a damaged .{suffix} ({error})") from None
+    except _DAMAGE as error:
+        what = "a .tif that Pillow cannot read" if suffix == "tif" else f"a damaged .{suffix}"
+        raise ValueError(f"it is {what} ({error})") from None
     raise ValueError("it is not an image or one array")
 
 
@@ -127,8 +159,12 @@ class Labels:
         return sum(300 + rows.nbytes for rows in self.rows.values())
 
 
+def _has_members(kind: pa.DataType) -> bool:
+    return pa.types.is_nested(bare_type(kind)) and not isinstance(kind, LogicalType)
+
+
 def require_label_type(field: pa.Field) -> None:
-    if pa.types.is_nested(bare_type(field.type)):
+    if _has_members(field.type):
         raise ViewError(f"column {field.name!r} is {field.type}; a label is a single value")
 
 
@@ -139,7 +175,8 @@ def group_by_label(table: Table, name: str) -> Labels:
         found: dict[str, list[np.ndarray]] = defaultdict(list)
         start = 0
         for chunk in (chunk for rows in table.batches([name]) for chunk in rows.column(0).chunks):
-            encoded = as_files(chunk).dictionary_encode()
+            is_shape = isinstance(chunk.type, Geometry)
+            encoded = as_files(as_text(chunk) if is_shape else chunk).dictionary_encode()
             codes = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
             order = np.argsort(codes, kind="stable")
             runs = np.split(start + order, np.cumsum(np.bincount(codes)))

@@ -17,6 +17,8 @@ from fsmount.store.errors import CorruptDataError
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables import cells
+from fsmount.store.tables.logical.base import LogicalType
+from fsmount.store.tables.logical.periods import Period
 from fsmount.store.tables.table import BLOCK_BYTES, Bounds, Table, whole
 from fsmount.store.tables.values import bare_type, is_list, without_times_of_day
 
@@ -93,7 +95,7 @@ class ColumnArray(_RowArray):
         return values.reshape(len(rows), *self.shape[1:])
 
     def _decode(self, leaves: pa.Array, rows: range) -> np.ndarray:
-        form = self._form
+        form, decoding = self._form, cells.decoding_of(self._table, self._name)
         result = np.empty((len(leaves), *form.cell_shape), self.dtype)
         for position, cell in enumerate(leaves.to_pylist()):
             row = rows.start + position // math.prod(form.list_shape)
@@ -101,7 +103,7 @@ class ColumnArray(_RowArray):
                 result[position] = "NaT" if self.dtype.kind in "mM" else np.nan
                 continue
             try:
-                values = cells.decode(cell)
+                values = cells.decode(cell, decoding)
             except ValueError as error:
                 raise self._misfit(row, str(error)) from None
             if (values.shape, values.dtype.newbyteorder("<")) != (form.cell_shape, form.dtype):
@@ -147,7 +149,9 @@ def _shape_and_type(table: Table, name: str) -> Form:
             kind = bare_type(kind)
             lengths.append(kind.list_size if types.is_fixed_size_list(kind) else None)
         kind = kind.value_type
-    kind = bare_type(kind)
+    if isinstance(kind, LogicalType) and not isinstance(kind, Period):
+        raise NoArrayError(f"no NumPy type holds {kind} exactly")
+    kind = _storage(pa.nulls(0, kind)).type
     dtype = None if cells.holds_files(kind) else _dtype_of(kind)
     if None in lengths:
         forms = (_list_shape(values) for values in _sample(table, name))
@@ -169,11 +173,11 @@ def _shape_and_type(table: Table, name: str) -> Form:
 
 
 def _form_of_cells(table: Table, name: str, list_shape: tuple[int, ...]) -> Form:
-    form = None
+    form, decoding = None, cells.decoding_of(table, name)
     for values in _sample(table, name):
         for cell in _flatten(values, list_shape).drop_null().to_pylist():
             try:
-                shape, dtype = cells.form_of(cell)
+                shape, dtype = cells.form_of(cell, decoding)
             except ValueError as error:
                 raise NoArrayError(f"a cell cannot be decoded: {error}") from None
             form = form or Form(list_shape, shape, dtype, cells.sniff(cell))
@@ -276,6 +280,8 @@ def _flatten(values: pa.Array, list_shape: tuple[int, ...]) -> pa.Array:
 def _storage(values: pa.Array) -> pa.Array:
     if isinstance(values, pa.FixedShapeTensorArray):
         return _as_nested_lists(values)
+    if isinstance(values.type, Period):
+        return values.type.plain(values.storage)
     return values.storage if isinstance(values, pa.ExtensionArray) else values
 
 

@@ -34,6 +34,8 @@ class Bounds:
     least: Any = None
     """As `values.comparable` gives it. None if unknown."""
     greatest: Any = None
+    values_per_row: float | None = None
+    """Of lists: the mean over the whole row group."""
 
 
 class Table(abc.ABC):
@@ -198,6 +200,11 @@ class Table(abc.ABC):
     def remember(self, what: object, compute: Callable[[], T]) -> T:
         """Cache a small fact about these rows. It never expires, as they never change."""
         return self.engine.metadata.get((self.key, what), compute)
+
+
+def no_rows(schema: pa.Schema) -> pa.Table:
+    """pyarrow's `empty_table` fails on an extension type inside a list."""
+    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
 def whole(column: pa.ChunkedArray) -> pa.Array:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from fsmount.store.tables.logical.base import TEXT as TEXT
+from fsmount.store.tables.logical.base import LogicalType, map_distinct
+from fsmount.store.tables.logical.spans import spell_durations
 from fsmount.store.tables.values import (
     NANOSECONDS,
     bare,
@@ -19,12 +23,13 @@ from fsmount.store.tables.values import (
     ticks_of,
 )
 
-TEXT = pa.large_string()
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
 
 
 def as_text(values: pa.Array) -> pa.Array:
     """Nulls stay null. Bytes become base64, times UTC, and nested values JSON."""
+    if isinstance(values.type, LogicalType):
+        return values.type.spell(values.storage)
     if isinstance(values.type, pa.UuidType):
         return pa.array([value and str(value) for value in values.to_pylist()], TEXT)
     values = bare(values)
@@ -41,24 +46,22 @@ def as_text(values: pa.Array) -> pa.Array:
         return _spell_times(values.cast(pa.date32()))
     if types.is_time(kind):
         return _spell_times_of_day(values)
-    if types.is_duration(kind):
-        values = values.view(pa.int64())
-    return values.cast(TEXT)
+    return spell_durations(values) if types.is_duration(kind) else values.cast(TEXT)
 
 
 def as_json(values: pa.Array) -> pa.Array:
     """Never null. Strict JSON has no NaN or infinity, so they become strings."""
-    plain = bare(values)
+    plain = as_text(values) if isinstance(values.type, LogicalType) else bare(values)
     kind = plain.type
     if types.is_struct(kind):
-        spelled = json_objects([field.name for field in kind], plain.flatten(), len(plain))
+        spelled = json_objects(kind.names, map(as_json, plain.flatten()), len(plain))
     elif types.is_map(kind):
         entries = plain.view(pa.list_(kind.field(0)))
         keys, items = entries.flatten().flatten()
         spelled = _enclose(entries, join(_quote(as_text(keys)), ":", as_json(items)), "{}")
     elif is_list(kind):
         spelled = _enclose(plain, as_json(plain.flatten()), "[]")
-    elif is_number(kind) or types.is_boolean(kind) or types.is_duration(kind):
+    elif is_number(kind) or types.is_boolean(kind):
         spelled = as_text(plain)
         if types.is_floating(kind) and pc.is_finite(plain).false_count:
             for word, replacement in _NOT_FINITE.items():
@@ -70,11 +73,32 @@ def as_json(values: pa.Array) -> pa.Array:
     return pc.if_else(plain.is_valid(), spelled, _scalar("null")) if plain.null_count else spelled
 
 
-def json_objects(names: list[str], columns: list[pa.Array], count: int, end: str = "") -> pa.Array:
+def as_json_member(values: pa.Array) -> pa.Array:
+    """The same for a whole column of a row, where JSON text stands as itself."""
+    if not isinstance(values.type, pa.JsonType):
+        return as_json(values)
+
+    def refuse(constant: str) -> None:
+        raise ValueError
+
+    def on_one_line(text: str) -> str:
+        try:
+            json.loads(text, parse_constant=refuse, parse_int=str)
+        except (ValueError, RecursionError):
+            return json.dumps(text, ensure_ascii=False)
+        return text.replace("\n", " ").replace("\r", " ")  # no string in JSON holds these
+
+    return map_distinct(values.storage, on_one_line, TEXT).fill_null("null")
+
+
+def json_objects(
+    names: Sequence[str], members: Iterable[pa.Array], count: int, end: str = ""
+) -> pa.Array:
+    """`members` are already JSON."""
     pieces: list[Any] = []
-    for name, column in zip(names, columns, strict=True):
+    for name, member in zip(names, members, strict=True):
         opening = "," if pieces else "{"
-        pieces += [f"{opening}{json.dumps(name, ensure_ascii=False)}:", as_json(column)]
+        pieces += [f"{opening}{json.dumps(name, ensure_ascii=False)}:", member]
     return join(*pieces, "}" + end) if pieces else pa.repeat(_scalar("{}" + end), count)
 
 

@@ -118,7 +118,7 @@ def test_how_each_type_is_spelled(table):
         "date": (pa.array([moment.date()]), "2017-01-16", "2017-01-16"),
         "time": (pa.array([moment.time()], pa.time32("ms")), "01:02:03.000", "01:02:03.000"),
         "zoned": (pa.array([moment], pa.timestamp("ms", "Asia/Tokyo")), *[f"{moment}.000Z"] * 2),
-        "span": (pa.array([90], pa.duration("s")), "90", 90),
+        "span": (pa.array([90], pa.duration("s")), *["0 days 00:01:30"] * 2),
         "category": (pa.array(["x"]).dictionary_encode(), "x", "x"),
         "view": (pa.array(["x"], pa.string_view()), "x", "x"),
         "uuid": (pa.array([bytes(16)], pa.uuid()), *[str(uuid.UUID(int=0))] * 2),

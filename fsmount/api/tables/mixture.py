@@ -1,6 +1,8 @@
 """Several tables read as one, each with a set share of the rows."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -11,6 +13,9 @@ from fsmount.api.errors import UsageError
 from fsmount.api.tables.table import Table
 from fsmount.api.training.feed import Cursor, Pieces, whole_number
 from fsmount.api.training.rows import RowSource
+from fsmount.api.training.stacking import Stacking
+from fsmount.store.conventions.huggingface import class_names
+from fsmount.store.tables.images import Decoding
 from fsmount.store.tables.table import BLOCK_BYTES
 
 _MOST_PIECE_ROWS = 4096
@@ -58,8 +63,16 @@ class Mixture(RowSource):
             rows, total = rows - counts[-1], total - quota
         return counts
 
-    def _encoded_columns(self) -> frozenset[str]:
-        return frozenset().union(*(table._encoded_columns() for table in self._tables))
+    def _decodings(self) -> dict[str, Decoding]:
+        """The first table that decodes a column says how."""
+        return {n: how for table in self._tables[::-1] for n, how in table._decodings().items()}
+
+    def _stacking(self, name: str, decoding: Decoding | None, in_batches: bool) -> Stacking:
+        each = (table._stacking(name, decoding, in_batches) for table in self._tables)
+        return functools.reduce(operator.or_, each)
+
+    def _column_names(self) -> Sequence[str]:
+        return self._names
 
     def _bytes_per_row(self) -> int:
         return max(table._bytes_per_row() for table in self._tables)
@@ -100,12 +113,20 @@ def _apportion(rows: int, weights: Sequence[Fraction]) -> list[int]:
 
 
 def _check_columns(table: Table, first: Table) -> None:
-    ours, theirs = ({field.name: field.type for field in t.schema} for t in (table, first))
+    ours, theirs = (
+        {field.name: field.type for field in t._no_rows().schema} for t in (table, first)
+    )
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
             raise UsageError(
                 f"column {name!r} is {theirs.get(name, 'absent')} in {first._name()}, "
                 f"but {ours.get(name, 'absent')} in {table._name()}"
+            )
+        classes = [t._run(functools.partial(class_names, name=name)) for t in (table, first)]
+        if any(mine != other for mine, other in zip(*classes, strict=False)):
+            raise UsageError(
+                f"the numbers in column {name!r} stand for other classes in {table._name()} than "
+                f"in {first._name()}; give them the same ClassLabel, or drop the column"
             )
 
 

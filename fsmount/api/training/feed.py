@@ -13,7 +13,8 @@ from typing import Any, TypedDict, TypeVar
 import pyarrow as pa
 
 from fsmount.api.errors import UsageError
-from fsmount.api.training.values import Batch, Row, as_batch, as_columns, as_rows, decode_columns
+from fsmount.api.training.decoder import Decodable, Decoder
+from fsmount.api.training.values import Batch, Row
 from fsmount.store.arrays.selection import share
 from fsmount.store.runtime.workers import CORES
 
@@ -25,7 +26,7 @@ THREADS = min(CORES, 8)
 _LEAST = {"batch_size": 1, "seed": 0, "threads": 1, "rank": 0, "ranks": 1}
 
 
-class Epochs(abc.ABC):
+class Epochs(Decodable):
     """Rows that have a fixed order for each epoch."""
 
     @abc.abstractmethod
@@ -34,12 +35,6 @@ class Epochs(abc.ABC):
     @abc.abstractmethod
     def _pieces(self, seed: int | None, epoch: int, rows: range) -> Pieces:
         """Those rows of the epoch, in pieces of any length but 0. No seed means no shuffle."""
-
-    @abc.abstractmethod
-    def _encoded_columns(self) -> frozenset[str]: ...
-
-    @abc.abstractmethod
-    def _name(self) -> str: ...
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -121,7 +116,7 @@ class Feed:
                 f"{self.source._name()}: {total} rows cannot give {self.ranks} ranks equally many "
                 f"batches of {self.batch_size}; use drop_last or larger batches"
             )
-        self._encoded = self.source._encoded_columns() if self.decode else frozenset()
+        self.decoder = Decoder(self.source, self.decode)
 
     def rows(self, epochs: Iterable[int]) -> Iterator[Any]:
         for rows in ahead(self._as_rows, self._all(epochs), self.threads, 2 * self.threads):
@@ -155,13 +150,13 @@ class Feed:
         return min(self._rows.start + batch * self.batch_size, self._rows.stop - self.steps + batch)
 
     def _as_rows(self, fetched: pa.Table) -> list[Any]:
-        rows = as_rows(decode_columns(fetched, self._encoded, self.source._name()))
+        rows = self.decoder.rows(fetched)
         return [self.transform(row) for row in rows] if self.transform else rows
 
     def _as_batch(self, fetched: pa.Table) -> Batch:
         if self.transform:
-            return as_batch(as_columns(self._as_rows(fetched)))
-        return as_batch(decode_columns(fetched, self._encoded, self.source._name()))
+            return self.decoder.transformed_batch(fetched, self.transform)
+        return self.decoder.batch(fetched)
 
 
 def epoch_numbers(epochs: int | range | None) -> Iterable[int]:

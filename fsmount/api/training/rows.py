@@ -37,7 +37,7 @@ class RowSource(Epochs):
         self, *, epochs: int | range | None = 1, **options: Unpack[FeedOptions]
     ) -> Iterator[Row]:
         """Each row as a dict. `epochs` is how many, which ones, or None for no end."""
-        decodes = options.get("decode", True) and self._encoded_columns()
+        decodes = options.get("decode", True) and self._decodings()
         most = _MOST_DECODED_ROWS_PER_TASK if decodes else _MOST_ROWS_PER_TASK
         size = max(1, min(most, _BYTES_PER_TASK // self._bytes_per_row()))
         return Feed(self, size, False, in_step=False, **options).rows(epoch_numbers(epochs))

@@ -23,7 +23,9 @@ def make_dataset(
         raise UsageError("give both rank and ranks, or neither")
     rank, ranks = _place_in_group()
     defaults = FeedOptions(rank=rank, ranks=ranks, threads=1)  # the loader's workers are the pool
-    return TorchDataset(Feed(source, batch_size, drop_last, **(defaults | options)), not named)
+    feed = Feed(source, batch_size, drop_last, **(defaults | options))
+    feed.decoder.settle(in_batches=feed.transform is None)
+    return TorchDataset(feed, not named)
 
 
 def _place_in_group() -> tuple[int, int]:

@@ -11,7 +11,7 @@ from pyarrow import types
 
 from fsmount.formats.tables.base import Renderer
 from fsmount.store.tables.table import whole
-from fsmount.store.tables.text import TEXT, as_text, concatenated, json_objects
+from fsmount.store.tables.text import TEXT, as_json_member, as_text, concatenated, json_objects
 from fsmount.store.tables.values import NANOSECONDS, can_be_empty, is_text, ticks_of
 
 # Where the list separator is a semicolon, a spreadsheet starts a cell after each one.
@@ -44,7 +44,7 @@ class Csv(Renderer):
         if types.is_float16(kind):
             return values.cast(pa.float32())
         if types.is_duration(kind):
-            return values.view(pa.int64())
+            return self._spell_text(as_text(values))
         if types.is_temporal(kind):
             return _spell_moments(values)
         if types.is_primitive(kind) or types.is_decimal(kind):
@@ -67,7 +67,7 @@ class ExcelCsv(Csv):
 
 class JsonLines(Renderer):
     def render(self, rows: pa.Table, first_row: int) -> np.ndarray:
-        columns = [whole(column) for column in rows.columns]
+        columns = [as_json_member(whole(column)) for column in rows.columns]
         return concatenated(json_objects(rows.column_names, columns, len(rows), end="\n"))
 
 

@@ -1,4 +1,7 @@
-"""A tar archive in WebDataset's layout: a member `ROW.COLUMN.SUFFIX` for each cell."""
+"""A tar archive in WebDataset's layout: a member `ROW.COLUMN.SUFFIX` for each cell.
+
+ROW is the row's number in the stored table, so that shards and other views share no key.
+"""
 
 import tarfile
 from collections.abc import Sequence
@@ -24,7 +27,8 @@ class WebDataset(Renderer):
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self._digits = len(pad(0, table.row_count))
+        self._digits = len(pad(0, table.stored.row_count))
+        self._starts = table.starts()
         self._templates = [self._template(name) for name in table.names]
 
     def rows_per_piece(self, rows: pa.Table) -> int:
@@ -46,7 +50,7 @@ class WebDataset(Renderer):
         return totals + in_every_row
 
     def render(self, rows: pa.Table, first_row: int) -> np.ndarray:
-        numbers = _digits(first_row + np.arange(len(rows)), self._digits, 10)
+        numbers = _digits(self._keys(first_row, len(rows)), self._digits, 10)
         pieces = []
         for template, column in zip(self._templates, rows.columns, strict=True):
             files = cells.as_files(whole(column))
@@ -65,6 +69,11 @@ class WebDataset(Renderer):
     def footer(self, pieces: Sequence[Piece]) -> bytes:
         end = 2 * _RECORD
         return bytes(end + -(sum(piece.size for piece in pieces) + end) % tarfile.RECORDSIZE)
+
+    def _keys(self, first_row: int, count: int) -> np.ndarray:
+        table, block = self.table, int(self._starts.searchsorted(first_row, "right")) - 1
+        keys = table.engine.cache.get((table.key, "keys", block), lambda: table.stored_rows(block))
+        return keys[first_row - self._starts[block] :][:count]
 
     def _template(self, name: str) -> np.ndarray:
         """The header of an empty member for row 0. A long name puts more records before it."""

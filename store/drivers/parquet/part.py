@@ -1,25 +1,32 @@
 """One version of one Parquet file: its footer, and what the footer says of each row group."""
 
 import contextlib
+import copy
+import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.pandas import Frame, RangeIndex
+from fsmount.store.conventions.spark_calendar import widened
 from fsmount.store.drivers.parquet.discovery import MAGIC, BrokenTableError
-from fsmount.store.drivers.parquet.schema import plain_schema
+from fsmount.store.drivers.parquet.meaning import Meaning
 from fsmount.store.drivers.parquet.sizes import decoded_sizes
 from fsmount.store.errors import CorruptDataError, EngineError
 from fsmount.store.kv.values import Bytes, Stat
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables.cells import holds_files
+from fsmount.store.tables.logical.geometry import Geometry
+from fsmount.store.tables.logical.spans import Interval
 from fsmount.store.tables.table import Bounds
-from fsmount.store.tables.values import bare_type, is_bytes, is_number, is_text
+from fsmount.store.tables.values import bare_type, is_bytes, is_list, is_number, is_text
 
 MOST_FOOTER_BYTES = 256 * MIB
 _PARSED_FOOTER_GROWTH = 10
@@ -38,8 +45,15 @@ class Part:
         with self.decoding(BrokenTableError):
             footer = self.footer()
             reader = self.open_reader(pa.BufferReader(b""), "us")
-            self.schema = plain_schema(reader.schema_arrow)
+            self.meaning = Meaning(reader.schema_arrow, footer)
+            self.schema = self.meaning.schema
             """With INT96 times in microseconds."""
+            pairs = zip(self.schema, self.meaning.plain_schema, strict=True)
+            self.reinterpreted = {ours.name for ours, plain in pairs if ours.type != plain.type}
+            """The columns that mean more than pyarrow reads."""
+            self.range_index = Frame(self.schema.metadata).range_index
+            self.labels: dict[str, range] = {}
+            """The values of a column that only the footer holds."""
             self.leaves: dict[str, list[int]] = {name: [] for name in self.schema.names}
             """The Parquet columns that make up each of ours."""
             for leaf, path in enumerate(reader.column_paths):
@@ -51,6 +65,7 @@ class Part:
             ]
             groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
             self.group_rows: list[int] = [group.num_rows for group in groups]
+            self.group_starts = [0, *itertools.accumulate(self.group_rows)]
             sizes = decoded_sizes(footer, lambda: footer_bytes(footer))
             self.decoded_bytes = {
                 name: sizes[leaves].sum(0) for name, leaves in self.leaves.items()
@@ -62,6 +77,24 @@ class Part:
         if min(self.group_rows, default=0) < 0:
             raise BrokenTableError(f"{self.location} is corrupt: it has a negative count of rows")
         self.nbytes = len(self.leaves) * (_SCHEMA_BYTES_PER_COLUMN + 8 * len(groups))
+
+    def with_index(self, index: RangeIndex) -> "Part":
+        """With pandas' range index as its first column."""
+        part, name = copy.copy(self), index.column_among(self.leaves)
+        notes = Frame(self.schema.metadata).with_index_column(name, index.name)
+        fields = [pa.field(name, pa.int64()), *self.schema]
+        part.schema = pa.schema(fields, self.schema.metadata | notes)
+        part.leaves, part.labels = {name: [], **self.leaves}, {name: index.labels}
+        part.decoded_bytes = {name: 8 * np.array(self.group_rows, np.int64), **self.decoded_bytes}
+        return part
+
+    def with_types(self, kinds: Mapping[str, pa.DataType]) -> "Part":
+        part = copy.copy(self)
+        fields = [field.with_type(kinds.get(field.name, field.type)) for field in self.schema]
+        part.schema = pa.schema(fields, self.schema.metadata)
+        part.reinterpreted = self.reinterpreted | set(kinds)
+        part.key = derive_key(self.key, [(name, str(kind)) for name, kind in kinds.items()])
+        return part
 
     def footer(self) -> pq.FileMetaData:
         return self.engine.cache.get((self.key, "footer"), self._read_footer, size=parsed_size)
@@ -102,21 +135,29 @@ class Part:
         return [row_group.column(leaf) for name in names for leaf in self.leaves[name]]
 
     def bounds(self, group: int, name: str) -> Bounds:
-        kind = bare_type(self.schema.field(name).type)
-        footer, leaves = self.footer(), self.leaves[name]
+        if (labels := self.labels.get(name)) is not None:
+            start = self.group_starts[group]
+            ends = labels[start], labels[start + self.group_rows[group] - 1]
+            return Bounds(False, True, min(ends), max(ends))
+        meant = self.schema.field(name).type
+        kind, footer, leaves = bare_type(meant), self.footer(), self.leaves[name]
         if holds_files(kind) and pa.types.is_struct(kind):
             leaves = [leaves[kind.get_field_index("bytes")]]
         if len(leaves) != 1:
             return Bounds()
         (leaf,) = leaves
         is_optional = footer.schema.column(leaf).max_definition_level > 0
-        statistics = footer.row_group(group).column(leaf).statistics
-        if statistics is None:
-            return Bounds(is_optional)
+        chunk = footer.row_group(group).column(leaf)
+        per_row = chunk.num_values / self.group_rows[group] if is_list(kind) else None
+        if (statistics := chunk.statistics) is None:
+            return Bounds(is_optional, values_per_row=per_row)
         nulls = statistics.null_count if statistics.has_null_count else None
         if pa.types.is_nested(kind):
-            return Bounds(nulls != 0)
-        extremes = _extremes(statistics, kind) if statistics.has_min_max else (None, None)
+            return Bounds(nulls != 0, values_per_row=per_row)
+        is_ordered = statistics.has_min_max and not isinstance(meant, Interval | Geometry)
+        extremes = _extremes(statistics, kind) if is_ordered else (None, None)
+        if name in self.meaning.calendars and extremes[0] is not None:
+            extremes = widened(*extremes, is_date=pa.types.is_date(kind))
         return Bounds(is_optional and nulls != 0, nulls != self.group_rows[group], *extremes)
 
     @contextlib.contextmanager

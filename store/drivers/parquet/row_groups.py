@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from fsmount.store.drivers.parquet.fetching import SMALLEST_WINDOW, PartFile
+from fsmount.store.drivers.parquet.meaning import labels_at
 from fsmount.store.drivers.parquet.pages.file import read_batches
 from fsmount.store.drivers.parquet.part import Part, span_of
-from fsmount.store.drivers.parquet.schema import plain_values
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.runtime.cache import Keep
 from fsmount.store.runtime.engine import MIB
@@ -68,16 +68,18 @@ class RowGroup:
 
     def read(self, block: int, names: Sequence[str]) -> dict[str, pa.Array]:
         """Columns that the part holds, in the part's own types."""
+        start = block * self.block_rows
         if not self.is_streamed(names):
-            start = block * self.block_rows
             return self.slice(start, start + self.rows_in(block), names)
-        found: dict[str, pa.Array] = {}
-        for band in self._bands(names):
+        found = self._labels(start, self.rows_in(block), names)
+        for band in self._bands([name for name in names if name not in found]):
             found |= self._streamed(block, band)
         return found
 
     def slice(self, start: int, stop: int, names: Sequence[str]) -> dict[str, pa.Array]:
         """The same for any rows, of columns that are not streamed."""
+        labels = self._labels(start, stop - start, names)
+        names = [name for name in names if name not in labels]
         found = self._cached_whole(names)
         if len(found) < len(names):
             with self._turn(), self.part.decoding():
@@ -85,8 +87,12 @@ class RowGroup:
                 if missing := [name for name in names if name not in found]:
                     found |= self._decode_whole(missing)
         if stop - start == self.rows:
-            return found
-        return {name: values.slice(start, stop - start) for name, values in found.items()}
+            return labels | found
+        return labels | {name: values.slice(start, stop - start) for name, values in found.items()}
+
+    def _labels(self, start: int, count: int, names: Sequence[str]) -> dict[str, pa.Array]:
+        start += self.part.group_starts[self.number]
+        return {n: labels_at(v, start, count) for n, v in self.part.labels.items() if n in names}
 
     def release(self, start: int, stop: int, name: str) -> None:
         """Drop a column once all of it has been copied, so that its memory serves the next."""
@@ -228,7 +234,7 @@ class RowGroup:
         columns = {}
         for name, column in zip(rows.column_names, rows.columns, strict=True):
             kind = self._type_of(name)
-            chunks = [plain_values(chunk, kind) for chunk in column.chunks]
+            chunks = [self.part.meaning.values(name, chunk, kind) for chunk in column.chunks]
             columns[name] = whole(pa.chunked_array(chunks, kind))
         return columns
 

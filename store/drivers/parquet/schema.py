@@ -4,15 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import types
 
-from fsmount.store.conventions import huggingface
+from fsmount.store.conventions import huggingface, pandas
 from fsmount.store.drivers.parquet.discovery import BrokenTableError
 from fsmount.store.tables.declared import Declared
+from fsmount.store.tables.images import MODE_KEY
+from fsmount.store.tables.nested import retyped, with_members
 
+EXTENSION_NAME, EXTENSION_SETTINGS = b"ARROW:extension:name", b"ARROW:extension:metadata"
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -22,7 +23,19 @@ def plain_schema(schema: pa.Schema) -> pa.Schema:
     return pa.schema(map(_plain_field, schema), schema.metadata)
 
 
+def as_storage(field: pa.Field) -> pa.Field:
+    """An extension type as Arrow gives it where it is not registered."""
+    kind = field.type
+    notes = {
+        EXTENSION_NAME: kind.extension_name,
+        EXTENSION_SETTINGS: kind.__arrow_ext_serialize__(),
+    }
+    return pa.field(field.name, kind.storage_type, field.nullable, (field.metadata or {}) | notes)
+
+
 def _plain_field(field: pa.Field) -> pa.Field:
+    if isinstance(field.type, pa.ExtensionType):  # or importing a library would change a table
+        field = as_storage(field)
     kind = field.type
     if types.is_dictionary(kind):
         kind = kind.value_type
@@ -30,40 +43,15 @@ def _plain_field(field: pa.Field) -> pa.Field:
         kind = pa.string()
     elif types.is_binary_view(kind):
         kind = pa.binary()
-    elif types.is_struct(kind):
-        kind = pa.struct(map(_plain_field, kind))
-    elif types.is_map(kind):
-        key, item = _plain_field(kind.key_field), _plain_field(kind.item_field)
-        kind = pa.map_(key, item, kind.keys_sorted)
-    elif types.is_fixed_size_list(kind):
-        kind = pa.list_(_plain_field(kind.value_field), kind.list_size)
     elif isinstance(kind, pa.JsonType) and types.is_string_view(kind.storage_type):
         kind = pa.json_()
-    elif types.is_list(kind) or types.is_list_view(kind):
-        kind = pa.list_(_plain_field(kind.value_field))
-    elif types.is_large_list(kind) or types.is_large_list_view(kind):
-        kind = pa.large_list(_plain_field(kind.value_field))
+    else:
+        kind = with_members(kind, _plain_field)
     return field if kind == field.type else field.with_type(kind)
 
 
 def plain_values(values: pa.Array, kind: pa.DataType) -> pa.Array:
-    """`kind` is from `plain_schema`. Arrow's own cast of a list view gives an invalid array."""
-    if values.type == kind:
-        return values
-    if not types.is_nested(kind):
-        return values.cast(kind)
-    is_null = values.is_null()
-    if types.is_struct(kind):
-        members = [plain_values(values.field(n), field.type) for n, field in enumerate(kind)]
-        return pa.StructArray.from_arrays(members, fields=list(kind), mask=is_null)
-    if types.is_map(kind):
-        entries = values.view(pa.list_(values.type.field(0)))
-        return plain_values(entries, pa.list_(kind.field(0))).view(kind)
-    lengths = pc.list_value_length(values).fill_null(0).to_numpy()
-    items = plain_values(values.flatten(), kind.value_type)
-    return pa.LargeListArray.from_arrays(
-        np.append(0, np.cumsum(lengths)), items, pa.large_list(kind.value_field), mask=is_null
-    ).cast(kind)
+    return retyped(values, kind)
 
 
 def unify(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
@@ -80,11 +68,27 @@ def unify(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
             message = f"{address} does not agree with the parts from {first_address} on: {error}"
             raise BrokenTableError(message) from None
         unified = pa.schema(f if f.name in shared else f.with_nullable(True) for f in merged)
-    metadata = dict(next(iter(schemas.values())).metadata or {})
-    metadata.pop(huggingface.KEY, None)
-    if features := huggingface.agreed_features(schemas.values()):
-        metadata[huggingface.KEY] = huggingface.dump_features(features)
-    return unified.with_metadata(metadata)
+    return _with_notes(unified, list(schemas.values()))
+
+
+def _with_notes(unified: pa.Schema, schemas: Sequence[pa.Schema]) -> pa.Schema:
+    """The first part's, as far as they hold for all the parts."""
+    first = schemas[0]
+    notes = {key: value for key, value in (first.metadata or {}).items() if key != huggingface.KEY}
+    unchanged = {field.name for field in first if field.type == unified.field(field.name).type}
+    notes |= pandas.Frame(notes).for_columns(unchanged, are_all=True)
+    if features := huggingface.agreed_features(schemas):
+        notes[huggingface.KEY] = huggingface.dump_features(features)
+
+    def with_mode(field: pa.Field) -> pa.Field:
+        mode = huggingface.image_mode(features.get(field.name))
+        return (
+            field
+            if mode is None
+            else field.with_metadata((field.metadata or {}) | {MODE_KEY: mode})
+        )
+
+    return pa.schema(map(with_mode, unified), notes or None)
 
 
 def partition_of(relative_key: str) -> dict[str, str | None]:

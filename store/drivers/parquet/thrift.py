@@ -41,6 +41,11 @@ class Reader:
             fields[number] = kind == TRUE if kind <= FALSE else self._value(kind, depth)
         return fields
 
+    def list_header(self) -> tuple[int, int]:
+        """How many members follow, and their type."""
+        tag = self._byte()
+        return self.varint() if tag >> 4 == 15 else tag >> 4, tag & 15
+
     def _byte(self) -> int:
         self.position += 1
         return self._data[self.position - 1]
@@ -61,9 +66,8 @@ class Reader:
         if kind == STRUCT and depth < _DEEPEST:
             return self.struct(depth + 1)
         if kind in (LIST, SET) and depth < _DEEPEST:
-            tag = self._byte()
-            count = self.varint() if tag >> 4 == 15 else tag >> 4
-            return [self._value(tag & 15, depth + 1) for _ in range(count)]
+            count, member = self.list_header()
+            return [self._value(member, depth + 1) for _ in range(count)]
         raise pa.ArrowInvalid("a header is malformed")
 
 

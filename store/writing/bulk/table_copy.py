@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from fsmount.store.arrays.blocks import Extents
 from fsmount.store.drivers.blueprint import Choices
+from fsmount.store.drivers.parquet import exported
 from fsmount.store.drivers.parquet.discovery import MOST_PARTS
 from fsmount.store.errors import ViewError
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.location import derive_key
 from fsmount.store.tables.declared import SCHEMA_KEY, dump_schema
-from fsmount.store.tables.table import MOST_BLOCK_ROWS, PART_BYTES, Table
+from fsmount.store.tables.table import MOST_BLOCK_ROWS, PART_BYTES, Table, no_rows
 from fsmount.store.writing.bulk.site import Site
 from fsmount.store.writing.tables.parts import GROUP_BYTES, PartWriter
 
@@ -72,13 +73,15 @@ class TableCopy:
     ) -> None:
         table, (part_rows, group_rows, _) = self._table, division[stage]
         start, stop = number * part_rows, min(table.row_count, (number + 1) * part_rows)
-        rows = table.slice(start, stop, table.names) if stop else table.schema.empty_table()
+        rows = table.slice(start, stop, table.names) if stop else no_rows(table.schema)
         declared = {name: table.declared[name] for name in table.names if name in table.declared}
-        # What other programs noted there, such as pandas's index, need not hold for a view.
         notes = {SCHEMA_KEY: dump_schema(declared)} if declared else {}
         codec = {"compression": self._layout.codec, "compression_level": self._layout.level}
-        schema = rows.schema.with_metadata(notes)
-        part = PartWriter(schema, group_rows, max(rows.nbytes, 1) * 2, **codec)  # by rows alone
+        categories = exported.first_categories(table)
+        schema = exported.with_categories(exported.parquet_schema(table, table.names), categories)
+        schema = schema.with_metadata((schema.metadata or {}) | notes)
+        group_bytes = max(rows.nbytes, 1) * 2  # so that groups are cut by rows alone
+        part = PartWriter(schema, group_rows, group_bytes, categories=categories, **codec)
         part.add(rows)
         data = part.finish()
         before_writing()

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import pyarrow as pa
 
-from fsmount.store.conventions.petastorm import ROW_GROUPS_KEY, SCHEMA_KEY
-from fsmount.store.drivers.parquet.part import Part
+from fsmount.store.conventions.petastorm import ROW_GROUPS_KEY
+from fsmount.store.drivers.parquet.exported import first_categories, schema_like_parts
 from fsmount.store.drivers.parquet.schema import NULL_PARTITION, partition_of
 from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.location import join
@@ -21,8 +21,6 @@ from fsmount.store.writing.transactions.amendments import Amendment
 from fsmount.store.writing.transactions.transaction import Transaction
 
 MOST_PARTITIONS = 1000
-# Readers take these from whichever part sorts first. Other keys may describe one part's rows.
-_KEYS_OF_TYPES = (b"fsmount.", b"huggingface", SCHEMA_KEY)
 
 _Partition = tuple[str | None, ...]
 
@@ -33,8 +31,8 @@ def stage_rows(
     """A part called `name` in each partition that gains rows. `batches` have the table's schema."""
     in_parts = {column for part in table.parts for column in part.leaves}
     in_folders_only = [column for column in table.partition_names if column not in in_parts]
-    kept = [f for f in table.schema if f.name not in in_folders_only]
-    schema = _schema_like(table.parts[0], kept)
+    schema = schema_like_parts(table, [n for n in table.names if n not in in_folders_only])
+    categories = first_categories(table)
     uses_int96 = bool(table.parts[0].int96_names)  # Spark cannot read nanoseconds in any other form
     parts: dict[_Partition, PartWriter] = {}
     for batch in batches:
@@ -42,7 +40,9 @@ def stage_rows(
             if partition not in parts:
                 if len(parts) == MOST_PARTITIONS:
                     raise MisfitError(f"it is over the limit of {MOST_PARTITIONS} partitions")
-                parts[partition] = PartWriter(schema, use_deprecated_int96_timestamps=uses_int96)
+                parts[partition] = PartWriter(
+                    schema, categories=categories, use_deprecated_int96_timestamps=uses_int96
+                )
             parts[partition].add(rows.select(schema.names))
         if sum(part.nbytes for part in parts.values()) > (limit := table.engine.working_memory):
             raise MisfitError(
@@ -63,19 +63,6 @@ def stage_rows(
         transaction.amend(store, Amendment(table.common.object_key, "row groups", row_groups))
     for key, data in written.items():
         transaction.put_document(store, join(table.path, key), data)
-
-
-def _schema_like(part: Part, fields: list[pa.Field]) -> pa.Schema:
-    """Categories stay categories, as some readers refuse a folder whose parts differ in that."""
-    categories = {f.name: f.type for f in part.written_schema() if pa.types.is_dictionary(f.type)}
-
-    def as_written(field: pa.Field) -> pa.Field:
-        kind = categories.get(field.name)
-        return field.with_type(kind) if kind and kind.value_type == field.type else field
-
-    metadata = part.footer().metadata or {}
-    kept = {key: value for key, value in metadata.items() if key.startswith(_KEYS_OF_TYPES)}
-    return pa.schema(map(as_written, fields), kept)
 
 
 def _by_partition(rows: pa.Table, names: list[str]) -> Iterator[tuple[_Partition, pa.Table]]:

@@ -3,12 +3,16 @@
 import contextlib
 import time
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fsmount.store.drivers.parquet.intervals import mark_intervals
+from fsmount.store.tables.categories import Categories
 from fsmount.store.tables.declared import SCHEMA_KEY, read_schema
+from fsmount.store.tables.nested import retyped
 from fsmount.store.tables.table import BLOCK_BYTES, MOST_BLOCK_ROWS, whole
 from fsmount.store.writing.tables.fitting import MisfitError
 
@@ -31,6 +35,7 @@ class PartWriter:
         schema: pa.Schema,
         group_rows: int = MOST_BLOCK_ROWS,
         group_bytes: int = GROUP_BYTES,
+        categories: Mapping[str, Categories] | None = None,
         **settings: Any,
     ) -> None:
         """A row group ends at whichever limit it meets first. `settings` are pyarrow's."""
@@ -41,6 +46,7 @@ class PartWriter:
             settings |= {"use_dictionary": plain, "write_statistics": plain}
         self.row_groups = 0
         self._schema, self._group_rows, self._group_bytes = schema, group_rows, group_bytes
+        self._categories = categories or {}
         self._sink = pa.BufferOutputStream()
         self._writer = pq.ParquetWriter(self._sink, schema, write_page_checksum=True, **settings)
         self._held: list[pa.Table] = []
@@ -66,21 +72,25 @@ class PartWriter:
         if self._held:
             self._write_group()
         self._writer.close()
-        return memoryview(self._sink.getvalue()).cast("B")
+        return mark_intervals(memoryview(self._sink.getvalue()).cast("B"), self._schema)
 
     def _write_group(self) -> None:
         rows = pa.concat_tables(self._held)
-        columns = [_encode(rows[field.name], field) for field in self._schema]
+        columns = [_encode(rows[f.name], f, self._categories.get(f.name)) for f in self._schema]
         self._writer.write_table(pa.table(columns, schema=self._schema), len(rows))
         self.row_groups += 1
         self._held, self._held_rows, self._held_bytes = [], 0, 0
 
 
-def _encode(values: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray | pa.Array:
+def _encode(
+    values: pa.ChunkedArray, field: pa.Field, known: Categories | None
+) -> pa.ChunkedArray | pa.Array:
     if not pa.types.is_dictionary(field.type):
-        return values
+        return pa.chunked_array([retyped(chunk, field.type) for chunk in values.chunks], field.type)
+    plain = whole(values)
+    coded = known.including(plain).encode(plain) if known else plain.dictionary_encode()
     try:
-        return whole(values).dictionary_encode().cast(field.type)
+        return coded.cast(field.type)
     except pa.ArrowInvalid:
         raise MisfitError(
             f"column {field.name!r} has more categories than {field.type.index_type} can number"

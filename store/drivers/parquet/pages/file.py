@@ -86,7 +86,7 @@ def _footer(part: Part, group: int) -> pq.FileMetaData:
     fields = [rows, thrift.structs(4, [only_group])]
     if _ARROW_SCHEMA in (footer.metadata or {}):
         # The plain schema, since pyarrow would gather all values of a dictionary type in memory.
-        schema = base64.b64encode(part.schema.remove_metadata().serialize())
+        schema = base64.b64encode(part.meaning.plain_schema.remove_metadata().serialize())
         pair = thrift.struct([thrift.binary(1, _ARROW_SCHEMA), thrift.binary(2, schema)])
         fields.append(thrift.structs(5, [pair]))
     fields.append(thrift.binary(6, (footer.created_by or "").encode()))
