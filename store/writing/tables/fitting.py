@@ -13,6 +13,8 @@ from pyarrow import types
 from fsmount.store.errors import InexactValueError
 from fsmount.store.tables import cells
 from fsmount.store.tables.declared import Declared
+from fsmount.store.tables.logical.base import LogicalType
+from fsmount.store.tables.logical.spans import parse_durations
 from fsmount.store.tables.text import as_json
 from fsmount.store.tables.values import bare_type, is_bytes, is_list, is_number, is_text
 
@@ -120,6 +122,8 @@ def _hint(kind: pa.DataType) -> str:
 
 
 def _parse(texts: pa.Array, kind: pa.DataType) -> pa.Array:
+    if isinstance(kind, LogicalType):
+        return kind.parse(pc.if_else(pc.equal(texts, ""), pa.scalar(None, texts.type), texts))
     if isinstance(kind, pa.UuidType):
         return _each(texts, lambda text: uuid.UUID(text).bytes, kind.storage_type).cast(kind)
     if isinstance(kind, pa.BaseExtensionType):
@@ -135,11 +139,13 @@ def _parse(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     if types.is_nested(kind):
         documents = [text and json.loads(text, parse_float=str) for text in texts.to_pylist()]
         return _from_json(documents, kind)
-    if types.is_integer(kind) or types.is_duration(kind):
+    if types.is_duration(kind):
+        return parse_durations(texts, kind)
+    if types.is_integer(kind):
         if pc.match_substring_regex(texts, r"^[+-]?[0-9]+(\.0*)?$").false_count:
             raise ValueError
         digits = pc.replace_substring_regex(texts, r"^\+|\.0*$", "")
-        return digits.cast(kind) if types.is_integer(kind) else digits.cast(pa.int64()).cast(kind)
+        return digits.cast(kind)
     if types.is_time(kind):
         moments = _as_iso(pc.replace_substring_regex(texts, "^(.)", r"1970-01-01 \1"))
         return moments.cast(pa.timestamp(kind.unit)).cast(kind)
@@ -194,6 +200,12 @@ def _each(texts: pa.Array, parse: Callable[[str], bytes], kind: pa.DataType) -> 
 
 def _is_same_family(given: pa.DataType, wanted: pa.DataType) -> bool:
     """Arrow would also cast text to numbers, or a local time to UTC."""
+    if any(isinstance(kind, LogicalType) for kind in (given, wanted)):
+        return (
+            given == wanted
+            or types.is_null(given)
+            or (is_bytes(given) and cells.holds_files(wanted))
+        )
     given, wanted = bare_type(given), bare_type(wanted)
     if types.is_null(given) or given == wanted:
         return True

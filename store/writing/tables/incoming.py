@@ -7,7 +7,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fsmount.store.drivers.parquet.schema import plain_schema, plain_values
+from fsmount.store.conventions.pandas import UNNAMED_INDEX
+from fsmount.store.drivers.parquet.meaning import meant_rows
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.tables.table import Table, whole
 from fsmount.store.tables.values import fits_nanoseconds
@@ -40,15 +41,12 @@ def read_rows(path: Path, suffix: str, table: Table) -> Iterator[pa.Table]:
 
 
 def _open_typed(path: Path, suffix: str, table: Table) -> Iterator[pa.Table]:
-    schema, batches = _open_parquet(path) if suffix == "parquet" else _open_arrow(path)
-    fitting.check_names(schema.names, table.names)
-    for rows in filter(len, batches):
-        rows.validate(full=True)
-        plain = plain_schema(rows.schema)
-        yield pa.table([plain_values(whole(rows[f.name]), f.type) for f in plain], schema=plain)
+    names, batches = _open_parquet(path) if suffix == "parquet" else _open_arrow(path)
+    fitting.check_names([n for n in names if n in table.names or n != UNNAMED_INDEX], table.names)
+    return batches
 
 
-def _open_parquet(path: Path) -> tuple[pa.Schema, Iterator[pa.Table]]:
+def _open_parquet(path: Path) -> tuple[list[str], Iterator[pa.Table]]:
     coarse, fine = (
         pq.ParquetFile(path, coerce_int96_timestamp_unit=unit, page_checksum_verification=True)
         for unit in ("us", "ns")
@@ -64,9 +62,12 @@ def _open_parquet(path: Path) -> tuple[pa.Schema, Iterator[pa.Table]]:
                 rows = rows.set_column(rows.schema.get_field_index(name), name, exact)
         return rows
 
-    return coarse.schema_arrow, map(read, range(coarse.num_row_groups))
+    batches = map(read, range(coarse.num_row_groups))
+    return meant_rows(coarse.schema_arrow, batches, coarse.metadata.num_rows, coarse.metadata)
 
 
-def _open_arrow(path: Path) -> tuple[pa.Schema, Iterator[pa.Table]]:
+def _open_arrow(path: Path) -> tuple[list[str], Iterator[pa.Table]]:
     file = pa.ipc.open_file(pa.OSFile(str(path)))
-    return file.schema, (pa.table(file.get_batch(n)) for n in range(file.num_record_batches))
+    numbers = range(file.num_record_batches)
+    count = sum(file.get_batch(n).num_rows for n in numbers)
+    return meant_rows(file.schema, (pa.table(file.get_batch(n)) for n in numbers), count, None)
