@@ -102,18 +102,17 @@ def of_array(array: Array, name: str) -> Variables:
     taken = {name, *old.names}
     companions = {key: each for key, each in old.companions.items() if key not in taken}
     for axis in old.dropped:
-        if axis.unit and axis.name not in taken and (positions := _positions(axis, array)):
-            companions.setdefault(axis.name, index.take(positions, 0, 0))
+        if axis.unit and axis.name not in taken and (found := positions(axis, array)):
+            companions.setdefault(axis.name, index.take(found, 0, 0))
     axes = tuple(
-        replace(axis, coordinate=CoordinateVariable(positions))
-        if (positions := _positions(axis, array))
+        replace(axis, coordinate=CoordinateVariable(found))
+        if (found := positions(axis, array))
         else axis
         for axis in old.axes
     )
     description = cf.without(old, _NAMING_OTHER_DATA, axes=axes, companions=companions)
     alone = index.redescribe(array, description)
-    found = Variables({}, {}, array.origin.modified_ns).of({name: alone})
-    return replace(found, arrays={**found.arrays, name: _with_references(alone, found.arrays)})
+    return Variables({}, {}, array.origin.modified_ns).of({name: alone})
 
 
 def _followers(array: Array) -> Iterator[tuple[str, Array]]:
@@ -203,7 +202,7 @@ class CoordinateVariable:
         return CoordinateVariable(cells.with_bounds(self.array, axis.name)).bin(axis.size)
 
 
-def _positions(axis: Axis, owner: Array) -> Array | None:
+def positions(axis: Axis, owner: Array) -> Array | None:
     is_calibrated = axis.unit or axis.origin or axis.scale != 1
     is_known = axis.scale and axis.origin is not None
     return _Positions(axis, owner) if is_calibrated and is_known and not axis.coordinate else None

@@ -10,7 +10,6 @@ from fsmount.store.arrays import Array, Description, cf
 from fsmount.store.arrays.description import Blocks, Coordinate
 from fsmount.store.arrays.selection import simplify
 from fsmount.store.arrays.views import cells, index, longitudes, reduced, values
-from fsmount.store.arrays.views.reduced import ReducedView as ReducedView
 from fsmount.store.errors import ViewError
 
 BIN_METHODS = ("mean", "min", "max", "median", "mode", "stride")

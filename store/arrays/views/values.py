@@ -164,13 +164,13 @@ def with_one_missing_value(array: Array) -> Array:
 
     def convert(values: np.ndarray) -> np.ndarray:
         replacement = dtype.type(np.nan) if stand_in is None else stand_in
-        return np.where(_is_invalid(values, missing, valid), replacement, values)
+        return np.where(is_invalid(values, missing, valid), replacement, values)
 
     name = "one missing value", repr((stand_in, missing, valid))
     return ValueView(array, replace(description, missing_value=stand_in), name, convert)
 
 
-def _is_invalid(values: np.ndarray, missing: Sequence[Any], valid: Any) -> np.ndarray:
+def is_invalid(values: np.ndarray, missing: Sequence[Any], valid: Any) -> np.ndarray:
     found = np.isin(values, missing) if missing else np.zeros(values.shape, bool)
     return found if valid is None else found | (values < valid[0]) | (values > valid[1])
 
@@ -229,7 +229,7 @@ def unpack(array: Array) -> Array:
             unpacked *= scale
             unpacked += offset
         if missing or valid:
-            np.copyto(unpacked, np.nan, where=_is_invalid(values, missing, valid))
+            np.copyto(unpacked, np.nan, where=is_invalid(values, missing, valid))
         return unpacked
 
     untrue = [*cf.PACKING, *cf.MISSING, *cf.RANGES]
