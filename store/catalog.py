@@ -43,6 +43,8 @@ class Catalog:
         self.engine = engine
         self.supposed: dict[str, Bytes | None] = {}
         """Documents to take instead of the store's. Set them before anything is opened."""
+        self.iceberg_catalog: str | None = None
+        """The option of that name. Set it before anything is opened."""
         self._probes = probes
         self._interpret = interpret
         self._expiries = Expiries()
@@ -81,6 +83,7 @@ class Catalog:
     def probe_afresh(self, path: str) -> "Dataset | None":
         """What is stored at `path` now, whatever is cached."""
         other = Catalog(self.store, self.engine, self._probes, self._interpret)
+        other.iceberg_catalog = self.iceberg_catalog
         other._expiries.expire_all(time.monotonic())
         return other.node(path)
 

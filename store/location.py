@@ -11,6 +11,10 @@ KEPT = f"{OURS}-kept-v1"
 """In an array's folder, what its files show beside the values."""
 AS_FILES = ".fsmount-as-files-v1"
 """A folder with an empty object for each Parquet file beside it that was saved as a file."""
+APPENDED = f"{OURS}-appended-v1"
+"""In a table's folder, receipts for appends."""
+LAKE_RECEIPT = f"{APPENDED}/commit-"
+"""Starts the key of one that says what an append added to a Delta or Iceberg table."""
 
 
 class Location(NamedTuple):

@@ -21,7 +21,7 @@ from fsmount.paths.stored import open_source
 from fsmount.store.drivers.lakes.discovery import refuse_writes_within
 from fsmount.store.errors import StoreError
 from fsmount.store.kv.base import KeyValueStore
-from fsmount.store.kv.local import whole_disk
+from fsmount.store.kv.local import WholeDisk
 from fsmount.store.kv.opening import open_store, url_of
 from fsmount.store.location import public_url
 from fsmount.store.writing.transactions import recovery
@@ -129,7 +129,7 @@ def _destination(address: Address, process: int) -> KeyValueStore:
     options = replace(address.options, cache_dir=None, cache_size=None)
     engine = session.engine_for(options)
     if "://" not in (path := url_of(address.source)):
-        refuse_writes_within(whole_disk(), engine, path.lstrip("/"))
+        refuse_writes_within(WholeDisk(), engine, path.lstrip("/"))
         try:
             os.makedirs(path, exist_ok=True)
         except FileExistsError:

@@ -1,7 +1,7 @@
 """Store clients in a forked child.
 
-obstore and Icechunk each keep one Tokio runtime in a static variable. Its threads do not survive
-a fork, so in the child every request waits for ever, even that of a new client. Neither can be
+obstore, Icechunk and deltalake each keep one Tokio runtime in a static variable. Its threads do not
+survive a fork, so in the child every request hangs or fails, even that of a new client. None can be
 reset, but a second copy of the library has statics of its own: the child imports that.
 """
 
@@ -17,6 +17,7 @@ from typing import Any
 _USERS = {
     "obstore": "fsmount.store.kv.cloud.",
     "icechunk": "fsmount.store.kv.icechunk.",
+    "deltalake": "fsmount.store.writing.lakes.delta",
 }
 """Each library, and how the names of our modules over it begin."""
 _MFD_CLOEXEC = 1  # conda-forge's Python is built without `os.memfd_create` and its flags

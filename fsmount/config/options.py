@@ -189,6 +189,9 @@ class Options:
         frozenset({404}),
     )
     follow_links: bool = _flag("Follow symbolic links that lead out of a local source.")
+    iceberg_catalog: str | None = _option(
+        "NAME", str, "The pyiceberg catalog that owns the source's Iceberg tables."
+    )
     direct_io: bool = _flag("Read past the page cache: faster for large reads, slower for small.")
     allow_other: bool = _flag("Let other users in, as far as the files' modes allow.")
     uid: int = _option("1000", _id, "The files' owner (you).", os.getuid)

@@ -1,8 +1,9 @@
 """`.history/`: a source's datasets as each kept commit left and found them."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from fsmount.errors import NoSuchPathError
 from fsmount.paths import stored
@@ -57,10 +58,28 @@ class HistoryPath(stored.GroupPath):
         return super()._contents()
 
 
+class _WithOurCommits(DatasetPath):
+    """A lake table's own versions, where our commits would be. Those still open by name."""
+
+    def __init__(self, own: Callable[[], DatasetPath], ours: Callable[[], DatasetPath]) -> None:
+        self._own, self._ours = own(), ours
+        self.source = self._own.source
+
+    def members(self) -> Mapping[str, Blob | None]:
+        return self._own.members()
+
+    def member(self, name: str) -> DatasetPath | Blob | None:
+        return self._own.member(name) or self._ours().member(name)
+
+    def view(self, name: str) -> DatasetPath:
+        return self._own.view(name)
+
+
 def offer_history(path: DatasetPath, source: Source, view: Sequence[str] = ()) -> DatasetPath:
     """Icechunk has a `.history` of its own."""
     if source.catalog.store.holds_any_object:
-        path.unlisted = {FOLDER: lambda: HistoryPath(source, view)}
+        ours, own = partial(HistoryPath, source, view), path.unlisted.get(FOLDER)
+        path.unlisted = {FOLDER: partial(_WithOurCommits, own, ours) if own else ours}
     return path
 
 

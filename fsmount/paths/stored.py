@@ -7,20 +7,20 @@ from fsmount import names
 from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError, UsageError
 from fsmount.paths.base import ArrayPath, DatasetPath, Source, UnreadablePath
+from fsmount.paths.lakes import LakeFiles, as_top_of_lake
 from fsmount.paths.variables import VariablesPath
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.conventions.ome.members import LABELS, takes_labels
 from fsmount.store.conventions.xarray import open_variables
 from fsmount.store.drivers.blob import Blob
-from fsmount.store.drivers.lakes.discovery import LakeError, refuse_writes_within
-from fsmount.store.drivers.lakes.nodes import why_no_table
+from fsmount.store.drivers.lakes.discovery import LakeError, formats_at, refuse_writes_within
 from fsmount.store.drivers.parquet.discovery import BrokenTableError, has_parquet_suffix
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.group import Group
 from fsmount.store.kv.opening import open_store
-from fsmount.store.kv.values import Listing, Stat
+from fsmount.store.kv.values import Stat
 from fsmount.store.location import AS_FILES, OURS, is_plain_name, join
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import current_job
@@ -33,6 +33,7 @@ def open_source(source: str, options: Options, engine: Engine) -> Source:
     """Raises, naming the cause, unless there is something to mount."""
     store = open_store(source, options.for_store())
     catalog = open_catalog(store, engine)
+    catalog.iceberg_catalog = options.iceberg_catalog
     if catalog.open("") is None:
         listing = catalog.list("")
         if listing is None:
@@ -63,6 +64,9 @@ def _dataset_at(source: Source, key: str) -> DatasetPath | None:
         return GroupPath(source, key, dataset) if dataset else None
     from fsmount.paths.tables import TablePath  # loads pyarrow
 
+    if dataset.is_folder and formats_at(source.catalog, key):
+        files = LakeFiles(source, key, "it belongs to the table above it", _dataset_at)
+        return as_top_of_lake(TablePath(source, dataset, files), source, key)
     return TablePath(source, dataset, GroupPath(source, key) if dataset.is_folder else None)
 
 
@@ -136,7 +140,8 @@ class GroupPath(DatasetPath):
         try:
             return _dataset_at(self.source, key)
         except LakeError as error:
-            return _RefusedLakePath(self.source, key, str(error))
+            files = LakeFiles(self.source, key, str(error), _dataset_at)
+            return as_top_of_lake(files, self.source, key)
         except MetadataError as error:
             is_table = isinstance(error, BrokenTableError)
             parts = GroupPath(self.source, key) if is_table else DatasetPath()
@@ -164,50 +169,6 @@ class GroupPath(DatasetPath):
 
     def _blob(self, name: str, stat: Stat) -> Blob:
         return Blob(self._catalog, join(self.key, name), stat)
-
-
-class _LakeFiles(UnreadablePath):
-    """A folder of a lake table: its files as they are stored, which nothing may change."""
-
-    source: Source
-
-    def __init__(self, source: Source, key: str, reason: str) -> None:
-        super().__init__(reason, DatasetPath(), 0)
-        self.source, self._folder = source, key
-
-    def members(self) -> dict[str, Blob | None]:
-        listing = self.source.catalog.list(self._folder) or Listing()
-        stored = sorted(n for n in {*listing.folders, *listing.files} if not n.startswith(OURS))
-        return {name: self._blob(name, listing) for name in stored}
-
-    def member(self, name: str) -> DatasetPath | Blob | None:
-        listing = self.source.catalog.list(self._folder) or Listing()
-        for spelling in (name, names.unescape(name)) if not name.startswith(OURS) else ():
-            if spelling in listing.folders:
-                return self._below(join(self._folder, spelling))
-            if blob := self._blob(spelling, listing):
-                return blob
-        return None
-
-    def _below(self, key: str) -> DatasetPath:
-        """It may be a dataset in its own right, such as another lake table."""
-        try:
-            found = _dataset_at(self.source, key)
-        except MetadataError as error:
-            return _LakeFiles(self.source, key, str(error))
-        return found or _LakeFiles(self.source, key, why_no_table(self.source.catalog, key) or "")
-
-    def _blob(self, name: str, listing: Listing) -> Blob | None:
-        stat = None if name in listing.folders else listing.files.get(name)
-        return Blob(self.source.catalog, join(self._folder, name), stat) if stat else None
-
-
-class _RefusedLakePath(_LakeFiles):
-    """The top of a table that gives no rows."""
-
-    def __init__(self, source: Source, key: str, reason: str) -> None:
-        super().__init__(source, key, reason)
-        self.key = key
 
 
 class _StoredArrayPath(ArrayPath):

@@ -12,6 +12,7 @@ from fsmount.store.errors import ViewError
 from fsmount.store.tables.table import Table
 from fsmount.store.tables.values import bare_type, parse_value
 from fsmount.store.tables.views.conditions import OPERATORS, Comparison, Condition, IsNull, Split
+from fsmount.store.tables.views.narrowing import filtered
 from fsmount.store.tables.views.ngram import Ngrams
 from fsmount.store.tables.views.shuffle import Shuffled
 from fsmount.store.tables.views.subsets import Columns, Filtered, Rows, Shard
@@ -64,7 +65,7 @@ def _rows(table: Table, text: str) -> Table:
 
 def _where(table: Table, text: str) -> Table:
     field, rest = _leading_column(table, text, rf"(?:not)?null|(?:{'|'.join(OPERATORS)}|in)_.*")
-    return Filtered(table, _condition(field, rest, class_names(table, field.name)))
+    return filtered(table, _condition(field, rest, class_names(table, field.name)))
 
 
 def _condition(field: pa.Field, text: str, classes: list[str]) -> Condition:

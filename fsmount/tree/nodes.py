@@ -20,6 +20,7 @@ from fsmount.store.arrays.generation import Generation
 from fsmount.store.location import Location, derive_key
 
 if TYPE_CHECKING:
+    from fsmount.store.drivers.lakes.table import LakeTable
     from fsmount.store.drivers.parquet.table import StoredTable
 
 
@@ -167,7 +168,7 @@ class AppendFolder(Folder):
     """A file saved here becomes new rows of the table, and then leaves the folder."""
 
     source: Source
-    table: "StoredTable"
+    table: "StoredTable | LakeTable"
 
     def explain(self) -> dict[str, Any]:
         return {"kind": "folder that appends .parquet, .arrow and .csv files to the table"}

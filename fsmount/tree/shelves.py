@@ -10,7 +10,6 @@ from fsmount.paths.shelf import INSIDE, Shelf
 from fsmount.paths.stored import GroupPath
 from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.drivers.blob import Blob
-from fsmount.store.drivers.parquet.discovery import TRANSACTION_LOGS
 from fsmount.store.errors import CancelledError, StoreError, ViewError
 from fsmount.store.kv.values import Listing, Stat
 from fsmount.store.location import OURS, join
@@ -41,9 +40,7 @@ def shelf_of(folder: Folder) -> Shelf | None:
     if isinstance(path, GroupPath):
         if outer and not outer.is_plain and name != LABELS:  # its objects are the dataset's
             return outer.below(name)
-        listing = path.source.catalog.list(path.key)
-        if not (listing and TRANSACTION_LOGS & listing.folders):
-            return Shelf(path.source, path.key, is_plain=True)
+        return Shelf(path.source, path.key, is_plain=True)
     return Shelf(path.source, join(path.key, INSIDE))
 
 

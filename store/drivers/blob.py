@@ -8,6 +8,7 @@ from fsmount.store.arrays.array import Origin
 from fsmount.store.arrays.chunked import ChunkIndex
 from fsmount.store.arrays.description import Axis, Description, Role
 from fsmount.store.arrays.fetched import FetchedArray, Kernel
+from fsmount.store.arrays.selection import Selection, as_index
 from fsmount.store.catalog import Catalog
 from fsmount.store.errors import ConflictError
 from fsmount.store.kv.values import ByteRange, Bytes, Stat
@@ -44,3 +45,14 @@ class Blob(FetchedArray):
 
     def decode_chunk(self, index: ChunkIndex, data: Bytes) -> np.ndarray:
         return np.frombuffer(data, np.uint8)
+
+
+class TextBlob(Blob):
+    """A small file of our own making, which no store has."""
+
+    def __init__(self, catalog: Catalog, key: str, text: str, modified_ns: int) -> None:
+        self._bytes = np.frombuffer(text.encode(), np.uint8)
+        super().__init__(catalog, key, Stat(len(self._bytes), derive_key(text), modified_ns))
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return self._bytes[as_index(selection, self.shape)]

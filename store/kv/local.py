@@ -103,7 +103,7 @@ class LocalStore(KeyValueStore):
         return None
 
     def surroundings(self) -> tuple[KeyValueStore, str]:
-        return whole_disk(), self.root.lstrip("/")
+        return WholeDisk(), self.root.lstrip("/")
 
     def create(self, key: str, data: Body) -> None:
         """Unlike a rename, a link fails if the name is taken."""
@@ -398,8 +398,17 @@ class LocalStore(KeyValueStore):
         return kind(f"{self.describe(key)}: {error.strerror}")
 
 
-def whole_disk() -> LocalStore:
-    return LocalStore("/", StoreOptions(follow_links=True))
+class WholeDisk(LocalStore):
+    """For looking above a source. It stays out of our mounts, as one may be waiting for us."""
+
+    def __init__(self) -> None:
+        super().__init__("/", StoreOptions(follow_links=True))
+
+    def _list(self, folder: str, not_before: float = NOW) -> Listing:
+        point = re.sub(rb"[ \t\n\\]", lambda m: b"\\%03o" % m[0][0], os.fsencode(f"/{folder}"))
+        with open("/proc/self/mountinfo", "rb") as table:
+            is_ours = any(b" - fuse.fsmount " in row and row.split()[4] == point for row in table)
+        return Listing() if is_ours else super()._list(folder, not_before)
 
 
 def _stat_of(status: os.stat_result) -> Stat:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from fsmount.api.per_process import PerProcess
 from fsmount.paths.base import DatasetPath
 from fsmount.paths.tables import TablePath
+from fsmount.store.drivers.lakes.snapshot import Snapshot
+from fsmount.store.drivers.lakes.table import LakeTable
 from fsmount.store.drivers.parquet.discovery import Contents
 from fsmount.store.drivers.parquet.table import StoredTable, open_table
 from fsmount.store.errors import ConflictError
@@ -16,20 +18,20 @@ from fsmount.store.tables.table import Table
 @dataclass(frozen=True)
 class _Pin:
     key: str
-    contents: Contents
+    contents: Contents | Snapshot
     views: bytes
     """The chain of views, pickled without the stored table and the engine below it."""
 
 
 class _ViewPickler(pickle.Pickler):
-    stored: StoredTable
+    stored: Table
 
     def persistent_id(self, thing: object) -> str | None:
         return {id(self.stored): "stored", id(self.stored.engine): "engine"}.get(id(thing))
 
 
 class _ViewUnpickler(pickle.Unpickler):
-    stored: StoredTable
+    stored: Table
 
     def persistent_load(self, name: str) -> object:
         return self.stored if name == "stored" else self.stored.engine
@@ -40,6 +42,8 @@ def pin(path: PerProcess[DatasetPath]) -> PerProcess[Table]:
     pickler = _ViewPickler(views := io.BytesIO())
     pickler.stored = stored
     pickler.dump(table)
+    if isinstance(stored, LakeTable):
+        return PerProcess(_restore, path, _Pin(stored.key, stored.snapshot, views.getvalue()))
     parts = {part.object_key: part.stat for part in stored.parts}
     contents = Contents(parts, common_metadata=stored.common.stat if stored.common else None)
     return PerProcess(_restore, path, _Pin(stored.key, contents, views.getvalue()))
@@ -47,7 +51,9 @@ def pin(path: PerProcess[DatasetPath]) -> PerProcess[Table]:
 
 def _restore(path: DatasetPath, pinned: _Pin) -> Table:
     _, stored = _tables_of(path)
-    if stored.key != pinned.key:
+    if isinstance(pinned.contents, Snapshot):
+        stored = LakeTable(stored.catalog, stored.path, pinned.contents)
+    elif stored.key != pinned.key:
         earlier = open_table(stored.catalog, stored.path, pinned.contents)
         assert earlier
         stored = earlier
@@ -56,8 +62,8 @@ def _restore(path: DatasetPath, pinned: _Pin) -> Table:
     return unpickler.load()
 
 
-def _tables_of(path: DatasetPath) -> tuple[Table, StoredTable]:
+def _tables_of(path: DatasetPath) -> tuple[Table, StoredTable | LakeTable]:
     if not isinstance(path, TablePath):
         raise ConflictError("it is no longer a table")
-    assert isinstance(path.table.stored, StoredTable)
+    assert isinstance(path.table.stored, StoredTable | LakeTable)
     return path.table, path.table.stored

@@ -12,10 +12,12 @@ import pyarrow as pa
 
 from fsmount.api.addresses import Address, open_destination
 from fsmount.api.errors import ConflictError, Error, UsageError
+from fsmount.api.tables.lakes import append_to_lake, lake_at
 from fsmount.api.tables.schema import ColumnWriter, Schema, column_writers, size_of
 from fsmount.api.tables.table import Table, table_at
 from fsmount.api.training.feed import THREADS, ahead, whole_number
 from fsmount.paths.tables import TablePath
+from fsmount.store.drivers.lakes.discovery import LOG_FOLDERS
 from fsmount.store.drivers.parquet.discovery import UNFINISHED, unfinished_prefixes
 from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.kv.base import KeyValueStore
@@ -50,7 +52,9 @@ def write_table(
     address = Address.parse(destination, "", options)
     store = address.run(lambda: open_destination(address))
     listing = address.run(lambda: require_listing(store, ""))
-    exists = _check_destination(address, listing, columns, append)
+    has_log = not listing.folders.isdisjoint(LOG_FOLDERS.values())
+    lake = lake_at(_afresh(address)) if append and has_log else None
+    exists = bool(lake) or _check_destination(address, listing, columns, append)
     declared = dump_schema({name: c.declared for name, c in columns.items()})
     arrow_schema = pa.schema([c.field for c in columns.values()], {SCHEMA_KEY: declared})
 
@@ -59,8 +63,11 @@ def write_table(
         return pa.table([column.encode(cells) for column, cells in values], schema=arrow_schema)
 
     pieces = ahead(encode, _accepted(rows, columns, address), THREADS)
-    parts = _parts(pieces, partial(PartWriter, arrow_schema, most_rows), may_be_none=exists)
-    _publish(parts, address, store, declared)
+    if lake:
+        append_to_lake(address, lake, pieces)
+    else:
+        parts = _parts(pieces, partial(PartWriter, arrow_schema, most_rows), may_be_none=exists)
+        _publish(parts, address, store, declared)
     address = _afresh(address)
     return table_at(address, address.path())
 

@@ -4,7 +4,6 @@ from fsmount.paths.shelf import INSIDE, Shelf
 from fsmount.paths.stored import GroupPath
 from fsmount.store.arrays.description import without_marks
 from fsmount.store.conventions.ome.members import LABELS
-from fsmount.store.drivers.parquet.discovery import TRANSACTION_LOGS
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
 from fsmount.store.location import join
@@ -44,8 +43,6 @@ def holds_no_dataset(shelf: Shelf, *, but_outputs: bool) -> bool:
     """At any depth."""
     catalog = shelf.source.catalog
     for name in shelf.listing().folders if shelf.is_plain else ():
-        if name in TRANSACTION_LOGS:
-            return False
         key = join(shelf.key, name)
         if not (but_outputs and outputs.saved_name(catalog, key)):
             try:

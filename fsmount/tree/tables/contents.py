@@ -11,6 +11,7 @@ from fsmount.names import spell_size
 from fsmount.paths.base import DatasetPath, Source
 from fsmount.paths.tables import ColumnPath, TablePath
 from fsmount.store.conventions.huggingface import class_names
+from fsmount.store.drivers.lakes.table import LakeTable
 from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.tables.table import Table
 from fsmount.tree.nodes import AppendFolder, Contents, File, Folder, Node, json_file
@@ -59,7 +60,7 @@ class _TableContents(Contents):
         }
 
     def _append(self) -> Folder:
-        if not (isinstance(self.table, StoredTable) and self.table.is_folder):
+        if not (isinstance(self.table, StoredTable | LakeTable) and self.table.is_folder):
             raise NoSuchPathError("only a folder of parts takes new rows, not a file or a view")
         if not self.source.options.can_write:
             raise NoSuchPathError("mount it with the writable option to append rows")
@@ -76,7 +77,7 @@ class _TableContents(Contents):
 
     def _facts(self) -> dict[str, Any]:
         table, stored = self.table, self.table.stored
-        assert isinstance(stored, StoredTable)
+        assert isinstance(stored, StoredTable | LakeTable)
         notes = list(stored.notes)
         wanted = self._wanted_suffixes()
         listed = listed_suffixes(table, wanted)
@@ -85,24 +86,27 @@ class _TableContents(Contents):
         fields = table.schema
         schema = [{"name": f.name, "type": str(f.type), "nullable": f.nullable} for f in fields]
         for column in schema:
-            if declared := table.declared.get(column["name"]):
+            if isinstance(stored, StoredTable) and (declared := table.declared.get(column["name"])):
                 column[stored.declared_by.lower()] = asdict(declared)
             if classes := class_names(table, column["name"]):
                 column["classes"] = classes
-        parts = [
-            {
-                "name": stored.relative(part.object_key) or part.location.url.rpartition("/")[2],
-                "rows": sum(part.group_rows),
-                "row_groups": len(part.group_rows),
-                "bytes": part.stat.size,
-            }
-            for part in stored.parts
-        ]
         return {
             "rows": table.row_count,
             "schema": schema,
-            "partitioned_by": stored.partition_names,
             "formats": [f"data.{suffix}" for suffix in self.suffixes],
             "notes": notes,
-            "parts": parts,
+            **(stored.facts() if isinstance(stored, LakeTable) else _facts_of_parts(stored)),
         }
+
+
+def _facts_of_parts(stored: StoredTable) -> dict[str, Any]:
+    parts = [
+        {
+            "name": stored.relative(part.object_key) or part.location.url.rpartition("/")[2],
+            "rows": sum(part.group_rows),
+            "row_groups": len(part.group_rows),
+            "bytes": part.stat.size,
+        }
+        for part in stored.parts
+    ]
+    return {"partitioned_by": stored.partition_names, "parts": parts}

@@ -28,6 +28,8 @@ OPERATORS = tuple(_COMPARISONS)
 
 class Condition(abc.ABC):
     keeps_nulls = True
+    candidates: list[Any] | None = None
+    """The only values that pass, as `comparable` gives them, if they can be listed."""
 
     def __init__(self, name: str, *identity: object) -> None:
         self.name = name
@@ -51,6 +53,7 @@ class Comparison(Condition):
         self._comparable = comparable(operands)
         super().__init__(name, operator, self._comparable)
         self._operator = operator
+        self.candidates = self._comparable if operator == "eq" else None
         # Statistics leave NaN out, and NaN differs from everything.
         self._uses_extremes = not (operator == "ne" and pa.types.is_floating(operands.type))
 

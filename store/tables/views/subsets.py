@@ -66,7 +66,7 @@ class Columns(View):
 class Filtered(View):
     def __init__(self, base: Table, condition: Condition) -> None:
         super().__init__(base, condition.identity)
-        self._condition, self.is_counted = condition, False
+        self.condition, self.is_counted = condition, False
 
     def rows_in(self, block: int) -> int:
         if self._is_ruled_out(block) or not self.base.rows_in(block):
@@ -82,17 +82,17 @@ class Filtered(View):
 
     def bounds(self, block: int, name: str) -> Bounds:
         bounds = self.base.bounds(block, name)
-        if name == self._condition.name and not self._condition.keeps_nulls:
+        if name == self.condition.name and not self.condition.keeps_nulls:
             return replace(bounds, may_have_nulls=False)
         return bounds
 
     def _is_ruled_out(self, block: int) -> bool:
-        return not self._condition.could_match(self.base.bounds(block, self._condition.name))
+        return not self.condition.could_match(self.base.bounds(block, self.condition.name))
 
     def _matches(self, block: int) -> pa.BooleanArray:
         def test() -> pa.BooleanArray:
-            values = whole(self.base.read(block, [self._condition.name]).column(0))
-            return self._condition.matches(values)
+            values = whole(self.base.read(block, [self.condition.name]).column(0))
+            return self.condition.matches(values)
 
         return self.engine.cache.get((self.key, "matches", block), test)
 

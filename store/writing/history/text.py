@@ -18,9 +18,9 @@ def render_log(commits: Sequence[Mapping[str, Any]]) -> str:
         lines.append("  ".join([commit["id"], when, user, program, commit["path"] or "-", changed]))
         if commit["failed"]:
             lines.append(f"    its writer then failed: {commit['failed']}")
-    return "".join(f"{_printable(line)}\n" for line in lines)
+    return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A file's name may hold a line break or a terminal's commands."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import ConflictError, NoSuchCommitError, NotWritableError
 from fsmount.store.kv.base import KeyValueStore
-from fsmount.store.location import Location, join
+from fsmount.store.location import LAKE_RECEIPT, Location, join
+from fsmount.store.runtime.engine import Engine
 from fsmount.store.writing.history.later import LaterWork
 from fsmount.store.writing.history.recorded import changes_in, find_key
 from fsmount.store.writing.history.restored_chunks import RestoredChunks
@@ -43,6 +45,7 @@ def undo(
             chunks = RestoredChunks(engine, stores, journal, later, objects.old_content)
             objects.stage(transaction)
             chunks.stage(transaction)
+            _stage_lake_commits(journal, stores, transaction, engine)
             made = committer.commit(transaction, about)
         except ConflictError as error:
             raise ConflictError(
@@ -65,6 +68,18 @@ def _entry_to_undo(history: History, stores: Sequence[KeyValueStore], id: str | 
     if undoer := undone_by(entries).get(entry.id):
         raise NoSuchCommitError(f"commit {entry.id} has been undone already, by {undoer}")
     return entry
+
+
+def _stage_lake_commits(
+    journal: Journal, stores: Sequence[KeyValueStore], transaction: Transaction, engine: Engine
+) -> None:
+    """The journal of an append to a Delta or Iceberg table holds only its receipt."""
+    for record in changes_in(journal):
+        found = find_key(stores, journal.header["targets"][record.target], record.key)
+        if found and f"/{LAKE_RECEIPT}" in f"/{found[1]}":
+            from fsmount.store.writing.lakes.commits import stage_undo  # loads pyarrow
+
+            stage_undo(open_catalog(found[0], engine), found[1], transaction)
 
 
 def _require_reach(

@@ -7,6 +7,7 @@ from urllib.parse import quote
 import pyarrow as pa
 
 from fsmount.store.conventions.petastorm import ROW_GROUPS_KEY
+from fsmount.store.drivers.lakes.table import LakeTable
 from fsmount.store.drivers.parquet.exported import first_categories, schema_like_parts
 from fsmount.store.drivers.parquet.schema import NULL_PARTITION, partition_of
 from fsmount.store.drivers.parquet.table import StoredTable
@@ -15,20 +16,22 @@ from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.tables.table import whole
 from fsmount.store.tables.text import as_text
+from fsmount.store.writing.lakes.commits import stage_commit
 from fsmount.store.writing.tables.fitting import MisfitError
-from fsmount.store.writing.tables.parts import PartWriter
+from fsmount.store.writing.tables.parts import MOST_PARTITIONS, PartWriter
 from fsmount.store.writing.transactions.amendments import Amendment
 from fsmount.store.writing.transactions.transaction import Transaction
-
-MOST_PARTITIONS = 1000
 
 _Partition = tuple[str | None, ...]
 
 
 def stage_rows(
-    table: StoredTable, batches: Iterable[pa.Table], name: str, transaction: Transaction
+    table: StoredTable | LakeTable, batches: Iterable[pa.Table], name: str, transaction: Transaction
 ) -> None:
     """A part called `name` in each partition that gains rows. `batches` have the table's schema."""
+    if isinstance(table, LakeTable):
+        stage_commit(table, batches, transaction)
+        return
     in_parts = {column for part in table.parts for column in part.leaves}
     in_folders_only = [column for column in table.partition_names if column not in in_parts]
     schema = schema_like_parts(table, [n for n in table.names if n not in in_folders_only])

@@ -16,6 +16,8 @@ from fsmount.store.tables.nested import retyped
 from fsmount.store.tables.table import BLOCK_BYTES, MOST_BLOCK_ROWS, whole
 from fsmount.store.writing.tables.fitting import MisfitError
 
+MOST_PARTITIONS = 1000
+"""That one append may write to."""
 GROUP_BYTES = BLOCK_BYTES * 7 // 8
 """A row group under one block shuffles well and is cheap to seek in."""
 

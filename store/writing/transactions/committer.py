@@ -93,6 +93,18 @@ class Committer:
         `about` is kept with the commit, to tell people whose it was. `PendingCommitError` means
         that it will be finished; any other error, that it never will.
         """
+        if transaction.commit_first is None:
+            return self._commit(transaction, about)
+        transaction.commit_first()
+        try:
+            return self._commit(transaction, about)
+        except (EngineError, OSError) as error:  # to refuse now would have it saved twice
+            log.warning("a commit was made, but may be missing from history: %s", error)
+            changed = frozenset(filter(None, [transaction.only_within]))
+            self._announce(CommitEvent(changed, (about or {}).get("path")))
+            return None
+
+    def _commit(self, transaction: Transaction, about: dict[str, Any] | None) -> str | None:
         scope, header = _scope_of(transaction), {"about": about or {}, "part_of": None}
         with self._holds.holding(scope):
             self._finish_earlier(scope)

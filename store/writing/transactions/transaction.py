@@ -99,6 +99,8 @@ class Transaction:
         self.pyramids: dict[Location, list[Step]] = {}
         self.only_within: Location | None = None
         """A folder, if the documents change nothing about those around it."""
+        self.commit_first: Callable[[], None] | None = None
+        """Makes the real commit, in a table's own log. What is staged here only records that."""
         self._by_route: dict[tuple[Location, str], StagedArray] = {}
         self._engine = engine
         self._lock = threading.Lock()

@@ -1,0 +1,1 @@
+"""Appending to Delta and Iceberg tables. Their libraries make each commit."""
