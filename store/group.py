@@ -17,6 +17,8 @@ class Group:
     own_files: frozenset[str] = field(default_factory=frozenset)
     """The format's metadata files, which are not data."""
     notes: tuple[str, ...] = ()
+    unlisted: frozenset[str] = field(default_factory=frozenset)
+    """Files that its children stand for. They still open by name."""
 
     @property
     def is_zarr(self) -> bool:

@@ -151,7 +151,8 @@ class GroupPath(DatasetPath):
         listing = self._catalog.list(self.key)
         if listing is None:
             return set(self.group.children if self.group else ()), {}
-        hidden, named = (self.group.own_files, self.group.children) if self.group else ((), ())
+        group = self.group
+        hidden, named = (group.own_files | group.unlisted, group.children) if group else ((), ())
         ours = {name for name in (*listing.folders, *listing.files) if name.startswith(OURS)}
         if not (hidden or named or ours):
             return listing.folders, listing.files

@@ -7,7 +7,10 @@ from fsmount.paths.base import ArrayPath, DatasetPath, Source
 from fsmount.paths.table_views import apply_view
 from fsmount.store.arrays import Array
 from fsmount.store.drivers.blob import Blob
+from fsmount.store.drivers.parquet.discovery import Contents
+from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.errors import ViewError
+from fsmount.store.location import join
 from fsmount.store.tables.columns import ColumnArray, NoArrayError, survey
 from fsmount.store.tables.table import Table
 
@@ -18,15 +21,21 @@ class TablePath(DatasetPath):
 
     def __init__(self, source: Source, table: Table, parts: DatasetPath | None = None) -> None:
         """In the folder `parts`, each part or partition is an unlisted table of its own."""
+        contents = table.contents if isinstance(table, StoredTable) else Contents()
+        parts = None if contents.split else parts  # a split's folder is ours, as a view's is
         self.source, self.table, self.parts = source, table, parts
+        self._splits = contents.splits
         self.key, self.modified_ns = parts.key if parts else None, table.origin.modified_ns
 
     def members(self) -> dict[str, None]:
-        return {"columns": None}
+        return dict.fromkeys(("columns", *self._splits))
 
     def member(self, name: str) -> DatasetPath | Blob | None:
         if name == "columns":
             return _ColumnsPath(self.source, self.table)
+        if self.key is not None and name in self._splits:
+            split = self.source.catalog.open(join(self.key, name))
+            return TablePath(self.source, split) if isinstance(split, Table) else None
         return self.parts and self.parts.member(name)
 
     def view(self, name: str) -> "TablePath":

@@ -12,12 +12,13 @@ from fsmount.store.drivers.interpretation import interpret
 from fsmount.store.drivers.lakes import nodes as lakes
 from fsmount.store.drivers.n5 import blueprint as new_n5
 from fsmount.store.drivers.n5 import nodes as n5
-from fsmount.store.drivers.parquet.discovery import find_contents
+from fsmount.store.drivers.parquet import nodes as parquet
 from fsmount.store.drivers.precomputed import blueprint as new_precomputed
 from fsmount.store.drivers.precomputed import nodes as precomputed
 from fsmount.store.drivers.zarr import blueprints as new_zarr
 from fsmount.store.drivers.zarr import nodes as zarr
 from fsmount.store.errors import ConflictError, ViewError
+from fsmount.store.group import Group
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.runtime.engine import Engine
 
@@ -46,13 +47,15 @@ class Driver:
 
 
 def _probe_parquet(catalog: Catalog, path: str, tries: int = 8) -> "Dataset | None":
-    if (contents := find_contents(catalog, path)) is None:
-        return None
-    lakes.refuse_within(catalog, path)
-    from fsmount.store.drivers.parquet.table import open_table
-
     try:
-        return open_table(catalog, path, contents)
+        if (found := parquet.find(catalog, path)) is None:
+            return None
+        lakes.refuse_within(catalog, path)
+        if isinstance(found, Group):
+            return found
+        from fsmount.store.drivers.parquet.table import open_table
+
+        return open_table(catalog, path, found)
     except ConflictError:  # replaced since it was listed, as Petastorm's index is by each append
         if tries == 1:
             raise

@@ -11,7 +11,9 @@ from pyarrow import types
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 _COMPACT_DATE = re.compile(r"^([0-9]{4})([0-9]{2})([0-9]{2})(?=T|$)")
-_COMPACT_TIME = re.compile(r"(^|T)([0-9]{2})([0-9]{2})([0-9]{2})(?=[.Z]|$)")
+_COMPACT_TIME = re.compile(r"(^|T)([0-9]{2})([0-9]{2})([0-9]{2})(?=[-+.Z]|$)")
+_SPARE_ZEROS = re.compile(r"(?:(\.[0-9]*[1-9])0+|\.0+)(?![0-9])")
+_OFFSET = re.compile(r"[T ][0-9:.]+[-+][0-9:]+$")
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -63,7 +65,7 @@ def fits_nanoseconds(microseconds: pa.Array) -> bool:
 
 
 def parse_value(text: str, kind: pa.DataType) -> pa.Array:
-    """An array of one value. Times are UTC, in ISO form with or without its punctuation."""
+    """An array of one value. Times are ISO, with or without punctuation; UTC, or an offset."""
     is_uuid, kind = isinstance(kind, pa.UuidType), bare_type(kind)
     try:
         if is_uuid:
@@ -86,7 +88,9 @@ def _parse_time(text: str, kind: pa.DataType) -> pa.Array:
     if types.is_date(kind):
         return pa.array([text]).cast(pa.date32()).cast(kind)
     day = "1970-01-01T" if types.is_time(kind) else ""
-    return pa.array([day + text]).cast(pa.timestamp(kind.unit)).cast(kind)
+    text = day + _SPARE_ZEROS.sub(r"\1", text)
+    zone = "UTC" if _OFFSET.search(text) else None
+    return pa.array([text]).cast(pa.timestamp(kind.unit, zone)).cast(kind)
 
 
 def comparable(values: pa.Array) -> list[Any]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from fsmount.store.arrays.marks import MARKER, read_marks
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.part_names import in_order
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.kv.values import Listing, Stat
-from fsmount.store.location import AS_FILES, join
+from fsmount.store.location import join
 
 MAGIC = b"PAR1"
 COMMON_METADATA = "_common_metadata"
@@ -28,13 +29,20 @@ class BrokenTableError(MetadataError):
 
 @dataclass
 class Contents:
-    """A table's objects, by their keys in the store."""
+    """A table's objects, by their keys in the store. The rows are in the order of `parts`."""
 
     parts: dict[str, Stat] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     common_metadata: Stat | None = None
     is_surely_one_table: bool = True
     """Otherwise the files may be separate tables that only share a folder."""
+    # The table's key is made of the `repr`, and an unfinished copy has stored it.
+    why_no_appends: str = field(default="", repr=False)
+    split: str = field(default="", repr=False)
+    """If these are only one split of the folder `split_of`."""
+    split_of: str = field(default="", repr=False)
+    splits: tuple[str, ...] = field(default=(), repr=False)
+    """If the whole folder is in one split, which is then also offered by its name."""
 
 
 def has_parquet_suffix(name: str) -> bool:
@@ -46,11 +54,7 @@ def unfinished_prefixes(listing: Listing) -> tuple[str, ...]:
     return tuple(f"part-{name.removeprefix(UNFINISHED)}-" for name in markers)
 
 
-def find_contents(catalog: Catalog, path: str) -> Contents | None:
-    return _single_file(catalog, path) or _folder(catalog, path)
-
-
-def _single_file(catalog: Catalog, path: str) -> Contents | None:
+def single_file(catalog: Catalog, path: str) -> Contents | None:
     is_named_so = has_parquet_suffix(path or catalog.store.url)
     if not is_named_so and (path or _has_entries(catalog.list(path))):
         return None
@@ -61,12 +65,19 @@ def _single_file(catalog: Catalog, path: str) -> Contents | None:
     return None
 
 
-def _folder(catalog: Catalog, path: str) -> Contents | None:
+def loose_files(catalog: Catalog, path: str) -> Contents:
+    """The Parquet files of a folder that holds other things too."""
+    files = visible(catalog.list(path))[1]
+    names = in_order(filter(has_parquet_suffix, files))
+    return Contents({join(path, name): files[name] for name in names})
+
+
+def folder_of_parts(catalog: Catalog, path: str) -> Contents | None:
     listing = catalog.list(path)
-    if listing is None or TRANSACTION_LOGS & listing.folders or AS_FILES in listing.folders:
+    if listing is None or TRANSACTION_LOGS & listing.folders:
         return None
-    folders, files = _visible(listing)
-    if not all(map(_is_partition, folders)):
+    folders, files = visible(listing)
+    if not all(map(is_partition, folders)):
         return None
     has_parts = any(n.startswith("part-") for n in files)
     is_marked = bool(folders or _MARKERS & listing.files.keys() or has_parts)
@@ -86,7 +97,7 @@ def _folder(catalog: Catalog, path: str) -> Contents | None:
 
 def _suffix_of_parts(catalog: Catalog, path: str, is_marked: bool, depth: int = 0) -> str | None:
     """From the first few folders that hold any file. None if those hold no Parquet."""
-    folders, files = _visible(catalog.list(path))
+    folders, files = visible(catalog.list(path))
     if any(map(has_parquet_suffix, files)):
         return _SUFFIXES[0]
     if folders and depth < _MOST_LEVELS:
@@ -110,7 +121,7 @@ def _walk(catalog: Catalog, path: str, suffix: str) -> Contents:
         for folder in level:
             if (listing := catalog.list(folder)) is None:
                 raise BrokenTableError(f"{catalog.store.describe(folder)} cannot be listed")
-            folders, files = _visible(listing)
+            folders, files = visible(listing)
             below += [join(folder, name) for name in folders]
             for name, stat in files.items():
                 key = join(folder, name)
@@ -122,12 +133,12 @@ def _walk(catalog: Catalog, path: str, suffix: str) -> Contents:
             if len(contents.parts) > MOST_PARTS:
                 raise BrokenTableError(f"{address} is over the limit of {MOST_PARTS:,} parts")
         if not (level := below):
-            contents.parts = dict(sorted(contents.parts.items()))
+            contents.parts = {key: contents.parts[key] for key in in_order(contents.parts)}
             return contents
     raise BrokenTableError(f"{address} is over the limit of {_MOST_LEVELS} levels of partitions")
 
 
-def _visible(listing: Listing | None) -> tuple[list[str], dict[str, Stat]]:
+def visible(listing: Listing | None) -> tuple[list[str], dict[str, Stat]]:
     def shows(name: str) -> bool:
         return not name.startswith(("_", ".")) and not name.endswith("_$folder$")
 
@@ -136,7 +147,7 @@ def _visible(listing: Listing | None) -> tuple[list[str], dict[str, Stat]]:
     unfinished = unfinished_prefixes(listing)
     files = {n: s for n, s in listing.files.items() if shows(n) and not n.startswith(unfinished)}
     # As in Spark, a partition's column may start with an underscore.
-    folders = [n for n in listing.folders if shows(n) or (n[0] == "_" and _is_partition(n))]
+    folders = [n for n in listing.folders if shows(n) or (n[0] == "_" and is_partition(n))]
     return sorted(folders), dict(sorted(files.items()))
 
 
@@ -144,7 +155,7 @@ def _has_entries(listing: Listing | None) -> bool:
     return bool(listing and (listing.files or listing.folders))
 
 
-def _is_partition(name: str) -> bool:
+def is_partition(name: str) -> bool:
     return name.find("=") > 0
 
 

@@ -1,21 +1,16 @@
-"""One schema for all parts of a table, with the columns that Hive's folder names hold."""
+"""One schema for all parts of a table."""
 
-import re
 from collections.abc import Mapping, Sequence
-from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow import types
 
 from fsmount.store.conventions import huggingface, pandas
 from fsmount.store.drivers.parquet.discovery import BrokenTableError
-from fsmount.store.tables.declared import Declared
 from fsmount.store.tables.images import MODE_KEY
 from fsmount.store.tables.nested import retyped, with_members
 
 EXTENSION_NAME, EXTENSION_SETTINGS = b"ARROW:extension:name", b"ARROW:extension:metadata"
-NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def plain_schema(schema: pa.Schema) -> pa.Schema:
@@ -89,22 +84,3 @@ def _with_notes(unified: pa.Schema, schemas: Sequence[pa.Schema]) -> pa.Schema:
         )
 
     return pa.schema(map(with_mode, unified), notes or None)
-
-
-def partition_of(relative_key: str) -> dict[str, str | None]:
-    """The values that the folders above a part give."""
-    pairs = (folder.partition("=") for folder in relative_key.split("/")[:-1])
-    return {
-        unquote(name): None if value == NULL_PARTITION else unquote(value)
-        for name, is_pair, value in pairs
-        if is_pair and name
-    }
-
-
-def partition_type(texts: Sequence[str], declared: Declared | None) -> pa.DataType:
-    """For a column that no part holds. Numbers only where that loses nothing: `007` is text."""
-    if declared and declared.numpy_dtype is not None:
-        return pa.from_numpy_dtype(declared.numpy_dtype)
-    if declared or not texts or not all(map(_PLAIN_INTEGER.fullmatch, texts)):
-        return pa.string()
-    return pa.int32() if all(abs(int(text)) < 2**31 for text in texts) else pa.int64()

@@ -10,17 +10,17 @@ import pyarrow as pa
 
 from fsmount.store.arrays import Origin
 from fsmount.store.catalog import Catalog
-from fsmount.store.conventions import petastorm
+from fsmount.store.conventions import hive, petastorm
 from fsmount.store.drivers.parquet.discovery import COMMON_METADATA, BrokenTableError, Contents
 from fsmount.store.drivers.parquet.part import Part, open_part
 from fsmount.store.drivers.parquet.row_groups import RowGroup
-from fsmount.store.drivers.parquet.schema import partition_of, partition_type, unify
+from fsmount.store.drivers.parquet.schema import unify
 from fsmount.store.errors import InexactValueError
 from fsmount.store.location import derive_key, join
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables.declared import SCHEMA_KEY, Declared, read_schema
 from fsmount.store.tables.table import Bounds, Table
-from fsmount.store.tables.values import comparable, fits_nanoseconds, parse_value
+from fsmount.store.tables.values import comparable, fits_nanoseconds
 
 MOST_BLOCKS = 1_000_000
 _MOST_INT96_BYTES_SCANNED = 4 * MIB
@@ -33,6 +33,7 @@ class StoredTable(Table):
     ) -> None:
         self.catalog = catalog
         self.path = path
+        self.contents = contents
         self.parts = parts
         self.is_folder = path not in contents.parts
         self.location = catalog.store.location(path)
@@ -46,8 +47,9 @@ class StoredTable(Table):
         int96_unit = self._choose_int96_unit()
         schema = unify({part.location.url: _schema_in(part, int96_unit) for part in parts})
         self._constants: dict[str, dict[str, pa.Array]] = {part.key: {} for part in parts}
-        self.partition_names: list[str] = []
+        self.partitions: dict[str, hive.PartitionColumn] = {}
         schema = self._add_partitions(schema)
+        self.partition_names = list(self.partitions)
         modified_ns = max(part.stat.modified_ns for part in parts)
         is_remote = catalog.store.is_remote
         origin = Origin(catalog.engine, frozenset({self.location}), is_remote, modified_ns)
@@ -166,29 +168,38 @@ class StoredTable(Table):
 
     def _add_partitions(self, schema: pa.Schema) -> pa.Schema:
         """A part's own column wins over the folder that it is in."""
-        folders = [(part, partition_of(self.relative(part.object_key))) for part in self.parts]
-        self.partition_names = list(dict.fromkeys(name for _, found in folders for name in found))
-        for name in self.partition_names:
-            texts = {part: found[name] for part, found in folders if name in found}
-            common = self.common and _held_type(self.common.schema, name)
-            kind = _held_type(schema, name) or common
-            if not kind:
-                present = [text for text in set(texts.values()) if text is not None]
-                kind = partition_type(present, self.declared.get(name))
-            for part, text in texts.items():
+        folders = {part: hive.partition_of(self.relative(part.object_key)) for part in self.parts}
+        for name in dict.fromkeys(name for found in folders.values() for name in found):
+            spelled = {part: found[name] for part, found in folders.items() if name in found}
+            hints = self._hints_for(name, spelled, schema)
+            column = hive.PartitionColumn(name, tuple(dict.fromkeys(spelled.values())), hints)
+            self.partitions[name], kind = column, column.type
+            for part, spelling in spelled.items():
                 if not _held_type(part.schema, name):
-                    self._constants[part.key][name] = _partition_value(part, name, text, kind)
+                    self._constants[part.key][name] = _partition_value(part, column, spelling)
             if name not in schema.names:
                 schema = schema.append(pa.field(name, kind))
             elif not _held_type(schema, name):
                 schema = schema.set(schema.get_field_index(name), pa.field(name, kind))
         return schema
 
+    def _hints_for(self, name: str, spelled: dict[Part, str], schema: pa.Schema) -> hive.Hints:
+        kind = _held_type(schema, name) or (self.common and _held_type(self.common.schema, name))
+        if not kind and (declared := self.declared.get(name)):
+            dtype = declared.numpy_dtype
+            kind = pa.string() if dtype is None else pa.from_numpy_dtype(dtype)
+        writers = (p.footer().created_by for p in spelled if spelled[p] == hive.DUCKDB_NULL)
+        pandas_type = hive.pandas_types(self.parts[0].footer().metadata).get(name, "")
+        return hive.Hints(kind, pandas_type, any(map(hive.spells_null_as_a_word, writers)))
+
 
 def open_table(catalog: Catalog, path: str, contents: Contents) -> StoredTable | None:
     """None for separate tables that only share a folder."""
     engine, store = catalog.engine, catalog.store
-    key = derive_key(store.location(path), contents)
+    path = contents.split_of if contents.split else path
+    # A copy that an earlier release began must not go on with other types for these columns.
+    is_partitioned = any("=" in part.removeprefix(path) for part in contents.parts)
+    key = derive_key(store.location(path), contents, *["typed partitions"] * is_partitioned)
 
     def build() -> StoredTable | None:
         opened = {}
@@ -204,9 +215,16 @@ def open_table(catalog: Catalog, path: str, contents: Contents) -> StoredTable |
         with contextlib.suppress(BrokenTableError):
             if frozenset.intersection(*column_sets):
                 return StoredTable(catalog, path, contents, parts, key)
+        if contents.split:
+            names = ", ".join(part.location.url.rpartition("/")[2] for part in parts[:5])
+            raise BrokenTableError(
+                f"the files of the split {contents.split} have columns that do not agree; "
+                f"open each by its name in {store.describe(path)}: {names}"
+            )
         return None
 
-    return engine.metadata.get((catalog, key), build)
+    role = contents.why_no_appends, contents.split, contents.splits
+    return engine.metadata.get((catalog, key, role), build)
 
 
 def _groups_of(part: Part, int96_unit: str) -> list[RowGroup]:
@@ -236,11 +254,11 @@ def _held_type(schema: pa.Schema, name: str) -> pa.DataType | None:
     return schema.field(position).type if is_held else None
 
 
-def _partition_value(part: Part, name: str, text: str | None, kind: pa.DataType) -> pa.Array:
+def _partition_value(part: Part, column: hive.PartitionColumn, spelled: str) -> pa.Array:
     try:
-        return pa.nulls(1, kind) if text is None else parse_value(text, kind)
+        return column.value(spelled)
     except ValueError as error:
-        message = f"{part.location} is in a wrong folder for {name}: {error}"
+        message = f"{part.location} is in a wrong folder for {column.name}: {error}"
         raise BrokenTableError(message) from None
 
 
