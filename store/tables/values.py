@@ -8,6 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from fsmount.store.tables.logical.base import LogicalType
+from fsmount.store.tables.logical.spans import parse_durations
+
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 _COMPACT_DATE = re.compile(r"^([0-9]{4})([0-9]{2})([0-9]{2})(?=T|$)")
@@ -34,7 +37,8 @@ def is_number(kind: pa.DataType) -> bool:
 
 def can_be_empty(kind: pa.DataType) -> bool:
     """Whether empty text is the spelling of a value, rather than of a null."""
-    return is_text(bare_type(kind)) or is_bytes(bare_type(kind))
+    is_own = not isinstance(kind, LogicalType)
+    return is_own and (is_text(bare_type(kind)) or is_bytes(bare_type(kind)))
 
 
 def bare_type(kind: pa.DataType) -> pa.DataType:
@@ -43,6 +47,8 @@ def bare_type(kind: pa.DataType) -> pa.DataType:
 
 def bare(values: pa.Array) -> pa.Array:
     """An extension array's storage, with narrow numbers widened: Arrow computes on neither."""
+    if isinstance(values.type, LogicalType):
+        return values.type.computable(values.storage)
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
     if types.is_decimal(values.type) and values.type.bit_width < 128:
         return values.cast(pa.decimal128(values.type.precision, values.type.scale))
@@ -66,14 +72,17 @@ def fits_nanoseconds(microseconds: pa.Array) -> bool:
 
 def parse_value(text: str, kind: pa.DataType) -> pa.Array:
     """An array of one value. Times are ISO, with or without punctuation; UTC, or an offset."""
-    is_uuid, kind = isinstance(kind, pa.UuidType), bare_type(kind)
+    if not isinstance(kind, LogicalType | pa.UuidType):
+        kind = bare_type(kind)
     try:
-        if is_uuid:
-            return pa.array([uuid.UUID(text).bytes], kind)
+        if isinstance(kind, LogicalType):
+            return kind.parse(pa.array([text]))
+        if isinstance(kind, pa.UuidType):
+            return pa.array([uuid.UUID(text).bytes], kind.storage_type)
         if is_bytes(kind):
             return pa.array([text.encode(errors="surrogateescape")], kind)
         if types.is_duration(kind):
-            return pa.array([text]).cast(pa.int64()).cast(kind)
+            return parse_durations(pa.array([text]), kind)
         if types.is_temporal(kind):
             return _parse_time(text, kind)
         if types.is_integer(kind) and not re.fullmatch(r"-?[0-9]+", text):

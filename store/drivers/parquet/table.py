@@ -15,6 +15,7 @@ from fsmount.store.drivers.parquet.discovery import COMMON_METADATA, BrokenTable
 from fsmount.store.drivers.parquet.part import Part, open_part
 from fsmount.store.drivers.parquet.row_groups import RowGroup
 from fsmount.store.drivers.parquet.schema import unify
+from fsmount.store.drivers.parquet.together import as_one_table
 from fsmount.store.errors import InexactValueError
 from fsmount.store.location import derive_key, join
 from fsmount.store.runtime.engine import MIB
@@ -34,10 +35,12 @@ class StoredTable(Table):
         self.catalog = catalog
         self.path = path
         self.contents = contents
+        parts, notes = as_one_table(parts)
         self.parts = parts
         self.is_folder = path not in contents.parts
         self.location = catalog.store.location(path)
         self.notes = [f"{self.relative(key)} is not a part" for key in contents.ignored[:20]]
+        self.notes += notes
         self.common = None
         """The footer without rows in which Spark and Petastorm keep the schema."""
         if stat := contents.common_metadata:

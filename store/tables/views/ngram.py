@@ -9,6 +9,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from fsmount.store.errors import ViewError
+from fsmount.store.tables.logical.periods import Period
 from fsmount.store.tables.table import Bounds, Table, whole
 from fsmount.store.tables.values import NANOSECONDS, bare, is_number, ticks_of
 from fsmount.store.tables.views.subsets import View
@@ -23,6 +24,7 @@ class Ngrams(View):
         self, base: Table, length: int, time: str, gap: Fraction | None, *, disjoint: bool = False
     ) -> None:
         kind = base.field(time).type
+        kind = kind.storage_type if isinstance(kind, Period) else kind  # its gap is in periods
         if not 1 <= length <= MOST_ROWS:
             raise ViewError(f"a window has 1 to {MOST_ROWS} rows")
         if not (is_number(kind) or types.is_temporal(kind)):
