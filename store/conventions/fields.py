@@ -69,3 +69,14 @@ def path_below(value: Any, name: str) -> str:
     if path.partition("/")[0] in ("", ".", "..") or "\0" in path:
         raise MetadataError(f"{name} {value!r} does not lie below its folder")
     return path
+
+
+def objects(value: Any, name: str) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not value or not all(isinstance(v, dict) for v in value):
+        raise MetadataError(f"{name} must be a list of objects")
+    return value
+
+
+def text(value: Any) -> str | None:
+    """None for an empty text, and for anything else."""
+    return value if isinstance(value, str) and value else None

@@ -3,6 +3,7 @@
 Metadata that cannot be used never hides data. The arrays stay as they are stored, with a note.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,9 +13,10 @@ from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.multiscale.pyramid import Level
 from fsmount.store.arrays.views import index, values
 from fsmount.store.catalog import Catalog, Dataset
-from fsmount.store.conventions import xarray
+from fsmount.store.conventions import webknossos, xarray
 from fsmount.store.conventions.ome import members
 from fsmount.store.conventions.ome.image import Image, ome_attributes
+from fsmount.store.drivers import calibration
 from fsmount.store.drivers.n5 import nodes as n5
 from fsmount.store.drivers.precomputed import nodes as precomputed
 from fsmount.store.errors import MetadataError
@@ -31,13 +33,15 @@ def interpret(catalog: Catalog, path: str) -> "Dataset | None":
         description = _describe(catalog, path, node)
         is_same = description is node.description
         return values.with_meant_sign(node if is_same else index.redescribe(node, description))
+    if node is None and (layer := _open_layer(catalog, path, Group("implicit", {}, 0))):
+        return layer
     if node is None and (below := _first_steps(_named_from_above(catalog, path))):
         return Group("implicit", {}, 0, below)
     if not isinstance(node, Group):
         return node
     group = _with_children(catalog, path, node)
     try:
-        return _open_image(catalog, path, group) or group
+        return _open_layer(catalog, path, group) or _open_image(catalog, path, group) or group
     except MetadataError as error:
         return replace(group, notes=(f"{_PLAIN}: {error}",))
 
@@ -46,17 +50,57 @@ def _describe(catalog: Catalog, path: str, array: StoredArray) -> Description:
     description = cf.with_missing_value(array.description)
     if _is_under_labels(catalog, path) and array.dtype.kind in "iu":
         description = replace(description, is_label=True)
+    try:
+        if as_mag := _describe_mag(catalog, path, description):
+            return as_mag
+    except MetadataError as error:
+        description = replace(description, notes=(f"WEBKNOSSOS metadata is ignored: {error}",))
     for above, group, level in catalog.groups_above(path):
         try:
             if group.is_zarr and (image := Image.of(group)) and level in image.levels:
                 finest = catalog.neighbour(join(above, next(iter(image.levels))))
                 shape = finest.shape if isinstance(finest, Array) else ()
-                described = image.describe(level, description, shape)
+                plain = calibration.with_volume_attributes(catalog, path, description)
+                described = image.describe(level, plain, shape)
                 is_label = described.is_label or _is_under_labels(catalog, above)
                 return replace(described, is_label=is_label)
         except MetadataError as error:
             description = replace(description, notes=(f"OME metadata is ignored: {error}",))
-    return xarray.with_coordinates(catalog, path, description)
+    description = xarray.with_coordinates(catalog, path, description)
+    return calibration.with_volume_attributes(catalog, path, description)
+
+
+def _describe_mag(catalog: Catalog, path: str, plain: Description) -> Description | None:
+    folder, _, name = path.rpartition("/")
+    if plain.storage["format"] == precomputed.FORMAT:
+        return None
+    group = catalog.neighbour(folder) if webknossos.MAG_NAME.fullmatch(name) else None
+    levels = [name, *(members.named_paths(group) if isinstance(group, Group) else ())]
+    if layer := calibration.layer_at(catalog, folder, levels):
+        return next((layer.describe(m, plain) for names, m in layer.mags() if name in names), None)
+    return None
+
+
+def _open_layer(catalog: Catalog, path: str, group: Group) -> MultiscaleImage | None:
+    """Of a WEBKNOSSOS dataset. One that cannot be used is left to the other conventions."""
+    listing = catalog.list(path)
+    folders = listing.folders if listing else [*members.named_paths(group)]
+    layer = calibration.layer_at(catalog, path, folders)
+    if layer is None or group.format == precomputed.FORMAT:
+        return None
+
+    def exists(name: str) -> bool:
+        return isinstance(catalog.neighbour(join(path, name)), StoredArray)
+
+    def open_mag(name: str) -> Level:
+        level, finest = (_open_level(catalog, path, each) for each in (name, levels[0]))
+        return replace(level, array=webknossos.without_padding(level.array, finest.array))
+
+    with contextlib.suppress(MetadataError):
+        found = [next(filter(exists, names), "") for names, _ in layer.mags()]
+        if (levels := [*filter(None, found)]) and found[0]:
+            return MultiscaleImage(path, group, levels, open_mag)
+    return None
 
 
 def _open_image(catalog: Catalog, path: str, group: Group) -> MultiscaleImage | None:

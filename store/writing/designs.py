@@ -13,7 +13,7 @@ from fsmount.store.arrays.views import index
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.ome import stating
 from fsmount.store.conventions.ome.image import Image
-from fsmount.store.conventions.ome.members import LABELS
+from fsmount.store.conventions.ome.members import LABELS, labelled_image
 from fsmount.store.drivers.zarr import documents as zarr
 from fsmount.store.drivers.zarr.blueprints import pyramid_levels
 from fsmount.store.errors import NotWritableError
@@ -71,17 +71,26 @@ def label_image(
         )
         for model in (over, *over.coarser_levels())[first_level:]
     ]
-    return _pyramid(site, levels, dtype, "mode", {"image-label": {"source": {"image": "../../"}}})
+    ome = {"image-label": {"source": {"image": "../../"}}}
+    within = labelled_image(site.catalog, site.path.rpartition("/")[0])
+    return _pyramid(site, levels, dtype, "mode", ome, within)
 
 
 def _pyramid(
-    site: Site, levels: Sequence[Sequence[Axis]], dtype: np.dtype, method: str, ome: dict[str, Any]
+    site: Site,
+    levels: Sequence[Sequence[Axis]],
+    dtype: np.dtype,
+    method: str,
+    ome: dict[str, Any],
+    within: Image | None = None,
 ) -> Design:
     """Levels that cannot be computed are left out."""
 
     def group_of(count: int) -> Group:
         multiscales = {"multiscales": [stating.multiscale(levels[:count], method)]}
-        attributes = stating.as_attributes(site.version, multiscales | ome) | dict(site.marks)
+        attributes = stating.as_attributes(site.version, multiscales | ome, within) | dict(
+            site.marks
+        )
         return Group(f"zarr{site.version}", attributes, 0)
 
     stated = Image.of(group_of(len(levels)))

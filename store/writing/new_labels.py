@@ -4,7 +4,7 @@ from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.ome import stating
 from fsmount.store.conventions.ome.image import ome_attributes
-from fsmount.store.conventions.ome.members import LABELS, takes_labels
+from fsmount.store.conventions.ome.members import LABELS, labelled_image, named_paths, takes_labels
 from fsmount.store.drivers.zarr import documents as zarr
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
@@ -21,12 +21,27 @@ def image_labelled_by(catalog: Catalog, folder: str) -> MultiscaleImage | None:
     return image if isinstance(image, MultiscaleImage) and takes_labels(image) else None
 
 
+def image_above(catalog: Catalog, path: str) -> MultiscaleImage | None:
+    """The image that has the array at `path` for a level."""
+    for above, _, level in catalog.groups_above(path):
+        image = catalog.open(above)
+        if isinstance(image, MultiscaleImage) and level in image.level_paths:
+            return image
+    return None
+
+
+def label_names(catalog: Catalog, image_path: str) -> list[str]:
+    """Those that the list names, and then any others."""
+    listing, group = catalog.list(folder := join(image_path, LABELS)), catalog.neighbour(folder)
+    names = [*dict.fromkeys(named_paths(group))] if isinstance(group, Group) else []
+    others = (listing.folders if listing else set()) - {name.partition("/")[0] for name in names}
+    return names + sorted(name for name in others if not name.startswith(OURS))
+
+
 def label_images(catalog: Catalog, image_path: str) -> list[MultiscaleImage]:
     """Those that can be read, whether the list names them or not."""
-    listing, found = catalog.list(folder := join(image_path, LABELS)), []
-    for name in sorted(listing.folders if listing else ()):
-        if not name.startswith(OURS) and catalog.neighbour(join(folder, name)):
-            found.append(catalog.open(join(folder, name)))
+    paths = (join(join(image_path, LABELS), name) for name in label_names(catalog, image_path))
+    found = (catalog.open(path) for path in paths if catalog.neighbour(path))
     return [each for each in found if isinstance(each, MultiscaleImage)]
 
 
@@ -41,9 +56,10 @@ def register(transaction: Transaction, catalog: Catalog, version: int, path: str
         amend_node(transaction, catalog, folder, file, edits)
         file, edits = ".zattrs", [("default", [], {}), ("include", [LABELS], name)]
     else:
+        stamp = stating.as_attributes(3, {}, labelled_image(catalog, folder))["ome"]
         edits += [
             ("default", ["attributes"], {}),
-            ("default", ["attributes", "ome"], {"version": stating.VERSIONS[3]}),
+            ("default", ["attributes", "ome"], stamp),
             ("include", ["attributes", "ome", LABELS], name),
         ]
     if present := catalog.document(folder, file):  # a consolidated copy may not have it yet

@@ -9,14 +9,15 @@ from typing import Any
 from fsmount.store.arrays import Array, Axis, StoredArray
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.catalog import Catalog
-from fsmount.store.conventions import n5_recalibration
+from fsmount.store.conventions import volumes, volumes_restated
 from fsmount.store.conventions.ome import stating
 from fsmount.store.conventions.ome.image import Image
 from fsmount.store.conventions.ome.members import takes_labels
+from fsmount.store.drivers.calibration import layer_at
 from fsmount.store.errors import NotWritableError
 from fsmount.store.location import join
 from fsmount.store.writing.attributes import format_of, set_attributes
-from fsmount.store.writing.new_labels import label_images
+from fsmount.store.writing.new_labels import image_above, label_images
 from fsmount.store.writing.transactions.transaction import Transaction
 
 
@@ -58,12 +59,14 @@ def recalibrate(
     for name, change in changes.items():
         if change.old.coordinate:
             raise NotWritableError(f"the positions along {name} are its coordinate's")
-    if image := array if isinstance(array, MultiscaleImage) else _image_above(catalog, path):
+    if image := array if isinstance(array, MultiscaleImage) else image_above(catalog, path):
         _restate_image(transaction, catalog, image, changes)
         if takes_labels(image):
             recalibrate_labels(transaction, catalog, image.path, array, axes)
     elif format_of(catalog.node(path)) == "n5":
         _restate_n5(transaction, catalog, None, [path], changes)
+    elif array.description.layout_attributes and volumes.has_own_size(array.description):
+        _restate_volume(transaction, catalog, path, array, changes)
     else:
         _require_same_origin(changes, "a plain Zarr array")
         _restate_units(transaction, catalog, path, _changed(array, changes))
@@ -95,17 +98,11 @@ def _changed(array: Array, changes: dict[str, _Change]) -> list[Axis]:
     return [changes[axis.name].applied_to(axis) if axis.name in changes else axis for axis in axes]
 
 
-def _image_above(catalog: Catalog, path: str) -> MultiscaleImage | None:
-    for above, _, level in catalog.groups_above(path):
-        image = catalog.open(above)
-        if isinstance(image, MultiscaleImage) and level in image.level_paths:
-            return image
-    return None
-
-
 def _restate_image(
     transaction: Transaction, catalog: Catalog, image: MultiscaleImage, changes: dict[str, _Change]
 ) -> None:
+    if layer_at(catalog, image.path, image.level_paths):
+        raise NotWritableError("all layers of a WEBKNOSSOS dataset share it; change it there")
     if image.group.is_zarr:
         _restate_ome(transaction, catalog, image, changes)
     elif image.group.format == "n5":
@@ -120,33 +117,40 @@ def _restate_ome(
 ) -> None:
     stated = Image.of(image.group)
     assert stated
-    first, *others = copy.deepcopy(stated.attributes["multiscales"])
-    if others:
-        raise NotWritableError("the image has several pyramids")
-    if not all("coordinateTransformations" in level for level in first["datasets"]):
-        raise NotWritableError("OME-Zarr before 0.4 has no place for it")
-    # What holds for all levels is folded into each, where one figure can be changed alone.
-    first.pop("coordinateTransformations", None)
-    for name, entry in zip(stated.levels, first["datasets"], strict=True):
-        path = join(image.path, name)
-        if not isinstance(level := catalog.open(path), Array):
+    levels = {}
+    for name in stated.levels:
+        if not isinstance(level := catalog.open(join(image.path, name)), Array):
             raise NotWritableError(f"level {name} is missing")
-        axes = _changed(level, changes)
-        entry["coordinateTransformations"] = stating.transformations(axes)
-        if "dimension_units" in level.description.attributes:
+        levels[join(image.path, name)] = level.description.attributes, _changed(level, changes)
+    multiscales = stating.recalibrated(stated, [axes for _, axes in levels.values()])
+    for path, (attributes, axes) in levels.items():
+        if "dimension_units" in attributes:
             _restate_units(transaction, catalog, path, axes)
-    first["axes"] = [
-        _with_unit(entry, axis) for entry, axis in zip(first["axes"], axes, strict=True)
-    ]
     field = (*["ome"] * (stated.attributes is not image.group.attributes), "multiscales")
-    set_attributes(transaction, catalog, image.path, {field: [first]})
+    set_attributes(transaction, catalog, image.path, {field: multiscales})
 
 
-def _with_unit(entry: Any, axis: Axis) -> dict[str, Any]:
-    if not isinstance(entry, dict):
-        raise NotWritableError("OME-Zarr before 0.4 has no place for it")
-    others = {name: value for name, value in entry.items() if name != "unit"}
-    return others | ({"unit": stating.unit_name(axis.unit)} if axis.unit else {})
+def _restate_volume(
+    transaction: Transaction, catalog: Catalog, path: str, array: Array, changes: dict[str, _Change]
+) -> None:
+    """A Zarr array whose attributes are those of COSEM, funlib or the like."""
+    own, axes = array.description.attributes, _changed(array, changes)
+    if volumes.LEVEL_NAME.fullmatch(path.rpartition("/")[2]) or "downsamplingFactors" in own:
+        raise NotWritableError("the other levels of its pyramid would no longer fit")
+    fields = volumes_restated.for_array(own, axes)
+    if "pixelResolution" in fields or "element_size_um" in fields:
+        _require_same_origin(changes, "the attribute with its pixel size")
+    _set_fields(transaction, catalog, path, fields)
+    if "dimension_units" in own:
+        _restate_units(transaction, catalog, path, axes)
+
+
+def _set_fields(
+    transaction: Transaction, catalog: Catalog, path: str, fields: dict[str, Any]
+) -> None:
+    if any(type(size) is float for size in fields.get("voxel_size", ())):
+        raise NotWritableError("funlib's voxel_size holds only whole numbers of its unit")
+    set_attributes(transaction, catalog, path, {(name,): value for name, value in fields.items()})
 
 
 def _restate_units(
@@ -170,8 +174,14 @@ def _restate_n5(
         level = catalog.node(path)
         assert isinstance(level, StoredArray)
         levels[path] = level.description.axes, _changed(level, changes)
-    for path, fields in n5_recalibration.restated(catalog, image_path, levels).items():
-        set_attributes(transaction, catalog, path, {(name,): v for name, v in fields.items()})
+    groups = [group.attributes for _, group, _ in catalog.groups_above(paths[0])]
+    if groups and "multiscales" in groups[0]:
+        raise NotWritableError("its N5 group states the calibration a second time, in multiscales")
+    top = paths[0] if image_path is None else image_path
+    documents = {path: catalog.document(path, "attributes.json") for path in (*paths, top)}
+    nodes = {path: document.content if document else {} for path, document in documents.items()}
+    for path, fields in volumes_restated.for_n5(nodes, top, levels).items():
+        _set_fields(transaction, catalog, path, fields)
 
 
 def _restate_precomputed(

@@ -1,1 +1,1 @@
-"""OME-Zarr 0.1 to 0.5: what the attributes of Zarr groups say about the arrays in them."""
+"""OME-Zarr 0.1 to 0.6: what the attributes of Zarr groups say about the arrays in them."""

@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fsmount.store.arrays import Axis, Channel, Description, Role
-from fsmount.store.arrays.description import make_axes, role_of
+from fsmount.store.arrays.description import make_axes
 from fsmount.store.conventions import fields
+from fsmount.store.conventions.ome import systems
+from fsmount.store.conventions.ome.transformations import Line, NotAlongAxesError, lines
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
 
-_ROLES = {"space": Role.SPACE, "time": Role.TIME, "channel": Role.CHANNEL}
+_ROLES = {"space": Role.SPACE, "time": Role.TIME}
+_ROLES |= dict.fromkeys(("channel", "coordinate", "displacement"), Role.CHANNEL)
 _FIXED_AXES = "tczyx"  # of versions 0.1 and 0.2
 
 
@@ -35,24 +38,16 @@ class Image:
         if "multiscales" not in attributes:
             return None
         with fields.reading("multiscales"):
-            multiscale = _objects(attributes["multiscales"], "it")[0]
-            datasets = _objects(multiscale["datasets"], "datasets")
+            multiscale = fields.objects(attributes["multiscales"], "it")[0]
+            datasets = fields.objects(multiscale["datasets"], "datasets")
             levels = {fields.path_below(level["path"], "path"): level for level in datasets}
         return cls(attributes, multiscale, levels)
 
     def describe(self, path: str, plain: Description, finest: Sequence[int]) -> Description:
         """The level at `path`, given its array's own description and the finest level's shape."""
         with fields.reading(f"multiscales, level {path}"):
-            axes = self._named(plain.axes)
-            own = self.levels[path].get("coordinateTransformations")
-            if own is None and len(finest) == len(axes):  # before 0.4
-                pairs = zip(finest, plain.shape, strict=True)
-                own = [{"type": "scale", "scale": [round(a / max(b, 1)) or 1 for a, b in pairs]}]
-            for step in [*(own or ()), *(self.multiscale.get("coordinateTransformations") or ())]:
-                axes = _transformed(axes, step)
-        notes = plain.notes
-        if self.multiscale.get("axes") is None and len(axes) != len(_FIXED_AXES):
-            notes += ("multiscales lists no axes, so their names are guessed",)
+            axes, notes = self._axes(path, plain.axes, finest)
+        notes = plain.notes + notes
         is_label = plain.is_label or "image-label" in self.attributes
         described = replace(plain, axes=axes, is_label=is_label, notes=notes)
         try:
@@ -61,25 +56,40 @@ class Image:
         except MetadataError as error:
             return replace(described, notes=(*notes, str(error)))
 
-    def _named(self, plain: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        stated = self.multiscale.get("axes")
+    def _axes(
+        self, path: str, plain: tuple[Axis, ...], finest: Sequence[int]
+    ) -> tuple[tuple[Axis, ...], tuple[str, ...]]:
+        stated = (systems.intrinsic_system(self.multiscale) or self.multiscale).get("axes")
+        own = self.levels[path].get(systems.STEPS)
+        notes: tuple[str, ...] = ()
         if stated is None:
-            stated = [*_FIXED_AXES] if len(plain) == len(_FIXED_AXES) else [a.name for a in plain]
+            if own is None and any(axis.unit or axis.scale != 1 for axis in plain):
+                return plain, ()  # COSEM's `multiscales` leaves calibration to the arrays
+            stated = [*_FIXED_AXES]
+            if len(plain) != len(stated):
+                stated = [axis.name for axis in plain]
+                notes = ("multiscales lists no axes, so their names are guessed",)
         if not isinstance(stated, list) or len(stated) != len(plain):
             raise MetadataError(f"axes must list the array's {len(plain)} dimensions")
-        stated = [{"name": axis} if isinstance(axis, str) else axis for axis in stated]
-        names = [axis["name"] for axis in _objects(stated, "axes")]
-        axes = make_axes([axis.size for axis in plain], [axis.chunk for axis in plain], names)
-        described = []
-        for axis, entry in zip(axes, stated, strict=True):
-            role = _ROLES.get(entry.get("type") or "", role_of(axis.name))
-            described.append(replace(axis, role=role, unit=_text(entry.get("unit"))))
-        return tuple(described)
+        entries = fields.objects([{"name": a} if isinstance(a, str) else a for a in stated], "axes")
+        pairs = zip(finest if len(finest) == len(plain) else [0] * len(plain), plain, strict=True)
+        by_shape = [{"type": "scale", "scale": [round(n / max(a.size, 1)) or 1 for n, a in pairs]}]
+        steps = [*(by_shape if own is None else own), *systems.chained_steps(self.multiscale)]
+        try:
+            axes = _along(plain, entries, lines(steps, len(plain)))
+        except NotAlongAxesError as error:
+            axes = _along(plain, entries, lines(by_shape, len(plain)))
+            notes += (f"positions count pixels, as {error}",)
+            return tuple(replace(axis, unit=None) for axis in axes), notes
+        axes, more = systems.in_chosen_system(self.multiscale, axes)
+        return axes, notes + more
 
     def _with_channels(self, description: Description) -> Description:
-        if not (stated := (self.attributes.get("omero") or {}).get("channels")):
+        # The first releases of SpatialData have the other name.
+        omero = self.attributes.get("omero") or self.attributes.get("channels_metadata") or {}
+        if not (stated := omero.get("channels")):
             return description
-        channels = tuple(map(_channel, _objects(stated, "channels")))
+        channels = tuple(map(_channel, fields.objects(stated, "channels")))
         along = next((axis for axis in description.axes if axis.role is Role.CHANNEL), None)
         if len(channels) != (count := along.size if along else 1):
             raise MetadataError(f"it has {len(channels)} channels, and the image {count}")
@@ -89,21 +99,23 @@ class Image:
         return replace(description, axes=tuple(axes))
 
 
-def _transformed(axes: tuple[Axis, ...], step: Mapping[str, Any]) -> tuple[Axis, ...]:
-    kind = fields.one_of(step["type"], "transformation", ["scale", "translation", "identity"])
-    if kind == "identity":
-        return axes
-    moved = []
-    for axis, amount in zip(axes, fields.numbers(step[kind], kind, len(axes)), strict=True):
-        assert axis.scale is not None
-        assert axis.origin is not None
-        if kind == "translation":
-            moved.append(replace(axis, origin=axis.origin + amount))
-        elif amount:
-            moved.append(replace(axis, scale=axis.scale * amount, origin=axis.origin * amount))
-        else:  # written for an interval that was never measured
-            moved.append(replace(axis, unit=None))
-    return tuple(moved)
+def _along(
+    plain: tuple[Axis, ...], entries: Sequence[Mapping[str, Any]], found: Sequence[Line]
+) -> tuple[Axis, ...]:
+    """Each axis as the entry that its line leads to describes it."""
+    outputs = [at if line.output is None else line.output for at, line in enumerate(found)]
+    if sorted(outputs) != [*range(len(entries))]:
+        raise NotAlongAxesError("its transformation adds or drops axes")
+    names = [entries[output]["name"] for output in outputs]
+    named = make_axes([axis.size for axis in plain], [axis.chunk for axis in plain], names)
+    axes = []
+    for axis, own, output, line in zip(plain, named, outputs, found, strict=True):
+        role = _ROLES.get(entries[output].get("type") or "", own.role)
+        unit = None if line.output is None else systems.unit_of(entries[output])
+        axes.append(
+            replace(axis, name=own.name, role=role, unit=unit, scale=line.scale, origin=line.origin)
+        )
+    return tuple(axes)
 
 
 def _channel(stated: Mapping[str, Any]) -> Channel:
@@ -115,14 +127,4 @@ def _channel(stated: Mapping[str, Any]) -> Channel:
     if window.get("start") is not None and window.get("end") is not None:
         start, end = fields.numbers([window["start"], window["end"]], "window")
         display_range = float(start), float(end)
-    return Channel(_text(stated.get("label")), colour, display_range)
-
-
-def _text(value: Any) -> str | None:
-    return value if isinstance(value, str) and value else None
-
-
-def _objects(value: Any, name: str) -> list[dict[str, Any]]:
-    if not isinstance(value, list) or not value or not all(isinstance(v, dict) for v in value):
-        raise MetadataError(f"{name} must be a list of objects")
-    return value
+    return Channel(fields.text(stated.get("label")), colour, display_range)

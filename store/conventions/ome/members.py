@@ -21,6 +21,11 @@ def takes_labels(image: MultiscaleImage) -> bool:
     return image.group.is_zarr and not image.description.is_label
 
 
+def labelled_image(catalog: Catalog, labels_folder: str) -> Image | None:
+    group = catalog.node(labels_folder.rpartition("/")[0])
+    return Image.of(group) if isinstance(group, Group) else None
+
+
 def named_paths(group: Group) -> Iterator[str]:
     """Levels, wells, fields and label images. Makes no request."""
     attributes = ome_attributes(group)

@@ -13,17 +13,13 @@ from fsmount.store.arrays.description import check_limits, marks_among, without_
 from fsmount.store.arrays.fetched import Kernel
 from fsmount.store.catalog import Catalog
 from fsmount.store.codecs.compression import decompressor
-from fsmount.store.conventions import fields
-from fsmount.store.conventions.n5_calibration import calibrated_axes
+from fsmount.store.conventions import fields, volumes
+from fsmount.store.drivers.calibration import n5_axes
 from fsmount.store.errors import CorruptDataError, MetadataError
 from fsmount.store.kv.values import Bytes, Document
 from fsmount.store.location import join
 
 _STRUCTURE = ("dimensions", "blockSize", "dataType", "compression", "compressionType")
-_LAYOUT = (
-    *("n5", "axes", "units", "resolution", "pixelResolution", "transform"),
-    *("offset", "scales", "downsamplingFactors"),
-)
 _PLAIN_MODE, _COUNTED_MODE = 0, 1
 _DEFAULT_GZIP_LEVEL = 6
 
@@ -67,7 +63,7 @@ class N5Array(StoredArray):
         self._decompress = self._config and decompressor(self._config)
         self._stored_dtype = dtype.newbyteorder(">")
         self._header = struct.Struct(f">HH{len(shape)}I")
-        axes, notes = calibrated_axes(catalog, path, content, shape, chunks)
+        axes, notes = n5_axes(catalog, path, content, shape, chunks)
         description = Description(
             axes,
             dtype,
@@ -75,7 +71,7 @@ class N5Array(StoredArray):
             marks=marks_among(content),
             storage={"format": "n5", "shape": shape, "chunks": chunks, "compression": options},
             notes=notes,
-            layout_attributes=_LAYOUT,
+            layout_attributes=("n5", *volumes.layout_among(content)),
         )
         super().__init__(description, catalog, path, document)
         codec_id = self._config["id"] if self._config else "raw"

@@ -6,7 +6,7 @@ from typing import Any
 
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions import fields
-from fsmount.store.conventions.n5_calibration import LEVEL_NAME
+from fsmount.store.conventions.volumes import LEVEL_NAME
 from fsmount.store.drivers.n5.array import N5Array
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group

@@ -32,7 +32,7 @@ FAULTS = {
     "rank": (lambda a: a["multiscales"][0]["axes"].pop(), "3 dimensions"),
     "short_scale": (transformed({"type": "scale", "scale": [1]}), "1 entries, not 3"),
     "nan_scale": (transformed({"type": "scale", "scale": [1, np.nan, 1]}), "list of numbers"),
-    "affine": (transformed({"type": "affine"}), "'affine' is unsupported"),
+    "affine": (transformed({"type": "affine"}), "'affine' is missing"),
 }
 
 

@@ -1,0 +1,61 @@
+"""Which of an array's axes a picture takes for z, y and x, and which channels for its colours."""
+
+from fsmount.store.arrays.description import Axis, Channel, Description, Role
+
+RGB = (Channel("red", (255, 0, 0)), Channel("green", (0, 255, 0)), Channel("blue", (0, 0, 255)))
+_PRIMARY_BY_COLOUR = {channel.colour: at for at, channel in enumerate(RGB)}
+_PRIMARY_BY_NAME = {name: at % 3 for at, name in enumerate(["red", "green", "blue", *"rgb"])}
+_WHITE = 255, 255, 255
+
+
+def space_order(description: Description) -> list[int]:
+    """The positions of the space axes, ending in those that a picture shows as z, y and x."""
+    if description.is_resliced:
+        return _space(description)
+    return space_order_by_name(description)
+
+
+def space_order_by_name(description: Description) -> list[int]:
+    """Axes whose names say nothing keep their order. A section without y or x has z for rows."""
+    space, named = _space(description), named_space(description)
+    ranked = iter(named.values())
+    order = [next(ranked) if at in named.values() else at for at in space]
+    if "x" in named:
+        last = [*named.values()] if "y" in named else [named["x"]]
+        order = [at for at in order if at not in last] + last
+    elif [*named] == ["z"] and len(order) > 2:
+        order.remove(named["z"])
+        order.insert(-2, named["z"])
+    if len(order) > 3 and description.shape[order[-3]] == 1:  # any longer one makes a better z
+        order[:-2] = sorted(order[:-2], key=lambda at: description.shape[at] > 1)
+    return order
+
+
+def named_space(description: Description) -> dict[str, int]:
+    """The positions of those of z, y and x that are known, in that order."""
+    space = _space(description)
+    found = {description.names[at].lower(): at for at in space}
+    if (horizontal := description.horizontal) and {*horizontal} <= {*space}:
+        found = {name: at for name, at in found.items() if at not in horizontal}
+        found |= zip("yx", horizontal, strict=True)
+    return {name: found[name] for name in "zyx" if name in found}
+
+
+def primaries(axis: Axis) -> list[int] | None:
+    """The positions of red, green and blue, if those are what its channels are.
+
+    Stains are given such colours too, and keep their numbers unless they are in that very order.
+    """
+    if axis.size != len(RGB) or not axis.channels:
+        return None
+    by_name = [_PRIMARY_BY_NAME.get((channel.name or "").lower(), -1) for channel in axis.channels]
+    is_plain = all(channel.colour in (None, _WHITE) for channel in axis.channels)
+    found = by_name if is_plain else [_PRIMARY_BY_COLOUR.get(c.colour, -1) for c in axis.channels]
+    has_stains = found != by_name and any(channel.name for channel in axis.channels)
+    if sorted(found) != [0, 1, 2] or (has_stains and found != [0, 1, 2]):
+        return None
+    return [*map(found.index, range(3))]
+
+
+def _space(description: Description) -> list[int]:
+    return [at for at, axis in enumerate(description.axes) if axis.role is Role.SPACE]
