@@ -7,8 +7,8 @@ import numpy as np
 
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.limits import first_positions, require_elements
-from fsmount.store.arrays import Array, Axis, Channel, Role
-from fsmount.store.arrays.views.index import transpose
+from fsmount.store.arrays import Array, Axis, Channel, Role, picture
+from fsmount.store.arrays.views.index import take, transpose
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def as_hyperstack(array: Array) -> Hyperstack:
         by_role[axis.role].append(i)
     if not by_role[Role.SPACE]:
         raise NotOfferedError("it has no space axis to draw")
-    positions = dict(zip("XYZ", reversed(by_role[Role.SPACE]), strict=False))
+    positions = dict(zip("XYZ", reversed(picture.space_order(array.description)), strict=False))
     for letters, role in (("T", Role.TIME), ("C", Role.CHANNEL), ("ZT", Role.ROW)):
         if role in by_role:
             free = [letter for letter in letters if letter not in positions]
@@ -73,6 +73,24 @@ def as_hyperstack(array: Array) -> Hyperstack:
             "time, z, channel, y and x",
             first_positions(extra),
         )
-    if positions.get("C") == len(axes) - 1 and axes[-1].size == 3 and array.dtype == np.uint8:
+    is_last = positions.get("C") == len(axes) - 1
+    if is_last and axes[-1].size == 3 and array.dtype == np.uint8 and in_rgb_order(array) is array:
         positions["S"] = positions.pop("C")
     return Hyperstack(array, positions)
+
+
+def as_slide(array: Array) -> Hyperstack:
+    """For readers that know no channels: red, green and blue ones are the samples of a pixel."""
+    stack = as_hyperstack(array)
+    if not (axis := stack.axis("C")) or array.dtype != np.uint8 or not picture.primaries(axis):
+        return stack
+    positions = {"S" if role == "C" else role: at for role, at in stack.positions.items()}
+    return Hyperstack(in_rgb_order(array), positions)
+
+
+def in_rgb_order(array: Array) -> Array:
+    """The array itself, unless its channels are red, green and blue in another order."""
+    for at, axis in enumerate(array.description.axes):
+        if (order := picture.primaries(axis)) and order != sorted(order):
+            return take(array, at, np.array(order))
+    return array

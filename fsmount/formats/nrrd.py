@@ -8,7 +8,7 @@ from fsmount.formats import attributes, limits
 from fsmount.formats.calibration import spacing
 from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels, round_up
 from fsmount.names import escape
-from fsmount.store.arrays import Array, Axis, Role
+from fsmount.store.arrays import Array, Axis, Role, picture
 from fsmount.store.arrays.casts import INTEGER_TYPES
 from fsmount.store.arrays.views.values import exact
 
@@ -35,7 +35,7 @@ def layout(array: Array) -> Layout:
         "sizes": " ".join(str(axis.size) for axis in axes),
         "kinds": " ".join(_KINDS[axis.role] for axis in axes),
         "labels": _quoted(axis.name for axis in axes),
-        **_geometry(axes),
+        **_geometry(axes, [len(axes) - 1 - at for at in picture.space_order(array.description)]),
         "endian": "little",
         "encoding": "raw",
     }
@@ -49,10 +49,10 @@ def layout(array: Array) -> Layout:
     return Layout(Literal(header), Pixels(exact(array, dtype)))
 
 
-def _geometry(axes: Sequence[Axis]) -> dict[str, str]:
+def _geometry(axes: Sequence[Axis], slowest_first: Sequence[int]) -> dict[str, str]:
     """Directions for up to three space axes, and spacings for the rest: no axis may have both."""
     known = {at: found for at, axis in enumerate(axes) if (found := spacing(axis))}
-    space = [at for at in known if axes[at].role is Role.SPACE][:3]
+    space = [at for at in reversed(slowest_first) if at in known][:3]
     others = {at: found for at, found in known.items() if at not in space and found.unit}
     fields = {}
     if space:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fsmount.formats import limits, png
 from fsmount.formats.layout import Generated, Layout, NotOfferedError
-from fsmount.store.arrays import Array, Box, Channel, Role, cf
+from fsmount.store.arrays import Array, Box, Channel, Role, cf, picture
 from fsmount.store.arrays.casts import NUMBER_KINDS
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
@@ -44,13 +44,13 @@ def layout(array: Array) -> Layout:
     is_colour = channels > 1 or array.description.is_label
     description = array.description
     looks = (description.axes, description.is_label, description.missing_value)
-    key = derive_key("preview", sample.array.key, sample.selection, looks)
+    key = derive_key("preview", sample.array.key, sample.selection, sample.shown, looks)
 
     def render(start: int, stop: int) -> bytes:
-        picture = array.engine.cache.get(
+        encoded = array.engine.cache.get(
             key, lambda: png.encode(_draw(array, sample)), not_before=sample.array.not_before()
         )
-        return picture[start:stop]
+        return encoded[start:stop]
 
     size = png.size(height, width, 3 if is_colour else 1)
     return Layout(Generated(size, render), also_reads=[sample.array])
@@ -62,7 +62,7 @@ def _choose(array: Array) -> _Sample:
     if array.dtype.kind not in NUMBER_KINDS:
         raise NotOfferedError(f"{array.dtype} values cannot be drawn")
     limits.require_elements(array)
-    shown = [at for at, axis in enumerate(axes) if axis.role is Role.SPACE][-2:]
+    shown = picture.space_order(array.description)[-2:]
     if len(shown) < 2:
         raise NotOfferedError("a picture needs two space axes")
     levels = [level for level in (array, *array.coarser_levels()) if 0 not in level.shape]
@@ -109,7 +109,11 @@ def _draw(array: Array, sample: _Sample) -> np.ndarray:
     if count == 1:
         return np.rint(255 * _stretched(values, missing)).astype(np.uint8)
     channels = description.axes[sample.shown[2]].channels
-    if count == 3 and not channels and sample.shown[2] == len(array.shape) - 1:
+    if array.dtype == np.uint8 and (order := picture.primaries(description.axes[sample.shown[2]])):
+        values, is_rgb = values[..., order], True
+    else:
+        is_rgb = count == 3 and not channels and sample.shown[2] == len(array.shape) - 1
+    if is_rgb:
         return np.rint(255 * _stretched(values, missing)).astype(np.uint8)  # keeps RGB's hues
     mixed = np.zeros((*values.shape[:2], 3))
     for number, channel in enumerate((channels or [Channel()] * count)[:count]):

@@ -1,6 +1,6 @@
 """Where a view's elements lie in the stored array or image beneath it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -69,7 +69,9 @@ class Placement:
         labels = index.transpose(labels, dropped + kept)
         for _ in dropped:
             labels = index.take(labels, 0, 0)
-        return index.rename(labels, [named[axis].name for axis in kept])
+        labels = index.rename(labels, [named[axis].name for axis in kept])
+        is_resliced = view.description.is_resliced
+        return index.redescribe(labels, replace(labels.description, is_resliced=is_resliced))
 
 
 def lies_over(labels: Array, level: Array) -> bool:

@@ -1,18 +1,20 @@
 """What a new dataset will be, before anything is stored."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Description, Role
+from fsmount.store.arrays import Array, Axis, Description, Role, picture
 from fsmount.store.arrays.blocks import Extents
 from fsmount.store.arrays.casts import converted
 from fsmount.store.arrays.views import index
-from fsmount.store.errors import ViewError
+from fsmount.store.conventions import volumes, volumes_restated
+from fsmount.store.errors import NotWritableError, ViewError
 
 CODECS: dict[str, range | None] = {
     "blosc-zstd": range(10),
@@ -95,16 +97,30 @@ def pixel_size(axis: Axis) -> tuple[float, str | None]:
     return (abs(axis.scale), axis.unit) if axis.scale else (1.0, None)
 
 
+def with_calibration_restated(description: Description) -> Description:
+    """For a copy to plain Zarr, which keeps the convention of a Zarr array's pixel size."""
+    is_from_zarr = description.storage.get("format", "").startswith("zarr")
+    if not (is_from_zarr and description.layout_attributes and volumes.has_own_size(description)):
+        return description
+    kept, axes = portable_attributes(description), [*map(calibrated, description.axes)]
+    with contextlib.suppress(NotWritableError):
+        kept |= volumes_restated.for_array(description.attributes, axes) if axes else {}
+    return replace(description, attributes=kept, layout_attributes=())
+
+
+def calibrated(axis: Axis) -> Axis:
+    """A flipped or uneven axis starts again from 0."""
+    scale, unit = pixel_size(axis)
+    origin = (axis.origin or 0.0) if scale == axis.scale else 0.0
+    return replace(axis, scale=scale, unit=unit, origin=origin, coordinate=None)
+
+
 def in_standard_order(array: Array) -> Array:
-    """Time, channels, then space: z, y, x where it has those names, else as it is."""
+    """Time, channels, then space, with z, y and x where their names put them."""
     axes = array.description.axes
-    kinds = {Role.TIME: 0, Role.ROW: 0, Role.CHANNEL: 1, Role.SPACE: 2}
-    is_named = all(axis.name in ("z", "y", "x") for axis in axes if axis.role is Role.SPACE)
-
-    def place(at: int) -> tuple[int, int]:
-        return kinds[axes[at].role], "zyx".find(axes[at].name) if is_named else 0
-
-    return index.transpose(array, sorted(range(len(axes)), key=place))
+    others = [at for at, axis in enumerate(axes) if axis.role is not Role.SPACE]
+    others.sort(key=lambda at: axes[at].role is Role.CHANNEL)
+    return index.transpose(array, others + picture.space_order_by_name(array.description))
 
 
 def require_plain_numbers(

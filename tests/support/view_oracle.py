@@ -31,6 +31,7 @@ class Expected:
     missing: object = None
     is_approximate: bool = False
     """A sum of floats, whose last bits depend on the order of adding."""
+    is_resliced: bool = False
 
     def with_values(self, values, **changes):
         return replace(self, values=np.asarray(values), **changes)
@@ -41,7 +42,8 @@ class Expected:
     def tiff_pixels(self):
         """The bytes that end data.tif."""
         names, dtype = self.names, self.values.dtype
-        *leading, y, x = [None, *(name for name in names if name in "zyx")]
+        ranked = names if self.is_resliced else "zyx"
+        *leading, y, x = [None, *(name for name in ranked if name in "zyx" and name in names)]
         is_rgb = names[-1] == "c" and self.values.shape[-1] == 3 and dtype == np.uint8
         order = ["t", *leading, y, x, "c"] if is_rgb else ["t", *leading, "c", y, x]
         ordered = self.values.transpose([names.index(name) for name in order if name in names])
@@ -154,7 +156,7 @@ def _flip(draw, now):
 def _transpose(draw, now):
     names = tuple(draw(st.permutations(now.names)))
     values = now.values.transpose([*map(now.names.index, names)])
-    return f"transpose_{'+'.join(names)}", now.with_values(values, names=names)
+    return f"transpose_{'+'.join(names)}", now.with_values(values, names=names, is_resliced=True)
 
 
 def _rename(draw, now):

@@ -11,7 +11,7 @@ import numpy as np
 
 from fsmount.formats import limits
 from fsmount.formats.calibration import MICRONS, spacing_in
-from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
+from fsmount.formats.hyperstack import Hyperstack, as_slide
 from fsmount.formats.layout import Content, Layout, NotOfferedError, padding, round_up
 from fsmount.formats.stated import Annotations
 from fsmount.formats.tiff import ifd, imagej_metadata, ome_xml, pyramid
@@ -59,7 +59,7 @@ def layout(array: Array, annotations: Annotations | None = None) -> Layout:
 
 def stack_that_fits(array: Array) -> tuple[np.dtype, Hyperstack]:
     dtype = limits.file_dtype(array, ome_xml.PIXEL_TYPES, "OME-TIFF")
-    stack = as_hyperstack(array)
+    stack = as_slide(array)
     _check_size(stack, dtype)
     array.coarser_levels()  # they are part of the file, and may be unreadable
     return dtype, stack

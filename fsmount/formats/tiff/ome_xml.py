@@ -60,7 +60,10 @@ def document(stack: Hyperstack, dtype: np.dtype) -> bytes:
 def _add_channels(pixels: Element, stack: Hyperstack) -> None:
     if stack.size("C") > _MOST_CHANNEL_ELEMENTS:
         return
-    for number, channel in enumerate(stack.channels or [Channel()] * stack.size("C")):
+    channels = stack.channels or [Channel()] * stack.size("C")
+    if (samples := stack.axis("S")) and samples.channels and not stack.channels:
+        channels = [Channel(", ".join(filter(None, (each.name for each in samples.channels))))]
+    for number, channel in enumerate(channels):
         element = SubElement(pixels, "Channel", ID=f"Channel:0:{number}")
         element.set("SamplesPerPixel", str(stack.size("S")))
         if channel.name:

@@ -1,6 +1,7 @@
 """Saving over one of an array's files."""
 
 from fsmount.formats.first_bytes import Arrival, Outline
+from fsmount.formats.hyperstack import in_rgb_order
 from fsmount.formats.layout import Content
 from fsmount.formats.registry import FORMATS, stated_by
 from fsmount.formats.saved_file import SavedCopy, SavedFile
@@ -27,12 +28,14 @@ class OverFile(Destination):
         file, parse, array = self._file, self._format.parse, self._array
         whole = parse(spool) if parse else SavedFile(SavedCopy(spool, file.layout))
         saved = whole.as_one()
+        if "S" in saved.letters and saved.stated.channels:  # its samples are red, green and blue
+            array = in_rgb_order(array)
         form = saved.form(array)
         saved.stage(array, form, transaction)
         if saved.stated.calibration or saved.stated.annotations is not None:
             catalog, before = self.source.catalog, stated_by(as_read) if as_read else None
             stage_calibration(transaction, catalog, file.as_stated, saved.stated, before)
-            stage_overlay(transaction, catalog, array, saved.stated.annotations, before)
+            stage_overlay(transaction, catalog, self._array, saved.stated.annotations, before)
         return Staged(file.array, whole.shown_from(saved, array, form))
 
     def _outline(self, spool: Spool) -> Outline | None:

@@ -36,7 +36,8 @@ class Planes:
 
     @functools.cached_property
     def key(self) -> str:
-        return derive_key(self.stack.array.key, self.stack.array.description.axes)
+        array = self.stack.array
+        return derive_key(array.key, array.description.axes, self.stack.positions)
 
     def listed(self, numbers: range) -> Iterator[tuple[str, ListedFile]]:
         sizes = {role: self.stack.size(role) for role in self._roles}

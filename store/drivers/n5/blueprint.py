@@ -2,11 +2,19 @@
 
 from typing import Any
 
-from fsmount.store.arrays import Array
+from fsmount.store.arrays import Array, picture
 from fsmount.store.arrays.blocks import chunks_for
 from fsmount.store.arrays.casts import NUMBER_TYPES
+from fsmount.store.arrays.views import index
 from fsmount.store.drivers import blueprint
 from fsmount.store.drivers.blueprint import Blueprint, Choices, NewLevel
+
+
+def as_volume(array: Array) -> Array:
+    """N5's viewers take its first dimension, which is the last axis, for x."""
+    ranked = iter(space := picture.space_order(array.description))
+    order = [next(ranked) if at in space else at for at in range(len(array.shape))]
+    return index.transpose(array, order)
 
 
 def design(array: Array, choices: Choices) -> Blueprint:
@@ -31,4 +39,6 @@ def design(array: Array, choices: Choices) -> Blueprint:
         "resolution": [scale for scale, _ in sizes],
         "units": [unit or "" for _, unit in sizes],
     }
+    origins = [blueprint.calibrated(axis).origin for axis in description.axes[::-1]]
+    content |= {"offset": origins} if any(origins) else {}
     return Blueprint(blueprint.encode_documents({"attributes.json": content}), (NewLevel(""),))

@@ -1,6 +1,6 @@
 """New precomputed volumes."""
 
-from fsmount.store.arrays import Array, Role, units
+from fsmount.store.arrays import Array, Role, picture, units
 from fsmount.store.arrays.blocks import chunks_for
 from fsmount.store.arrays.views import index, numpy_index
 from fsmount.store.drivers import blueprint
@@ -27,8 +27,11 @@ def as_volume(array: Array) -> Array:
             "and one such as axes_c+z+y+x renames them"
         )
     array = blueprint.in_standard_order(array)
-    for _ in range(3 - space):
-        array = numpy_index.new_axis(array, channels)
+    named = picture.named_space(array.description)
+    # A section keeps its names. Otherwise the axes that it has are the last ones.
+    lacking = [at for at, name in enumerate("zyx") if name not in named]
+    for at in lacking if len(named) == space else range(3 - space):
+        array = numpy_index.new_axis(array, channels + at)
     return index.rename(array if channels else numpy_index.new_axis(array, 0), "czyx")
 
 
