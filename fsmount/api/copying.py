@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
@@ -22,12 +23,15 @@ from fsmount.store.kv.opening import url_of
 from fsmount.store.kv.walking import are_one_place
 from fsmount.store.location import Location, derive_key, urls_overlap
 from fsmount.store.runtime.workers import CORES
+from fsmount.store.writing.bulk import label_copies
 from fsmount.store.writing.bulk.array_copy import ArrayCopy
 from fsmount.store.writing.bulk.site import Claim, Site, claim_site
 
 if TYPE_CHECKING:
     from fsmount.api.tables.table import Table
     from fsmount.store.writing.bulk.table_copy import TableCopy
+
+log = logging.getLogger(__name__)
 
 _PIECES_FOR_EACH_THREAD = 2
 _REMOTE_PIECES_AT_ONCE = 8
@@ -140,7 +144,10 @@ def _plan(
         driver = driver_to_create(format, address.source)
         arranged = source._then(driver.arrange)
         blueprint = driver.create(arranged._array, choices)
-        return source._array.origin, PerProcess(ArrayCopy, arranged._handle, store, blueprint)
+        warn = functools.partial(log.warning, "the labels %r are not copied: %s")
+        labels = source._run(lambda: label_copies.design(arranged._array, choices, blueprint, warn))
+        work = PerProcess(ArrayCopy, arranged._handle, store, blueprint, labels)
+        return source._array.origin, work
     from fsmount.api.tables.table import Table
     from fsmount.store.writing.bulk.table_copy import TableCopy, TableLayout
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from fsmount.store.kv.values import NOW, Bytes, Listing, Stat, Value
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.workers import WAITING_THREADS
+from fsmount.store.writing.bulk import label_copies
 from fsmount.store.writing.bulk.site import Site, write_documents
 
 _BLOCK_BYTES = 32 * MIB
@@ -58,25 +60,45 @@ class _Unpublished(KeyValueStore):
 
 
 class ArrayCopy:
-    """Stage 0 copies the source. Each later stage makes a level from the one before."""
+    """A stage makes one level: an image's first from the source, and others from the one before.
 
-    def __init__(self, source: Array, store: KeyValueStore, blueprint: Blueprint) -> None:
-        self.origin, self.engine = source.origin, source.engine
-        self.blueprint = blueprint
-        self._store = store
+    The stages of the label images, whose blueprints `labels` has by name, follow.
+    """
+
+    def __init__(
+        self,
+        source: Array,
+        store: KeyValueStore,
+        blueprint: Blueprint,
+        labels: Mapping[str, Blueprint],
+    ) -> None:
+        self.engine, self.blueprint, self._store = source.engine, blueprint, store
+        images = [(source, blueprint)]
+        if labels:
+            found = label_copies.SourceLabels(source)
+            images += [(found.open(name).array, design) for name, design in labels.items()]
+        self._documents = {key: v for each in labels.values() for key, v in each.documents.items()}
+        self._documents |= label_copies.list_documents([*labels]) | dict(blueprint.documents)
         self._levels: list[StoredArray] = []
-        self._sources = [source]
-        unpublished = _Unpublished(store, blueprint.documents)
+        self._sources: list[Array] = []
+        unpublished = _Unpublished(store, self._documents)
         catalog = open_catalog(unpublished, self.engine)
-        for level in blueprint.levels:
-            if self._levels:
-                finer = self._levels[-1]
-                self._sources.append(reduce.downsample(finer, level.factors, blueprint.method))
-            stored = catalog.open_stored(level.path)
-            assert stored
-            self._levels.append(stored)
+        for array, design in images:
+            for number, level in enumerate(design.levels):
+                if number:
+                    array = reduce.downsample(self._levels[-1], level.factors, design.method)
+                stored = catalog.open_stored(level.path)
+                assert stored
+                self._sources.append(array)
+                self._levels.append(stored)
         unpublished.below = store
-        self.fingerprint = derive_key(source.key, dict(blueprint.documents))
+        origins = [array.origin for array, _ in images]
+        self.origin = replace(
+            source.origin,
+            sources=frozenset().union(*(origin.sources for origin in origins)),
+            modified_ns=max(origin.modified_ns for origin in origins),
+        )
+        self.fingerprint = derive_key(*(array.key for array, _ in images), self._documents)
         self.locations = [level.location for level in self._levels]
 
     def divide(self) -> Division:
@@ -95,7 +117,7 @@ class ArrayCopy:
         site.clear()
 
     def publish(self) -> None:
-        write_documents(self._store, self.blueprint.documents)
+        write_documents(self._store, self._documents)
 
     def copy(
         self, division: Division, stage: int, number: int, *, before_writing: Callable[[], None]
