@@ -3,11 +3,12 @@
 import bisect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
+from fsmount.formats.runs import Runs
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.views.values import narrowest
 from fsmount.store.kv.values import Bytes
@@ -87,6 +88,30 @@ class Pixels:
         return raw[skipped : skipped + stop - start].data
 
 
+@dataclass(frozen=True)
+class Records:
+    """Arrays that take turns, each with one position of its first axis at a time."""
+
+    size: int
+    members: Sequence[tuple[Runs, Pixels]]
+    has_writable_last: bool = False
+
+    def read(self, start: int, stop: int, *, wait: bool) -> Bytes | None:
+        parts = []
+        for runs, pixels in self.members:
+            first, last = runs.bytes_before(start), runs.bytes_before(stop)
+            if first < last:
+                if (part := pixels.read(first, last, wait=wait)) is None:
+                    return None
+                if last - first == stop - start:
+                    return part
+                parts.append((runs, part))
+        data = np.zeros(stop - start, np.uint8)
+        for runs, part in parts:
+            data[runs.within(start, stop)] = np.frombuffer(part, np.uint8)
+        return data.data
+
+
 def read_only(content: Content) -> Content:
     """Hides `Pixels` from writers, for values that only accompany the file's array."""
     return Layout(content)
@@ -118,10 +143,16 @@ class Layout:
     def headers(self) -> list[bytes]:
         return [segment.data for segment in self.segments if isinstance(segment, Literal)]
 
-    def pixels(self) -> list[tuple[int, Pixels]]:
-        """The array segments, with their offsets."""
-        placed = zip(self._starts, self.segments, strict=False)
-        return [(offset, segment) for offset, segment in placed if isinstance(segment, Pixels)]
+    def pixels(self) -> list[tuple[Runs, Pixels]]:
+        """The elements of the file's own array, and where they lie."""
+        found = []
+        for offset, segment in zip(self._starts, self.segments, strict=False):
+            if isinstance(segment, Pixels):
+                found.append((Runs(offset, segment.size, segment.size), segment))
+            elif isinstance(segment, Records) and segment.has_writable_last:
+                runs, pixels = segment.members[-1]
+                found.append((replace(runs, start=offset + runs.start), pixels))
+        return found
 
     def read(self, start: int, stop: int, *, wait: bool) -> Bytes | None:
         parts = []

@@ -63,6 +63,8 @@ FORMATS = {
     "nii": Format(nifti.layout, check=nifti.stack_that_fits),
     "mrc": Format(mrc.layout),
     "nc": Format(netcdf.layout, check=netcdf_model.check),
+    # Time is a record dimension, however large the file.
+    "records.nc": Format(netcdf.records_layout, check=netcdf_model.check, is_listed=False),
     "csv": Format(render=_on_first_use("tables.lines:Csv")),
     "jsonl": Format(render=_on_first_use("tables.lines:JsonLines")),
     "arrow": Format(render=_on_first_use("tables.arrow:ArrowFile")),

@@ -126,23 +126,3 @@ class SavedFile:
     def equivalent_skeleton(self, series: Sequence[SavedArray], forms: Sequence[Form]) -> Skeleton:
         """Of a file with the same values and metadata. Raises if something would be lost."""
         raise RefusedSaveError("most of it is not values")
-
-
-class SavedCopy(SavedArray):
-    """A file of a format that we do not parse: it must be laid out exactly as we serve it."""
-
-    def __init__(self, spool: Spool, layout: Layout) -> None:
-        ((offset, served),) = layout.pixels()
-        self.spool, self.array = spool, served.array
-        self.shape, self.dtype = self.array.shape, self.array.dtype
-        self.letters, self.is_big_endian = UNNAMED * len(self.shape), served.dtype != self.dtype
-        self.runs = [range(offset, stop := offset + served.size)]
-        spool.require_pixels(offset, stop)
-        if spool.size != layout.size:
-            raise RefusedSaveError(f"it has {spool.size} bytes instead of {layout.size}")
-        for first, last in ((0, offset), (stop, layout.size)):
-            if first < last and spool.read(first, last) != layout.read(first, last, wait=True):
-                raise RefusedSaveError("its header differs; save as .npy or .tif instead")
-
-    def matching(self, array: Array) -> Matching:
-        return {axis: axis for axis in range(len(self.shape))}

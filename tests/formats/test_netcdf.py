@@ -74,14 +74,14 @@ def test_views_of_a_group(samples):
     [
         ("", lambda heat: heat),
         ("flip_lat/lon_1+5+2", lambda heat: heat[:, ::-1, [1, 5, 2]]),
-        ("time_1/transpose_lon+lat", lambda heat: heat[1].drop_vars("time").T),
+        ("time_1/transpose_lon+lat", lambda heat: heat[1].T),
         ("unpack/bin_lon7_max", lambda heat: heat.coarsen(lon=7).max()),
         ("axes_time+north+east", lambda heat: heat.rename(lat="north", lon="east")),
     ],
 )
 def test_coordinates_follow_views(samples, view, select):
     served = xarray.load_dataarray(samples.mount / "v3/heat" / view / "data.nc")
-    xarray.testing.assert_equal(served, select(climate().heat.drop_vars("name")))
+    xarray.testing.assert_equal(served, select(climate().heat))
     assert served.units == "K"
 
 

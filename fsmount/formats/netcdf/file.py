@@ -1,20 +1,31 @@
 """Classic NetCDF: CDF-2, which every reader knows, or CDF-5 for what that cannot hold.
 
-Every variable has a fixed size, and the largest comes last, since in CDF-2 only the last may
-pass 4 GiB.
+The largest variable comes last, since in CDF-2 only the last may pass 4 GiB. Those along the
+record dimension follow the others, and take turns.
 """
 
+import itertools
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fsmount.formats import limits
-from fsmount.formats.layout import Content, Layout, Literal, Pixels, padding, read_only, round_up
+from fsmount.formats.layout import (
+    Content,
+    Layout,
+    Literal,
+    Pixels,
+    Records,
+    padding,
+    read_only,
+    round_up,
+)
 from fsmount.formats.netcdf import model as netcdf_model
 from fsmount.formats.netcdf.model import Model, Variable
-from fsmount.store.arrays import Array
+from fsmount.formats.runs import Runs
+from fsmount.store.arrays import Array, everything
 from fsmount.store.arrays.variables import Variables
 
 _TYPE_CODES = {"i1": 1, "S1": 2, "i2": 3, "i4": 4, "f4": 5, "f8": 6, "i8": 10, "u8": 11}
@@ -22,40 +33,86 @@ _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
 _LARGEST_IN_CDF2 = 2**32 - 4
 # The NetCDF library reads up to a few hundred kilobytes at a time, and the kernel reads ahead.
 _WIDEST_GAP = 2 << 20
+_READ_AROUND_A_TIME = 256 << 10
+MOST_FETCHED_TO_OPEN = 1 << 30
 
 
-def layout(array: Array) -> Layout:
+def layout(array: Array, *, at_any_cost: bool = False) -> Layout:
+    """`at_any_cost`: time is the record dimension, however much opening the file then fetches."""
     model = netcdf_model.of_array(array)
-    return _layout(model, writable=model.variables[-1])
+    return _layout(model, at_any_cost, writable=model.variables[-1])
 
 
-def dataset_layout(dataset: Variables) -> Layout:
-    return _layout(netcdf_model.of_dataset(dataset), writable=None)
+def records_layout(array: Array) -> Layout:
+    return layout(array, at_any_cost=True)
 
 
-def _layout(model: Model, *, writable: Variable | None) -> Layout:
-    variables = model.variables
+def dataset_layout(dataset: Variables, *, at_any_cost: bool = False) -> Layout:
+    return _layout(netcdf_model.of_dataset(dataset), at_any_cost, writable=None)
+
+
+def _layout(model: Model, at_any_cost: bool, *, writable: Variable | None) -> Layout:
+    if model.records and not at_any_cost and _fetched_to_open(model) > MOST_FETCHED_TO_OPEN:
+        model = replace(model, records=None)
+    fixed = [variable for variable in model.variables if not model.has_records(variable)]
+    in_records = [variable for variable in model.variables if model.has_records(variable)]
+    model = replace(model, variables=fixed + in_records)
     needs_cdf5 = (
-        any(variable.dtype.kind in "iu" and variable.dtype.itemsize == 8 for variable in variables)
-        or any(variable.nbytes > _LARGEST_IN_CDF2 for variable in variables[:-1])
+        any(each.dtype.kind in "iu" and each.dtype.itemsize == 8 for each in model.variables)
+        or any(model.room_for(each) > _LARGEST_IN_CDF2 for each in model.variables[:-1])
         or any(size > limits.INT32_MAX for size in model.dimensions.values())
     )
     packer = _Packer(version=5 if needs_cdf5 else 2)
-    end = len(packer.header(model, [0] * len(variables)))
+    end = len(packer.header(model, [0] * len(model.variables)))
     starts: list[int] = []
     segments: list[Content] = []
-    for variable in variables:
-        # Opening a file reads its header and coordinates, which should fetch no large variable.
-        gap = min(variable.nbytes // 4, _WIDEST_GAP) if variable.is_data else 0
-        starts.append(round_up(end + gap, 8))
+    for variable in fixed:
+        starts.append(_start_of([variable], end))
         values = Pixels(variable.array, big_endian=True)
-        body = values if variable is writable else read_only(values)
-        segments += [padding(starts[-1] - end), body]
+        segments += [
+            padding(starts[-1] - end),
+            values if variable is writable else read_only(values),
+        ]
         end = starts[-1] + variable.nbytes
-    others = [variable.array for variable in variables if variable is not writable]
-    return Layout(
-        Literal(packer.header(model, starts)), *segments, padding(-end % 4), also_reads=others
-    )
+    if in_records:
+        start, records = _start_of(in_records, end), _records(model, in_records, writable)
+        starts += [start + runs.start for runs, _ in records.members]
+        segments += [padding(start - end), records]
+    else:
+        segments.append(padding(-end % 4))
+    others = [variable.array for variable in model.variables if variable is not writable]
+    return Layout(Literal(packer.header(model, starts)), *segments, also_reads=others)
+
+
+def _start_of(variables: Sequence[Variable], end: int) -> int:
+    """Opening a file reads its header and coordinates, which should fetch no large variable."""
+    gap = min(sum(each.nbytes for each in variables if each.is_data) // 4, _WIDEST_GAP)
+    return round_up(end + gap, 8)
+
+
+def _records(model: Model, variables: Sequence[Variable], writable: Variable | None) -> Records:
+    count = variables[0].array.shape[0]
+    *offsets, stride = 0, *itertools.accumulate(map(model.room_for, variables))
+    members = [
+        (Runs(offset, each.nbytes // count, stride, count), Pixels(each.array, big_endian=True))
+        for offset, each in zip(offsets, variables, strict=True)
+    ]
+    return Records(count * stride, members, has_writable_last=variables[-1] is writable)
+
+
+def _fetched_to_open(model: Model) -> int:
+    """A reader starts with the times. They lie between the records, whose ends come with them."""
+    variables = [variable for variable in model.variables if model.has_records(variable)]
+    data = [variable.array for variable in variables if variable.is_data]
+    if not data or all(variable.name != model.records for variable in variables):
+        return 0
+    near = min(sum(map(model.room_for, variables)), _READ_AROUND_A_TIME) * data[0].shape[0]
+    fetched = 0
+    for array, end in ((data[0], slice(1)), (data[-1], slice(-1, None))):
+        times, *others = everything(array.shape)
+        cost = array.cost((times, *(other[end] for other in others)))
+        fetched = max(fetched, cost.chunks * cost.chunk_bytes)
+    return max(near, fetched)
 
 
 @dataclass(frozen=True)
@@ -64,20 +121,26 @@ class _Packer:
 
     def header(self, model: Model, starts: Sequence[int]) -> bytes:
         numbers = {name: number for number, name in enumerate(model.dimensions)}
-        dimensions = [self._name(name) + self._count(n) for name, n in model.dimensions.items()]
+        dimensions = [
+            self._name(name) + self._count(0 if name == model.records else size)
+            for name, size in model.dimensions.items()
+        ]
         placed = zip(model.variables, starts, strict=True)
-        variables = [self._variable(variable, numbers, start) for variable, start in placed]
+        variables = [
+            self._variable(each, numbers, model.room_for(each), start) for each, start in placed
+        ]
         return (
             b"CDF"
             + bytes([self.version])
-            + self._count(0)  # records
+            + self._count(model.dimensions[model.records] if model.records else 0)
             + self._list(_DIMENSIONS, dimensions)
             + self._attributes(model.attributes)
             + self._list(_VARIABLES, variables)
         )
 
-    def _variable(self, variable: Variable, numbers: Mapping[str, int], start: int) -> bytes:
-        size = round_up(variable.nbytes, 4)
+    def _variable(
+        self, variable: Variable, numbers: Mapping[str, int], size: int, start: int
+    ) -> bytes:
         return (
             self._name(variable.name)
             + self._count(len(variable.dimensions))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
@@ -12,15 +13,13 @@ from typing import Any
 import numpy as np
 
 from fsmount.formats import attributes, limits
-from fsmount.formats.layout import NotOfferedError
-from fsmount.store.arrays import Array, Axis, Cost, Description, Selection, cf
+from fsmount.formats.layout import NotOfferedError, round_up
+from fsmount.store.arrays import Array, Axis, Description, Role, cf, variables
 from fsmount.store.arrays.casts import exact_cast, saturating_cast
-from fsmount.store.arrays.selection import as_array
 from fsmount.store.arrays.variables import Variables
-from fsmount.store.arrays.views import index
 from fsmount.store.arrays.views.values import FLOAT64, ValueView, exact
+from fsmount.store.conventions.cf_times import counts_time
 from fsmount.store.errors import InexactValueError
-from fsmount.store.location import derive_key
 
 # Without CDF-5's small unsigned types: widened, they are open to every reader.
 _DTYPES = ("int8", "int16", "int32", "float32", "float64", "int64", "uint64")
@@ -37,6 +36,7 @@ _TIME_UNITS = {
 _IN_THE_VARIABLES_TYPE = ("missing_value", *cf.RANGES, "flag_values", "flag_masks")
 _NOT_IN_NAMES = re.compile(r"^[^A-Za-z0-9_\x80-\U0010ffff]|[\x00-\x1f\x7f/\ud800-\udfff]| \Z")
 _LONGEST_NAME_BYTES = 240
+_TEXT_BYTES, _FEW_TEXTS, _TEXT_BYTES_OF_MANY = 4096, 4096, 256
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,42 @@ class Model:
     dimensions: Mapping[str, int]
     variables: list[Variable]
     attributes: Mapping[str, np.ndarray]
+    records: str | None
+    """The dimension that is time, if every variable that has it has it first."""
+
+    def has_records(self, variable: Variable) -> bool:
+        return variable.dimensions[:1] == (self.records,)
+
+    def room_for(self, variable: Variable) -> int:
+        """The bytes of the variable, or of one record of it. A lone one's are not padded."""
+        if not self.has_records(variable):
+            return round_up(variable.nbytes, 4)
+        nbytes = variable.nbytes // variable.array.shape[0]
+        return nbytes if self._has_lone_record_variable else round_up(nbytes, 4)
+
+    @functools.cached_property
+    def _has_lone_record_variable(self) -> bool:
+        return sum(map(self.has_records, self.variables)) == 1
 
 
 def of_array(array: Array) -> Model:
     """The array comes last, as `data`, after the coordinates that it has."""
-    axes = array.description.axes
-    name = _unused("data", array.description.names)
-    builder = _Builder([*array.description.names, name])
-    for axis in axes:
-        if coordinate := _coordinate(axis, array):
-            builder.add_if_possible(axis.name, _detached(coordinate), is_data=False)
-    builder.add(name, _detached(array), is_data=True)
-    return builder.finish({})
+    description = array.description
+    name = _unused("data", [*description.names, *description.companions])
+    dataset = variables.of_array(array, name).with_monotonic_longitudes()
+    builder = _Builder(dataset)
+    for other, helper in dataset.arrays.items():
+        if other != name:
+            builder.add_if_possible(other, helper, is_data=False)
+    builder.add(name, dataset.arrays[name], is_data=True)
+    # Marked as coordinates, its bounds and grid mapping leave xarray one variable to open.
+    named = {
+        name,
+        *dataset.axes,
+        *cf.named_in(dataset.arrays[name].description.attributes, "coordinates"),
+    }
+    rest = " ".join(other for other in dataset.arrays if other not in named)
+    return builder.finish({"coordinates": rest} if rest else {})
 
 
 def check(array: Array) -> None:
@@ -83,10 +107,10 @@ def check(array: Array) -> None:
 
 
 def of_dataset(dataset: Variables) -> Model:
-    builder = _Builder([*dataset.axes, *dataset.arrays])
-    helpers = set(dataset.coordinates)
+    dataset = dataset.with_monotonic_longitudes()
+    builder, helpers = _Builder(dataset), set(dataset.coordinates)
     for array in dataset.arrays.values():
-        helpers.add(str(array.description.attributes.get("bounds")))
+        helpers.update(cf.named_in(array.description.attributes, *cf.BOUNDS))
     for name, array in dataset.arrays.items():
         is_data = name not in helpers and bool(array.shape)
         builder.add_if_possible(name, array, is_data=is_data)
@@ -97,9 +121,10 @@ def of_dataset(dataset: Variables) -> Model:
 
 
 class _Builder:
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, dataset: Variables) -> None:
         self.variables: list[Variable] = []
-        self._names = _legal_names(names)
+        self._axes = dataset.axes
+        self._names = _legal_names([*self._axes, *dataset.arrays])
         self._dimensions: dict[str, int] = {}
         self._omitted: list[str] = []
 
@@ -123,43 +148,24 @@ class _Builder:
     def finish(self, stated: Mapping[str, Any]) -> Model:
         omitted = {"fsmount_omitted": "\n".join(self._omitted)} if self._omitted else {}
         packed = _attributes(attributes.for_header(stated) | omitted, None)
-        return Model(self._dimensions, self.variables, packed)
+        return Model(self._dimensions, self.variables, packed, self._time())
+
+    def _time(self) -> str | None:
+        """A microscope's `t` is left alone, as no program that wants records reads its images."""
+        later = {name for variable in self.variables for name in variable.dimensions[1:]}
+        for name, axis in self._axes.items():
+            is_time = (axis.role is Role.TIME and name.lower() != "t") or _counts_time(axis)
+            if is_time and self._names[name] in self._dimensions.keys() - later:
+                return self._names[name]
+        return None
 
 
-def _detached(array: Array) -> Array:
-    """Without the attributes that name other variables of its group, which readers would seek."""
-    references = ("bounds", "coordinates", "grid_mapping")
-    return index.redescribe(array, cf.without(array.description, references))
-
-
-def _coordinate(axis: Axis, owner: Array) -> Array | None:
-    if axis.coordinate:
-        stored = axis.coordinate.array
-        renamed = replace(stored.description.axes[0], name=axis.name)
-        return index.redescribe(stored, replace(stored.description, axes=(renamed,)))
-    if axis.scale and axis.origin is not None and (axis.unit or axis.origin or axis.scale != 1):
-        return _EvenCoordinate(axis, owner)
-    return None
-
-
-class _EvenCoordinate(Array):
-    """The positions along a calibrated axis."""
-
-    def __init__(self, axis: Axis, owner: Array) -> None:
-        own = Axis(axis.name, axis.size, axis.role, chunk=1 << 16)
-        description = Description((own,), FLOAT64, {"units": axis.unit} if axis.unit else {})
-        super().__init__(description, owner.origin, derive_key(axis.size, axis.scale, axis.origin))
-        self._axis = axis
-
-    def read(self, selection: Selection) -> np.ndarray:
-        return as_array(selection[0]) * np.float64(self._axis.scale) + np.float64(self._axis.origin)
-
-    def cost(self, selection: Selection) -> Cost:
-        return Cost(chunks=0, chunk_bytes=0)
+def _counts_time(axis: Axis) -> bool:
+    return axis.coordinate is not None and counts_time(axis.coordinate.array.description.attributes)
 
 
 def _in_file_type(array: Array, *, is_data: bool) -> Array:
-    if array.dtype.kind in "SU" and array.dtype.itemsize:
+    if array.dtype.kind in "SUT" and array.dtype.itemsize:
         return _as_characters(array)
     if array.dtype.kind in "Mm":
         array = _as_counts(array)
@@ -174,11 +180,23 @@ def _in_file_type(array: Array, *, is_data: bool) -> Array:
 def _as_characters(array: Array) -> Array:
     if array.dtype.kind == "S":
         return array
-    dtype = np.dtype(f"S{array.dtype.itemsize}")  # UTF-8 is never longer than UTF-32
+    width = array.dtype.itemsize  # UTF-8 is never longer than UTF-32
+    if array.dtype.kind == "T":  # the file's size is needed before any of them is read
+        width = _TEXT_BYTES if math.prod(array.shape) <= _FEW_TEXTS else _TEXT_BYTES_OF_MANY
+    dtype = np.dtype(f"S{width}")
+
+    def encode(values: np.ndarray) -> np.ndarray:
+        encoded = np.strings.encode(values, encoding="utf-8", errors="surrogatepass")
+        if encoded.itemsize > width:
+            raise InexactValueError(
+                f"a text of {encoded.itemsize:,} bytes is over the limit of {width:,} in this "
+                "NetCDF file; read it from Python"
+            )
+        return encoded.astype(dtype)
+
     stated = {**array.description.attributes, "_Encoding": "utf-8"}
     description = replace(array.description, dtype=dtype, attributes=stated)
-    encode = functools.partial(np.strings.encode, encoding="utf-8", errors="surrogatepass")
-    return ValueView(array, description, "utf-8", lambda values: encode(values).astype(dtype))
+    return ValueView(array, description, ("utf-8", width), encode)
 
 
 def _as_counts(array: Array) -> Array:
@@ -197,7 +215,7 @@ def _as_counts(array: Array) -> Array:
 
 
 def _variable_attributes(description: Description) -> dict[str, np.ndarray]:
-    stated = attributes.for_header(description.attributes)
+    stated = attributes.for_header(cf.stating_valid_range(description))
     stated.pop("_FillValue", None)
     packed = _attributes(stated, description.dtype)
     if description.missing_value is not None:

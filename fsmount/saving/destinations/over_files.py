@@ -4,7 +4,8 @@ from fsmount.formats.first_bytes import Arrival, Outline
 from fsmount.formats.hyperstack import in_rgb_order
 from fsmount.formats.layout import Content
 from fsmount.formats.registry import FORMATS, stated_by
-from fsmount.formats.saved_file import SavedCopy, SavedFile
+from fsmount.formats.saved_copy import SavedCopy, outline
+from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.destinations.calibration import stage_calibration
@@ -41,6 +42,4 @@ class OverFile(Destination):
     def _outline(self, spool: Spool) -> Outline | None:
         if self._format.outline:
             return self._format.outline(spool, self._array)
-        layout = self._file.layout
-        ((offset, pixels),) = layout.pixels()
-        return Outline(range(0), pixels.dtype, range(offset, offset + pixels.size), layout.size)
+        return outline(self._file.layout)

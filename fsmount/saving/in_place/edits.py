@@ -171,7 +171,7 @@ class Edit:
         inside = slice(first - span.start, last - span.start)
         after = before.copy()
         after[inside] = pages[first - offset : last - offset]
-        self.mapped.write(span.start, after, self._map.spread(after != before) & was_given)
+        self.mapped.write(span.start, after, self._map.spread(span, after != before) & was_given)
         # What the kernel was never given cannot have been mapped.
         self._write_plainly(handle, first, after[inside], ~was_given[inside])
 

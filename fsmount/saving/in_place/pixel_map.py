@@ -21,11 +21,10 @@ _PATCH_MAGIC = b"FSMPATCH" + struct.pack("<I", 1)
 
 
 class PixelMap:
-    """Where the elements are in a file that has one run of them."""
+    """Where the elements are in a file that has them once, in order."""
 
     def __init__(self, layout: Layout) -> None:
-        ((self.start, self.pixels),) = layout.pixels()
-        self.stop = self.start + self.pixels.size
+        ((self._runs, self.pixels),) = layout.pixels()
         self.layout = layout
         self._itemsize = self.pixels.dtype.itemsize
 
@@ -34,20 +33,24 @@ class PixelMap:
         if offset + len(data) > self.layout.size:
             return "it wrote past the end of the file"
         for segment, base, first, last in self.layout.spans(offset, offset + len(data)):
-            written = data[base + first - offset : base + last - offset]
-            if segment is not self.pixels and segment.read(first, last, wait=True) != written:
-                return "it changed the file's header"
+            start, stop = base + first, base + last
+            if self._runs.bytes_before(stop) - self._runs.bytes_before(start) < stop - start:
+                served = np.frombuffer(segment.read(first, last, wait=True) or b"", np.uint8)
+                differs = served != np.frombuffer(data, np.uint8, stop - start, start - offset)
+                differs[self._runs.within(start, stop)] = False
+                if differs.any():
+                    return "it changed the file's header"
         return None
 
     def check_values(self, offset: int, data: bytes) -> None:
         """Raises `InexactValueError` if an element that is written whole cannot be stored."""
-        size = self._itemsize
-        first = -(-(max(offset, self.start) - self.start) // size)
-        count = (min(offset + len(data), self.stop) - self.start) // size - first
+        size, runs, stop = self._itemsize, self._runs, offset + len(data)
+        before = runs.bytes_before(offset)
+        first = -(-before // size)
+        count = runs.bytes_before(stop) // size - first
         if count > 0:
-            values = np.frombuffer(
-                data, self.pixels.dtype, count, self.start + first * size - offset
-            )
+            ours = np.frombuffer(data, np.uint8)[runs.within(offset, stop)]
+            values = np.frombuffer(ours.data, self.pixels.dtype, count, first * size - before)
             for box, place in _boxes(self.pixels.array.shape, first, count):
                 self.pixels.array.write(_Trial(), box, Patch(values[place].reshape(shape_of(box))))
 
@@ -58,15 +61,18 @@ class PixelMap:
 
     def whole_elements(self, start: int, stop: int) -> range:
         """The bytes of every element that `start` to `stop` touches."""
-        start, stop = max(start, self.start), min(stop, self.stop)
-        if start >= stop:
+        first, last = self._runs.bytes_before(start), self._runs.bytes_before(stop)
+        if first >= last:
             return range(0)
         size = self._itemsize
-        return range(start - (start - self.start) % size, stop + (self.start - stop) % size)
+        return self._runs.span_of(first - first % size, last + -last % size)
 
-    def spread(self, flags: np.ndarray) -> np.ndarray:
-        """Flags for the bytes of whole elements, set for all of an element if for any of it."""
-        return np.repeat(flags.reshape(-1, self._itemsize).any(axis=1), self._itemsize)
+    def spread(self, span: range, flags: np.ndarray) -> np.ndarray:
+        """Flags for the bytes of `whole_elements`, set for all of an element if for any of it."""
+        ours, spread = self._runs.within(span.start, span.stop), np.zeros_like(flags)
+        elements = flags[ours].reshape(-1, self._itemsize).any(axis=1)
+        spread[ours] = np.repeat(elements, self._itemsize)
+        return spread
 
     def stage(self, layers: Sequence[SparseBytes], transaction: Transaction) -> None:
         """Later layers win. Of an element that is partly written, the rest stays as it is."""
@@ -75,10 +81,11 @@ class PixelMap:
             if not span:
                 continue
             data, present = _merged(layers, span)
-            chosen = self.spread(present)
+            chosen = self.spread(span, present)
             self._complete(span, data, chosen & ~present)
-            values, mask = data.view(self.pixels.dtype), chosen[:: self._itemsize]
-            first = (span.start - self.start) // self._itemsize
+            ours = self._runs.within(span.start, span.stop)
+            values, mask = data[ours].view(self.pixels.dtype), chosen[ours][:: self._itemsize]
+            first = self._runs.bytes_before(span.start) // self._itemsize
             for box, place in _boxes(array.shape, first, len(values)):
                 shape = shape_of(box)
                 if mask[place].any():
