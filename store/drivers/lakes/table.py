@@ -19,6 +19,7 @@ from fsmount.store.drivers.parquet.part import Part, open_part
 from fsmount.store.drivers.parquet.row_groups import RowGroup
 from fsmount.store.drivers.parquet.table import MOST_BLOCKS
 from fsmount.store.errors import ConflictError, CorruptDataError, MetadataError
+from fsmount.store.location import derive_key
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.tables.table import Bounds
 from fsmount.store.tables.values import is_text
@@ -77,7 +78,8 @@ class LakeTable(IndexedTable):
         super().__init__(pa.schema(c.field for c in snapshot.columns), origin, snapshot.key, {})
 
     def narrowed(self, condition: Condition) -> "LakeTable":
-        fewer = self.remember(condition.identity, lambda: self.snapshot.narrowed(condition))
+        what = "narrowed", derive_key(condition.identity)
+        fewer = self.remember(what, lambda: self.snapshot.narrowed(condition))
         return self if fewer.key == self.key else LakeTable(self.catalog, self.path, fewer)
 
     @property
