@@ -9,6 +9,7 @@ from fsmount.formats import limits, png
 from fsmount.formats.layout import Generated, Layout, NotOfferedError
 from fsmount.store.arrays import Array, Box, Channel, Role, cf, picture
 from fsmount.store.arrays.casts import NUMBER_KINDS
+from fsmount.store.arrays.views.values import with_one_missing_value
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import MIB
 
@@ -39,6 +40,7 @@ class _Sample:
 
 
 def layout(array: Array) -> Layout:
+    array = with_one_missing_value(array)
     sample = _choose(array)
     height, width, channels = [*sample.lengths, 1][:3]
     is_colour = channels > 1 or array.description.is_label

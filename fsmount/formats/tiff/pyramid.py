@@ -58,6 +58,7 @@ def _computed(base: Hyperstack, full: Hyperstack, factor: int) -> TiffLevel:
     in_plane = {base.positions.get(role) for role in "YX"}
     factors = [factor if axis in in_plane else 1 for axis in range(len(base.array.shape))]
     block = math.prod(min(factor, base.size(role)) for role in "YX")
-    most = reducers.MOST_SORTED if base.array.description.is_label else reducers.MOST_SUMMED
+    is_sorted = reduce.usual_method(base.array.description) == "mode"
+    most = reducers.MOST_SORTED if is_sorted else reducers.MOST_SUMMED
     array = reduce.downsample(base.array, factors, None if block <= most else "stride")
     return TiffLevel(replace(base, array=array), full, block)
