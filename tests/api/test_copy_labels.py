@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 import zarr
-from ome_zarr.io import parse_url
-from ome_zarr.reader import Reader
 
 import fsmount
 from tests.support import volumes
@@ -35,7 +33,8 @@ def stored(path):
 def test_ome_zarr_py_finds_them(source, tmp_path):
     copy = tmp_path / "b.ome.zarr"
     fsmount.copy(fsmount.open(source), copy, levels=2, chunks=(1, 4, 4, 4), shards=(2, 4, 8, 8))
-    nodes = {node.zarr.basename(): node for node in Reader(parse_url(copy))()}
+    reader, io = (pytest.importorskip(f"ome_zarr.{name}") for name in ("reader", "io"))
+    nodes = {node.zarr.basename(): node for node in reader.Reader(io.parse_url(copy))()}
     np.testing.assert_array_equal(nodes["cells"].data[0], CELLS)
     np.testing.assert_array_equal(nodes["cells"].data[1], CELLS[:, ::2, ::2])
     np.testing.assert_array_equal(nodes["flat"].data[0], CELLS[None])

@@ -18,7 +18,9 @@ _MOST_UNNAMED_SERIES = 1000
 
 
 def takes_labels(image: MultiscaleImage) -> bool:
-    return image.group.is_zarr and not image.description.is_label
+    """SpatialData keeps labels elsewhere, and cannot read an image that has its own."""
+    is_element = "spatialdata_attrs" in image.group.attributes
+    return image.group.is_zarr and not image.description.is_label and not is_element
 
 
 def labelled_image(catalog: Catalog, labels_folder: str) -> Image | None:

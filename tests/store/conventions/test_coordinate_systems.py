@@ -65,7 +65,9 @@ def spatialdata(path, **ways):
     ]
     axes = [{"name": name, "type": "space"} for name in "yx"]
     multiscale = {"axes": axes, "datasets": datasets, "coordinateTransformations": shared}
-    return image(path, "0.5-dev-spatialdata", multiscale)
+    image(path, "0.5-dev-spatialdata", multiscale)
+    zarr.open_group(path).attrs["spatialdata_attrs"] = {"version": "0.3"}
+    return path
 
 
 def figures(array):
@@ -168,6 +170,7 @@ def test_a_save_does_not_undo_a_registration(engine, tmp_path):
     version_6(tmp_path / "a", shared=TURN)
     spatialdata(tmp_path / "b", one=USUAL)
     saver = Saver(tmp_path, engine)
+    assert ("labels" in saver.names("a"), "labels" in saver.names("b")) == (True, False)
     for name in "ab":
         assert not saver.save(f"{name}/data.tif", saver.read(f"{name}/data.tif"))
         with pytest.raises(RefusedSaveError, match="other coordinate systems"):
