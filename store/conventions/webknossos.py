@@ -98,7 +98,7 @@ class Layer:
         if not {*"xy"} <= {by_position.get(at) for at in range(rank)}:
             raise MetadataError(f"axisOrder does not suit {rank} dimensions")
         names = [by_position.get(at) for at in range(rank)]
-        return names[::-1] if plain.storage["format"] == "n5" else names
+        return names[::-1] if plain.storage.get("format") == "n5" else names
 
 
 def without_padding(mag: Array, finest: Array) -> Array:

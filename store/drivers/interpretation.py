@@ -72,7 +72,7 @@ def _describe(catalog: Catalog, path: str, array: StoredArray) -> Description:
 
 def _describe_mag(catalog: Catalog, path: str, plain: Description) -> Description | None:
     folder, _, name = path.rpartition("/")
-    if plain.storage["format"] == precomputed.FORMAT:
+    if plain.storage.get("format") == precomputed.FORMAT:
         return None
     group = catalog.neighbour(folder) if webknossos.MAG_NAME.fullmatch(name) else None
     levels = [name, *(members.named_paths(group) if isinstance(group, Group) else ())]
