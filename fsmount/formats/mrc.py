@@ -14,6 +14,7 @@ _MODES = {"int8": 0, "uint16": 6, "int16": 1, "float16": 12, "float32": 2, "comp
 _IMAGES, _VOLUME, _VOLUMES = 0, 1, 401
 _ANGSTROMS_PER_MICRON = 1e4
 _HEADER_BYTES = 1024
+_LARGEST_FLOAT = 3.4e38
 
 
 def layout(array: Array) -> Layout:
@@ -33,6 +34,8 @@ def layout(array: Array) -> Layout:
     space = [spacing_in(MICRONS, stack.axis(role)) or Spacing(step=0.0) for role in "XYZ"]
     lengths = [abs(s.step) * n * _ANGSTROMS_PER_MICRON for s, n in zip(space, cell, strict=True)]
     origin = [s.origin * _ANGSTROMS_PER_MICRON if s.step > 0 else 0.0 for s in space]
+    if max(map(abs, (*lengths, *origin))) > _LARGEST_FLOAT:
+        raise NotOfferedError("MRC cannot hold so large a pixel size or origin")
 
     header = bytearray(_HEADER_BYTES)
     struct.pack_into("<4i", header, 0, cell[0], cell[1], sections, _MODES[dtype.name])

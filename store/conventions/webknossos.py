@@ -39,7 +39,7 @@ class Layer:
         found = []
         with fields.reading(PROPERTIES):
             for mag in sorted(self.stated["mags"], key=lambda mag: math.prod(_factors(mag))):
-                factors = [f"{factor:.0f}" for factor in _factors(mag)]
+                factors = [*map(str, _factors(mag))]
                 names = [*factors[:1] * (len(set(factors)) == 1), "-".join(factors)]
                 if mag.get("path"):
                     folder, name = posixpath.split(posixpath.normpath(mag["path"]))
@@ -80,7 +80,7 @@ class Layer:
             )
             for name, at, edge, factor in zip("xyz", corner, edges, _factors(mag), strict=True):
                 size = sizes.get(name, 0)
-                start, stop = max(0, int(at // factor)), min(size, math.ceil((at + edge) / factor))
+                start, stop = max(0, at // factor), min(size, math.ceil((at + edge) / factor))
                 views += [f"{name}_{start}-{stop}"] * (0 < stop - start < size)
         return (f"the layer's bounding box is the view {'/'.join(views)}",) * bool(views)
 
@@ -118,6 +118,8 @@ def _channels_first(item: tuple[str, int]) -> bool:
     return item[0] != "c"
 
 
-def _factors(mag: Mapping[str, Any]) -> list[float]:
+def _factors(mag: Mapping[str, Any]) -> list[int]:
     stated = mag["mag"]
-    return fields.positive_numbers(stated if isinstance(stated, list) else [stated] * 3, "mag", 3)
+    factors = fields.integers(stated if isinstance(stated, list) else [stated] * 3, "mag", 3)
+    fields.positive_numbers(factors, "mag", 3)
+    return factors

@@ -14,13 +14,22 @@ from fsmount.store.group import Group
 from fsmount.store.location import join
 
 LABELS = "labels"
+_SPATIALDATA = "spatialdata_attrs"
 _MOST_UNNAMED_SERIES = 1000
 
 
 def takes_labels(image: MultiscaleImage) -> bool:
     """SpatialData keeps labels elsewhere, and cannot read an image that has its own."""
-    is_element = "spatialdata_attrs" in image.group.attributes
+    is_element = _SPATIALDATA in image.group.attributes
     return image.group.is_zarr and not image.description.is_label and not is_element
+
+
+def holds_elements(catalog: Catalog, folder: str) -> bool:
+    """Of SpatialData, which reads nothing once one of them lacks its metadata."""
+    above, _, name = folder.rpartition("/")
+    is_kind = name in ("images", LABELS, "points", "shapes", "tables")
+    top = catalog.neighbour(above) if is_kind else None
+    return isinstance(top, Group) and _SPATIALDATA in top.attributes
 
 
 def labelled_image(catalog: Catalog, labels_folder: str) -> Image | None:
