@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 from collections import Counter
@@ -27,6 +28,7 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
 )
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", PROJ_NETWORK="OFF")
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin at the start of every process
 
 settings.register_profile(
@@ -44,6 +46,11 @@ def pytest_collection_modifyitems(items):
     """Files with few tests have slow ones. Started last, they would leave other workers idle."""
     counts = Counter(item.path for item in items)
     items.sort(key=lambda item: (counts[item.path], item.path))
+
+
+def pytest_collection_finish():
+    """The libraries that tests import have millions of objects, which no collection need visit."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
