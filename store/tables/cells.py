@@ -20,6 +20,7 @@ from fsmount.store.tables.images import AS_STORED, MODE_KEY, Decoding, Form
 from fsmount.store.tables.logical.base import LogicalType
 from fsmount.store.tables.logical.geometry import Geometry
 from fsmount.store.tables.logical.spans import Interval
+from fsmount.store.tables.logical.variant import Variant
 from fsmount.store.tables.table import Table
 from fsmount.store.tables.text import as_text
 from fsmount.store.tables.values import bare, bare_type, is_bytes
@@ -86,7 +87,7 @@ def suffix_of(table: Table, name: str) -> str:
     if isinstance(kind, Geometry):
         return "wkb"
     if not holds_files(kind):
-        return "json" if isinstance(kind, pa.JsonType) or _has_members(kind) else "txt"
+        return "json" if isinstance(kind, pa.JsonType | Variant) or _has_members(kind) else "txt"
     if (declared := table.declared.get(name)) and declared.suffix:
         return declared.suffix
     return table.remember(("suffix", name), lambda: sniff(first_cell(table, name)))

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from fsmount.store.tables.logical.spans import Interval, pack_intervals
+from fsmount.store.tables.logical.variant import Variant, unshredded
 
 
 def with_members(kind: pa.DataType, change: Callable[[pa.Field], pa.Field]) -> pa.DataType:
@@ -35,6 +36,8 @@ def retyped(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return retyped(values.storage, kind)
     if isinstance(kind, Interval) and types.is_interval(values.type):
         return kind.wrap_array(pack_intervals(values))
+    if isinstance(kind, Variant) and values.type != kind.storage_type:
+        return kind.wrap_array(unshredded(values))
     if isinstance(kind, pa.BaseExtensionType):
         return kind.wrap_array(retyped(values, kind.storage_type))
     if types.is_nested(kind):

@@ -13,6 +13,7 @@ from pyarrow import types
 from fsmount.store.tables.logical.base import TEXT as TEXT
 from fsmount.store.tables.logical.base import LogicalType, map_distinct
 from fsmount.store.tables.logical.spans import spell_durations
+from fsmount.store.tables.logical.variant import Variant
 from fsmount.store.tables.values import (
     NANOSECONDS,
     bare,
@@ -75,6 +76,8 @@ def as_json(values: pa.Array) -> pa.Array:
 
 def as_json_member(values: pa.Array) -> pa.Array:
     """The same for a whole column of a row, where JSON text stands as itself."""
+    if isinstance(values.type, Variant):
+        return as_text(values).fill_null("null")
     if not isinstance(values.type, pa.JsonType):
         return as_json(values)
 

@@ -247,6 +247,29 @@ def test_geometry_is_well_known_text(stored, shown, sql, tmp_path, version):
         assert sql(f"select st_astext(g) from '{part}'") == [(shape,) for shape in SHAPES]
 
 
+def test_variants_are_json_however_each_part_shreds_them(stored, shown, sql, tmp_path):
+    cells = [
+        "{'a': 1, 'b': [1.5::double, null], 'c': {'d': 'é'}}",
+        "{'a': 'x', 'e': 1.50::decimal(5, 2)}",
+        "[date '2024-01-02']",
+        "range(300)",
+        "true",
+    ]
+    for number, some in enumerate((cells[:2], cells[2:4], cells[4:])):
+        rows = ", ".join(f"(({cell})::variant)" for cell in some)
+        sql(f"copy (from (values {rows}) t(v)) to '{stored}/part-{number}.parquet'")
+    expected = [json.loads(text) for (text,) in sql(f"select v::json from '{stored}/*.parquet'")]
+    assert [row["v"] for row in read_jsonl(shown)] == expected
+    assert [json.loads(row["v"]) for row in fsmount.open(stored)] == expected
+    fsmount.copy(fsmount.open(stored), tmp_path / "copy", format="parquet")
+    assert sql(f"from '{tmp_path}/copy/*.parquet'") == sql(f"from '{stored}/*.parquet'")
+    arrow = (shown / "data.arrow").read_bytes()
+    append_own_csv(shown)
+    (shown / "append/typed.arrow").write_bytes(arrow)
+    found = sql(f"select v::json from '{stored}/*.parquet'")
+    assert [json.loads(text) for (text,) in found] == 3 * expected
+
+
 def hybrid_days(*date):
     return int(cftime.date2num(cftime.DatetimeGregorian(*date), "days since 1970-01-01"))
 

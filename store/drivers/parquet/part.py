@@ -18,6 +18,7 @@ from fsmount.store.conventions.spark_calendar import widened
 from fsmount.store.drivers.parquet.discovery import MAGIC, BrokenTableError
 from fsmount.store.drivers.parquet.meaning import Meaning
 from fsmount.store.drivers.parquet.sizes import decoded_sizes
+from fsmount.store.drivers.parquet.thrift import footer_bytes
 from fsmount.store.errors import CorruptDataError, EngineError
 from fsmount.store.kv.values import Bytes, Stat
 from fsmount.store.location import derive_key
@@ -195,11 +196,6 @@ def parse_footer(data: bytes) -> pq.FileMetaData:
     reader = pq.ParquetReader()
     reader.open(pa.BufferReader(b"".join((MAGIC, data, len(data).to_bytes(4, "little"), MAGIC))))
     return reader.metadata
-
-
-def footer_bytes(footer: pq.FileMetaData) -> bytes:
-    footer.write_metadata_file(sink := pa.BufferOutputStream())
-    return sink.getvalue().to_pybytes()[len(MAGIC) : -8]
 
 
 def parsed_size(footer: pq.FileMetaData) -> int:

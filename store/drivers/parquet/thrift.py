@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT = range(1, 13)
 Struct = dict[int, Any]
@@ -98,3 +99,14 @@ def struct(fields: Iterable[Field], *, after: int = 0) -> bytes:
         encoded += [bytes([number - after << 4 | kind]), value]
         after = number
     return b"".join(encoded) + b"\0"
+
+
+def alone(field: Field) -> bytes:
+    """With its number in full, so that it may follow any other."""
+    number, kind, value = field
+    return bytes([kind]) + varint(number << 1) + value
+
+
+def footer_bytes(footer: pq.FileMetaData) -> bytes:
+    footer.write_metadata_file(sink := pa.BufferOutputStream())
+    return sink.getvalue().to_pybytes()[4:-8]  # without the magic bytes and the length

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fsmount.store.drivers.parquet.intervals import mark_intervals
+from fsmount.store.drivers.parquet.annotations import annotated
 from fsmount.store.tables.categories import Categories
 from fsmount.store.tables.declared import SCHEMA_KEY, read_schema
 from fsmount.store.tables.nested import retyped
@@ -74,7 +74,7 @@ class PartWriter:
         if self._held:
             self._write_group()
         self._writer.close()
-        return mark_intervals(memoryview(self._sink.getvalue()).cast("B"), self._schema)
+        return annotated(memoryview(self._sink.getvalue()).cast("B"), self._schema)
 
     def _write_group(self) -> None:
         rows = pa.concat_tables(self._held)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from fsmount.store.drivers.parquet import thrift
 from fsmount.store.drivers.parquet.pages.chunk import Chunk
 from fsmount.store.drivers.parquet.pages.stream import Stream
-from fsmount.store.drivers.parquet.part import Part, footer_bytes, parse_footer, parsed_size
+from fsmount.store.drivers.parquet.part import Part, parse_footer, parsed_size
 from fsmount.store.kv.values import Bytes
 
 # Nobody knows how long a chunk will be once its pages are cut, so each has this much room.
@@ -95,7 +95,7 @@ def _footer(part: Part, group: int) -> pq.FileMetaData:
 
 
 def _version_and_schema(footer: pq.FileMetaData) -> bytes:
-    reader = thrift.Reader(data := footer_bytes(footer))
+    reader = thrift.Reader(data := thrift.footer_bytes(footer))
     reader.struct(last=2)
     return data[: reader.position]
 
