@@ -37,6 +37,26 @@ def agreed_features(schemas: Iterable[pa.Schema]) -> Features:
     return {name: feature for name, feature in agreed.items() if name not in disputed}
 
 
+def features_in_card(listed: Any) -> Features:
+    """The labels and images among a card's `features`, which `datasets` prefers to a footer's."""
+    features = {}
+    for entry in listed if isinstance(listed, list) else ():
+        match entry:
+            case {"name": name, "dtype": {"class_label": {"names": dict(names) | list(names)}}}:
+                numbered = dict(enumerate(names)) if isinstance(names, list) else names
+                by_text = {str(number): str(label) for number, label in numbered.items()}
+                ordered = [by_text.get(str(number)) for number in range(len(by_text))]
+                if None not in ordered:
+                    features[str(name)] = {"names": ordered, "_type": "ClassLabel"}
+            case {"name": name, "dtype": "image"}:
+                features[str(name)] = {"_type": "Image"}
+            case {"name": name, "dtype": {"image": dict(settings)}}:
+                mode = {"mode": str(settings["mode"])} if settings.get("mode") else {}
+                decode = {"decode": False} if settings.get("decode") is False else {}
+                features[str(name)] = {**mode, **decode, "_type": "Image"}
+    return features
+
+
 def class_names(table: Table, name: str) -> list[str]:
     """A ClassLabel's names, by their numbers. Empty for any other column."""
     feature = read_features(table.stored.schema.metadata).get(name)

@@ -50,8 +50,8 @@ class Frame:
                     return RangeIndex(None if name is None else str(name), range(start, stop, step))
         return None
 
-    def is_categorical(self, name: str) -> bool:
-        return self._columns.get(name, {}).get("pandas_type") == "categorical"
+    def pandas_type(self, name: str) -> str:
+        return str(self._columns.get(name, {}).get("pandas_type", ""))
 
     def meant_type(self, field: pa.Field) -> pa.DataType:
         """For writers that store no Arrow schema, such as fastparquet."""

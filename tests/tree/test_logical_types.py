@@ -18,7 +18,7 @@ import pytest
 
 import fsmount
 from tests.support.needs import IS_LONG
-from tests.support.tables import info, read_arrow, read_csv, read_jsonl, why_absent
+from tests.support.tables import info, read_arrow, read_csv, read_jsonl, why_absent, write
 
 FREQUENCIES = ["Y", "Y-JUN", "Q", "Q-MAR", "M", "3M", "W", "W-WED", "D", "B", "h", "min", "s", "ns"]
 SHAPES = [
@@ -219,7 +219,8 @@ def test_intervals_are_as_duckdb_has_them(stored, shown, sql, tmp_path):
 
 def test_other_types_of_parquet_survive_a_copy_and_an_append(stored, shown, sql, tmp_path):
     query = f"""select '{uuid.UUID(int=7)}'::uuid u, e'{{"a":\\n [1.10]}}'::json j,
-        'b'::enum('b') e, '1.50'::decimal(30, 2) d, time '01:02:03.5' t, [u] us, {{'j': j, 'd': d}} s"""
+        'b'::enum('b') e, '1.50'::decimal(30, 2) d, time '01:02:03.5' t, [u] us,
+        {{'j': j, 'd': d}} s"""
     sql(f"copy ({query}) to '{stored}/part-0.parquet'")
     (row,) = read_jsonl(shown, parse_float=decimal.Decimal)
     assert row["j"] == {"a": [decimal.Decimal("1.10")]}
@@ -321,7 +322,7 @@ def test_times_in_the_old_calendar_of_spark(stored, shown, notes, is_int96, expe
 
 def keys_in(folder):
     with tarfile.open(folder / "data.tar") as archive:
-        return {m.name.partition(".")[0]: int(archive.extractfile(m).read()) for m in archive}
+        return {m.name.rsplit(".", 2)[0]: int(archive.extractfile(m).read()) for m in archive}
 
 
 def test_a_row_has_one_webdataset_key_in_every_view(stored, shown):
@@ -336,3 +337,21 @@ def test_a_row_has_one_webdataset_key_in_every_view(stored, shown):
     ):
         pairs = [pair for view in views for pair in keys_in(shown / view).items()]
         assert sorted(pairs) == sorted(everything.items())
+
+
+def test_partitions_and_parts_share_no_webdataset_key(stored, shown):
+    parts = ["k=a/part-0.parquet", "k=a/part-1.parquet", f"k={'b' * 99}/part-0.parquet"]
+    for number, part in enumerate(parts):
+        write(stored / part, {"n": [number]})
+    assert keys_in(shown / "k=a/cols_n") == {"k=a/0000": 0, "k=a/0001": 1}
+    keys = [key for part in parts for key in keys_in(shown / part / "cols_n")]
+    assert (keys[1], len(set(keys))) == ("k=a/part-1/0000", 3)
+
+
+def test_a_row_group_too_large_to_decode_whole(tmp_path):
+    count = 300_000
+    months = pd.PeriodIndex.from_ordinals(np.arange(count) % 999, freq="M")
+    frame = pd.DataFrame({"when": months, "x": np.arange(count) / 2}, pd.RangeIndex(5, count + 5))
+    frame.to_parquet(tmp_path / "t.parquet", row_group_size=count)
+    found = fsmount.open(tmp_path / "t.parquet", memory="64M").to_arrow().to_pandas()
+    pd.testing.assert_frame_equal(found, frame, check_index_type=False)

@@ -82,7 +82,10 @@ def values_of(values: pa.Array, decoding: Decoding | None, depth: int) -> Values
             present = iter(values.drop_null().to_numpy(False))
             return [next(present) if valid else None for valid in values.is_valid().to_pylist()]
     elif not is_numeric(kind):
-        return objects(values.to_pylist())
+        try:
+            return objects(values.to_pylist())
+        except OverflowError:
+            raise BadCellError("it has a time that Python cannot hold; use to_arrow") from None
     return values.to_numpy(False, writable=True)
 
 

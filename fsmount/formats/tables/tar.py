@@ -3,8 +3,12 @@
 ROW is the row's number in the stored table, so that shards and other views share no key.
 """
 
+import itertools
+import re
 import tarfile
 from collections.abc import Sequence
+from hashlib import sha256
+from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +24,9 @@ from fsmount.store.tables.text import concatenated, packed
 _RECORD = tarfile.BLOCKSIZE
 _SIZE_FIELD, _CHECKSUM_FIELD = slice(124, 135), slice(148, 154)
 _BYTES = pa.large_binary()
+_PART = re.compile(r"(part[-._]|data_[0-9]|.*[0-9]-of-[0-9]).*\.parquet$")
+_LONGEST_FOLDER = 80
+"""So that the row's number stays within the 100 bytes that a header has for a name."""
 
 
 class WebDataset(Renderer):
@@ -29,6 +36,7 @@ class WebDataset(Renderer):
         super().__init__(table)
         self._digits = len(pad(0, table.stored.row_count))
         self._starts = table.starts()
+        self._folder = _folder_of(min(table.origin.sources).url)
         self._templates = [self._template(name) for name in table.names]
 
     def rows_per_piece(self, rows: pa.Table) -> int:
@@ -56,7 +64,7 @@ class WebDataset(Renderer):
             files = cells.as_files(whole(column))
             is_present = files.is_valid().to_numpy(False)
             sizes = np.diff(packed(files)[0]) * is_present
-            headers = _stamp(template, numbers[is_present], sizes[is_present])
+            headers = _stamp(template, len(self._folder), numbers[is_present], sizes[is_present])
             padding = -sizes % _RECORD
             pieces += [
                 _split(headers.ravel(), is_present * len(template)),
@@ -78,17 +86,29 @@ class WebDataset(Renderer):
     def _template(self, name: str) -> np.ndarray:
         """The header of an empty member for row 0. A long name puts more records before it."""
         suffix = cells.suffix_of(self.table, name)
-        member = tarfile.TarInfo(f"{'0' * self._digits}.{names.as_file_name(name)}.{suffix}")
+        member = tarfile.TarInfo(
+            f"{self._folder}{'0' * self._digits}.{names.as_file_name(name)}.{suffix}"
+        )
         member.mtime = max(0, self.table.origin.modified_ns // 10**9)
         return np.frombuffer(member.tobuf(tarfile.GNU_FORMAT, "utf-8"), np.uint8)
 
 
-def _stamp(template: np.ndarray, numbers: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def _folder_of(url: str) -> str:
+    """A partition or a part counts its rows from 0, as its neighbours do, so its name is added."""
+    *folders, last = url.rstrip("/").split("/")
+    if "=" not in last and not _PART.match(last):
+        return ""
+    steps = [*itertools.takewhile(lambda name: "=" in name, reversed(folders))][::-1]
+    folder = "/".join(quote(step, safe="=%") for step in (*steps, last.removesuffix(".parquet")))
+    return (folder if len(folder) <= _LONGEST_FOLDER else sha256(folder.encode()).hexdigest()) + "/"
+
+
+def _stamp(template: np.ndarray, at: int, numbers: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     headers = np.tile(template, (len(sizes), 1))
     last, width = headers[:, -_RECORD:], numbers.shape[1]
     if len(template) > _RECORD:
-        headers[:, _RECORD : _RECORD + width] = numbers
-    last[:, :width] = numbers
+        headers[:, _RECORD + at : _RECORD + at + width] = numbers
+    last[:, at : at + width] = numbers
     last[:, _SIZE_FIELD] = octal = _digits(sizes, 11, 8)
     checksum = int(template[-_RECORD:][_CHECKSUM_FIELD].tobytes(), 8)
     added = (numbers - ord("0")).sum(1, int) + (octal - ord("0")).sum(1, int)

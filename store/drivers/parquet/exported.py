@@ -68,6 +68,13 @@ def schema_like_parts(table: StoredTable, names: Sequence[str]) -> pa.Schema:
     return pa.schema(map(as_written, schema), kept | (schema.metadata or {}))
 
 
+def means_more(table: Table) -> bool:
+    """Whether a copy of the bare values, as pyarrow reads them, would lose or change anything."""
+    parts = table.stored.parts if isinstance(table.stored, StoredTable) else []
+    is_changed = any(p.labels or p.reinterpreted or p.meaning.calendars for p in parts)
+    return is_changed or bool(huggingface.features_of(table) or first_categories(table))
+
+
 def first_categories(table: Table) -> dict[str, Categories]:
     """Of each column that was written as categories: those of its first row group."""
     parts = table.stored.parts if isinstance(table.stored, StoredTable) else []
@@ -76,7 +83,8 @@ def first_categories(table: Table) -> dict[str, Categories]:
     frame, found = pandas.Frame(part.schema.metadata), {}
     for field in part.written_schema():
         name, kind = field.name, field.type
-        is_kept = types.is_dictionary(kind) and (kind.ordered or frame.is_categorical(name))
+        is_categorical = frame.pandas_type(name) == "categorical"
+        is_kept = types.is_dictionary(kind) and (kind.ordered or is_categorical)
         if is_kept and name in table.names and table.field(name).type == kind.value_type:
             values = part.engine.cache.get(
                 (part.key, "categories", name), partial(_read, part, name)

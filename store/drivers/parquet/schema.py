@@ -8,7 +8,7 @@ from pyarrow import types
 from fsmount.store.conventions import huggingface, pandas
 from fsmount.store.drivers.parquet.discovery import BrokenTableError
 from fsmount.store.tables.images import MODE_KEY
-from fsmount.store.tables.nested import retyped, with_members
+from fsmount.store.tables.nested import with_members
 
 EXTENSION_NAME, EXTENSION_SETTINGS = b"ARROW:extension:name", b"ARROW:extension:metadata"
 
@@ -45,12 +45,13 @@ def _plain_field(field: pa.Field) -> pa.Field:
     return field if kind == field.type else field.with_type(kind)
 
 
-def plain_values(values: pa.Array, kind: pa.DataType) -> pa.Array:
-    return retyped(values, kind)
+def unify(
+    schemas: Mapping[str, pa.Schema], stated: huggingface.Features | None = None
+) -> pa.Schema:
+    """Columns by name, in the order first seen. `schemas` is by the parts' addresses.
 
-
-def unify(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
-    """Columns by name, in the order first seen. `schemas` is by the parts' addresses."""
+    `stated` has the features of the dataset's card.
+    """
     (first_address, unified), *others = schemas.items()
     previous = unified
     for address, schema in others:
@@ -63,16 +64,18 @@ def unify(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
             message = f"{address} does not agree with the parts from {first_address} on: {error}"
             raise BrokenTableError(message) from None
         unified = pa.schema(f if f.name in shared else f.with_nullable(True) for f in merged)
-    return _with_notes(unified, list(schemas.values()))
+    return _with_notes(unified, list(schemas.values()), stated or {})
 
 
-def _with_notes(unified: pa.Schema, schemas: Sequence[pa.Schema]) -> pa.Schema:
+def _with_notes(
+    unified: pa.Schema, schemas: Sequence[pa.Schema], stated: huggingface.Features
+) -> pa.Schema:
     """The first part's, as far as they hold for all the parts."""
     first = schemas[0]
     notes = {key: value for key, value in (first.metadata or {}).items() if key != huggingface.KEY}
     unchanged = {field.name for field in first if field.type == unified.field(field.name).type}
     notes |= pandas.Frame(notes).for_columns(unchanged, are_all=True)
-    if features := huggingface.agreed_features(schemas):
+    if features := huggingface.agreed_features(schemas) | stated:
         notes[huggingface.KEY] = huggingface.dump_features(features)
 
     def with_mode(field: pa.Field) -> pa.Field:

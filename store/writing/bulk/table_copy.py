@@ -41,7 +41,8 @@ class TableLayout:
 class TableCopy:
     def __init__(self, table: Table, store: KeyValueStore, layout: TableLayout) -> None:
         self.origin, self.engine = table.origin, table.engine
-        self.fingerprint = derive_key(table.key, layout)
+        # An earlier release's unfinished parts lack what these columns mean.
+        self.fingerprint = derive_key(table.key, layout, *["meant"] * exported.means_more(table))
         self.locations = [store.location()]
         self._table, self._store, self._layout = table, store, layout
 

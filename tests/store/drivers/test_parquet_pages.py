@@ -11,12 +11,12 @@ from fsmount.store.drivers.parquet.pages import decompression, runs, values
 from fsmount.store.drivers.parquet.pages.chunk import Chunk, _read_header
 from fsmount.store.drivers.parquet.pages.file import read_batches
 from fsmount.store.drivers.parquet.pages.stream import Stream
-from fsmount.store.drivers.parquet.schema import plain_values
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.kv.base import StoreOptions
 from fsmount.store.kv.opening import open_store
 from fsmount.store.runtime.engine import MIB
+from fsmount.store.tables.nested import retyped
 from fsmount.store.tables.table import BLOCK_BYTES
 from tests.support import corpus
 from tests.support.large_tables import mixed_rows
@@ -45,7 +45,7 @@ def check(part, path, group=0):
     expected = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read_row_group(group)
     for field in part.schema:
         ours, theirs = (
-            pa.chunked_array([plain_values(c, field.type) for c in rows[field.name].chunks])
+            pa.chunked_array([retyped(c, field.type) for c in rows[field.name].chunks])
             for rows in (found, expected)
         )
         # NaN differs from itself.
