@@ -17,7 +17,7 @@ from typing import Any
 _USERS = {
     "obstore": "fsmount.store.kv.cloud.",
     "icechunk": "fsmount.store.kv.icechunk.",
-    "deltalake": "fsmount.store.writing.lakes.delta",
+    "deltalake": "fsmount.store.writing.tables.lakes.delta",
 }
 """Each library, and how the names of our modules over it begin."""
 _MFD_CLOEXEC = 1  # conda-forge's Python is built without `os.memfd_create` and its flags

@@ -171,4 +171,4 @@ class AppendFolder(Folder):
     table: "StoredTable | LakeTable"
 
     def explain(self) -> dict[str, Any]:
-        return {"kind": "folder that appends .parquet, .arrow and .csv files to the table"}
+        return {"kind": "folder that appends the rows of .parquet, .csv, .xlsx and other files"}

@@ -8,7 +8,7 @@ from fsmount.store.arrays.array import Origin
 from fsmount.store.arrays.chunked import ChunkIndex
 from fsmount.store.arrays.description import Axis, Description, Role
 from fsmount.store.arrays.fetched import FetchedArray, Kernel
-from fsmount.store.arrays.selection import Selection, as_index
+from fsmount.store.arrays.selection import Selection
 from fsmount.store.catalog import Catalog
 from fsmount.store.errors import ConflictError
 from fsmount.store.kv.values import ByteRange, Bytes, Stat
@@ -55,4 +55,4 @@ class TextBlob(Blob):
         super().__init__(catalog, key, Stat(len(self._bytes), derive_key(text), modified_ns))
 
     def read(self, selection: Selection) -> np.ndarray:
-        return self._bytes[as_index(selection, self.shape)]
+        return self._bytes[np.asarray(selection[0], np.intp)]

@@ -72,7 +72,14 @@ DRIVERS = {
         *(new_precomputed.design, new_precomputed.as_volume),
         suffix=".precomputed",
     ),
-    "n5": Driver(n5.probe, n5.probe_bare_pyramid, new_n5.design, resize=n5.resized, suffix=".n5"),
+    "n5": Driver(
+        n5.probe,
+        n5.probe_bare_pyramid,
+        new_n5.design,
+        new_n5.as_volume,
+        resize=n5.resized,
+        suffix=".n5",
+    ),
     "lakes": Driver(probe=lakes.probe),
     "parquet": Driver(probe=_probe_parquet),
 }

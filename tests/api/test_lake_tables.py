@@ -139,5 +139,5 @@ def test_iceberg_on_s3(bucket, s3_proxy, tmp_path, monkeypatch):
     monkeypatch.setattr("pyiceberg.catalog._ENV_CONFIG.get_catalog_config", configured.get)
     assert len(append(f"{bucket.url}/n/t", 40, iceberg_catalog="lab", **ours)) == 41
     assert ids_in(table.refresh().scan().to_arrow()) == [*range(41)]
-    with pytest.raises(fsmount.Error, match="the catalog lab/n.other does not give it"):
+    with pytest.raises(fsmount.Error, match=r"the catalog lab/n\.other does not give it"):
         fsmount.open(bucket.url, "n/t", iceberg_catalog="lab/n.other", **ours)

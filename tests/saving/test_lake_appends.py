@@ -83,7 +83,7 @@ def test_an_append_is_a_commit_that_can_be_undone(lake, mounted):
     folder = mounted / lake.name
     (folder / "append/new.csv").write_text("id,site\n4,a\n5,c/%20 d\n")
     assert lake.ids() == ids_in(read_arrow(folder)) == [1, 2, 3, 4, 5]
-    with pytest.raises(OSError, match="Invalid argument|Input/output"):
+    with pytest.raises(OSError, match=r"Invalid argument|Input/output"):
         (folder / "append/bad.csv").write_text("id,site\nsix,a\n")
     fsmount.undo(mounted.path)
     assert lake.ids() == ids_in(read_arrow(folder)) == [1, 2, 3]

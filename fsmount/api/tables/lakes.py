@@ -10,8 +10,8 @@ from fsmount.api.errors import public_errors
 from fsmount.paths.tables import TablePath
 from fsmount.store.drivers.lakes.table import LakeTable
 from fsmount.store.tables.table import whole
-from fsmount.store.writing.lakes.commits import spool_rows, writer_for
 from fsmount.store.writing.tables import fitting
+from fsmount.store.writing.tables.lakes.commits import spool_rows, writer_for
 
 
 def lake_at(address: Address) -> LakeTable | None:

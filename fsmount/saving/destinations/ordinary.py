@@ -8,7 +8,8 @@ from fsmount.formats.spool import IncompleteError, Spool
 from fsmount.paths.shelf import INSIDE, PLACEHOLDER, Shelf
 from fsmount.saving.destinations.base import Destination, NotAnArrayError, Staged
 from fsmount.saving.destinations.named import NamedOutput
-from fsmount.store.drivers.parquet.discovery import TRANSACTION_LOGS, has_parquet_suffix
+from fsmount.store.drivers.lakes.discovery import DELTA, HUDI, LOG_FOLDERS, is_iceberg_metadata
+from fsmount.store.drivers.parquet.discovery import has_parquet_suffix
 from fsmount.store.kv.base import ANYTHING, Expected
 from fsmount.store.location import AS_FILES, OURS, join
 from fsmount.store.writing import outputs
@@ -16,7 +17,8 @@ from fsmount.store.writing.transactions.transaction import Transaction
 
 ZARR_METADATA = frozenset({"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
 # With one of these, a plain folder would be taken for a dataset.
-OTHER_METADATA = TRANSACTION_LOGS | {"attributes.json", "info", "_metadata", "_common_metadata"}
+OTHER_METADATA = {"attributes.json", "info", "_metadata", "_common_metadata"}
+OTHER_METADATA |= {LOG_FOLDERS[DELTA], LOG_FOLDERS[HUDI]}
 _LIKE_A_DATASETS_OWN = re.compile(r"c|(c\.)?\d+(\.\d+)+|part-.*\.parquet")
 
 
@@ -83,6 +85,7 @@ def require_free_name(shelf: Shelf, name: str, *, is_folder: bool = False) -> No
     if name.startswith(OURS) or name.endswith(".__lock"):
         raise ForbiddenError(f"names like {name} are used by fsmount itself")
     is_metadata = name in OTHER_METADATA and not (is_folder and name == "info")  # git makes one
+    is_metadata |= is_iceberg_metadata(join(shelf.key, name))
     if name in ZARR_METADATA or (shelf.is_plain and is_metadata):
         raise ForbiddenError(f"{name} is a dataset's metadata; `fsmount copy` copies datasets")
     if not (shelf.is_plain or shelf.above) and (

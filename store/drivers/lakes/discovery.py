@@ -77,8 +77,10 @@ def folders_above(path: str) -> Iterator[str]:
         yield path
 
 
-def is_iceberg_metadata(name: str) -> bool:
-    return name.endswith(METADATA_SUFFIXES) and bool(_NUMBERED.match(name))
+def is_iceberg_metadata(key: str) -> bool:
+    *_, folder, name = f"/{key}".split("/")
+    is_named_so = name.endswith(METADATA_SUFFIXES) and _NUMBERED.match(name)
+    return folder == LOG_FOLDERS[ICEBERG] and bool(is_named_so)
 
 
 def _lake_over(store: KeyValueStore, key: str, engine: Engine, not_before: float) -> Lake | None:
@@ -102,4 +104,4 @@ def _is_log(format: str, listing: Listing | None) -> bool:
         return bool(listing and (listing.files or listing.folders))
     names = [name for name in listing.files if name.endswith(METADATA_SUFFIXES)]
     has_company = any(name == VERSION_HINT or name.endswith(".avro") for name in listing.files)
-    return any(has_company or is_iceberg_metadata(name) for name in names)
+    return any(has_company or _NUMBERED.match(name) for name in names)

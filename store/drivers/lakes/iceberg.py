@@ -107,7 +107,9 @@ class IcebergLog(Log):
                 raise ValueError(f"the catalog's {owner.identifier} is {owner.metadata_location}")
             return owner
         is_local = isinstance(self.catalog.store, LocalStore)
-        return iceberg_current.nearby_owner(self.lake.address, names) if is_local else None
+        return (
+            iceberg_current.nearby_owner(self.lake.address, names, self._read) if is_local else None
+        )
 
     def _read_hint(self) -> str | None:
         key, store = join(self.folder, VERSION_HINT), self.catalog.store

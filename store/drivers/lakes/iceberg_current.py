@@ -9,8 +9,10 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
+
+from pyiceberg.table.metadata import TableMetadata
 
 from fsmount.store.drivers.lakes.discovery import METADATA_SUFFIXES, VERSION_HINT
 from fsmount.store.drivers.lakes.objects import plain_address
@@ -22,6 +24,8 @@ _OF_CATALOG = re.compile(r"([0-9]{1,19})-.*")
 _DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _FOLDERS_SEARCHED = 4
 _MOST_STRAYS = 100
+
+Read = Callable[[str], TableMetadata]
 
 
 class Owner(NamedTuple):
@@ -55,7 +59,7 @@ def named_owner(option: str, address: str) -> Owner:
     return Owner(name, {}, identifier, load_catalog(name).load_table(identifier).metadata_location)
 
 
-def nearby_owner(folder: str, names: Collection[str]) -> Owner | None:
+def nearby_owner(folder: str, names: Collection[str], read: Read) -> Owner | None:
     """A SQLite catalog in or just above a local table's folder, where pyiceberg's users keep it."""
     here, copied = [], []
     for owner in _tables_near(folder):
@@ -68,16 +72,14 @@ def nearby_owner(folder: str, names: Collection[str]) -> Owner | None:
     if len({owner.current for owner in found}) > 1:
         raise ValueError(f"the catalogs beside it differ about its current version; {CURE}")
     # One later file may be a commit that failed. If that was built on, it is the catalog that lags.
-    if max(map(_number_of, names)) > _number_of(found[0].current) + 1 and (
-        len({_number_of(name) for name in names}) == len(names)
-    ):
-        raise ValueError(
-            f"it has moved on without the catalog {found[0].properties['uri']}; {CURE}"
-        )
+    current, uri = found[0].current, found[0].properties["uri"]
+    for name in names:
+        if _number_of(name) == _number_of(current) + 2 and current in _earlier(read(name)):
+            raise ValueError(f"it has moved on without the catalog {uri}; {CURE}")
     return found[0]
 
 
-def current_by_files(names: Collection[str], hint: str | None, read: Callable[[str], Any]) -> str:
+def current_by_files(names: Collection[str], hint: str | None, read: Read) -> str:
     """The end of the one line of versions that the files make. Raises if they make no such line."""
     numbers = {name: _number_of(name) for name in names}
     newest = max(names, key=lambda name: (numbers[name], name))
@@ -96,8 +98,7 @@ def current_by_files(names: Collection[str], hint: str | None, read: Callable[[s
     if hint:  # then a file with a name of somebody's own choosing is no commit
         numbers = {name: number for name, number in numbers.items() if number >= 0}
     head = read(newest)
-    earlier = {name_in(entry.metadata_file) for entry in head.metadata_log}
-    strays = _strays(numbers, earlier | {newest})
+    strays = _strays(numbers, _earlier(head) | {newest})
     for name in strays:
         if (
             len(strays) > _MOST_STRAYS
@@ -107,6 +108,10 @@ def current_by_files(names: Collection[str], hint: str | None, read: Callable[[s
         ):
             raise ValueError(f"either {newest} or {name} may be its current version; {CURE}")
     return newest
+
+
+def _earlier(metadata: TableMetadata) -> set[str]:
+    return {name_in(entry.metadata_file) for entry in metadata.metadata_log}
 
 
 def _strays(numbers: Mapping[str, int], line: set[str]) -> list[str]:

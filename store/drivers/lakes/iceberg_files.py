@@ -7,6 +7,7 @@ from pyiceberg.io import FileIO, InputFile, OutputFile
 from fsmount.store.catalog import MAX_METADATA_BYTES, Catalog
 from fsmount.store.drivers.lakes.objects import key_at, plain_address, relative_to
 from fsmount.store.errors import CorruptDataError
+from fsmount.store.kv.values import ANY_AGE
 from fsmount.store.location import join
 from fsmount.store.runtime.jobs import current_job
 
@@ -21,11 +22,23 @@ class StoreFiles(FileIO):
         self.store, self.written = catalog.store, list[str]()
         self.job = current_job()
         """pyiceberg calls from threads of its own."""
+        self._cache = catalog.engine.cache
         self._path, self._location = path, plain_address(location)
 
     def key_of(self, address: str) -> str:
         relative = relative_to(self._location, plain_address(address))
         return key_at(self.store, address) if relative is None else join(self._path, relative)
+
+    def content_of(self, key: str) -> bytes:
+        """Manifests never change, and the next version has nearly the same ones."""
+
+        def fetch() -> bytes:
+            if value := self.store.read(key, limit=MAX_METADATA_BYTES, not_before=ANY_AGE):
+                return bytes(value.data)
+            raise CorruptDataError(f"{self.store.describe(key)} is missing")
+
+        identity = self.store.location(key), "manifest"
+        return self._cache.get(identity, fetch, size=len) if self.store.is_remote else fetch()
 
     def new_input(self, location: str) -> "_File":
         return _File(self, location)
@@ -50,10 +63,7 @@ class _File(InputFile, OutputFile):
         return len(self) > 0
 
     def open(self, seekable: bool = True) -> io.BytesIO:
-        value = self._files.job.run(lambda: self._store.read(self._key, limit=MAX_METADATA_BYTES))
-        if value is None:
-            raise CorruptDataError(f"{self._store.describe(self._key)} is missing")
-        return io.BytesIO(value.data)
+        return io.BytesIO(self._files.job.run(lambda: self._files.content_of(self._key)))
 
     def to_input_file(self) -> InputFile:
         return self

@@ -70,7 +70,7 @@ class Snapshot:
         return replace(
             self,
             key=derive_key(self.key, hashlib.sha256(kept.tobytes()).hexdigest()),
-            files=[self.files[number] for number in kept],
+            files=[self.files[number] for number in kept.tolist()],
             extremes={n: (a.take(kept), b.take(kept)) for n, (a, b) in self.extremes.items()},
         )
 

@@ -77,7 +77,7 @@ def _stage_lake_commits(
     for record in changes_in(journal):
         found = find_key(stores, journal.header["targets"][record.target], record.key)
         if found and f"/{LAKE_RECEIPT}" in f"/{found[1]}":
-            from fsmount.store.writing.lakes.commits import stage_undo  # loads pyarrow
+            from fsmount.store.writing.tables.lakes.commits import stage_undo  # loads pyarrow
 
             stage_undo(open_catalog(found[0], engine), found[1], transaction)
 

@@ -11,8 +11,8 @@ from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.location import join
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.jobs import current_job
-from fsmount.store.writing.lakes.commits import stage_commit
 from fsmount.store.writing.tables.fitting import MisfitError
+from fsmount.store.writing.tables.lakes.commits import stage_commit
 from fsmount.store.writing.tables.parts import MOST_PARTITIONS, PartWriter
 from fsmount.store.writing.tables.placing import Placer
 from fsmount.store.writing.transactions.amendments import Amendment

@@ -70,6 +70,8 @@ def sentence_for(
     """Such as "changed 2 chunks of raw/0 and 1 chunk of raw/1"."""
     if transaction.undoes:
         return f"undid {transaction.undoes}"
+    if transaction.commit_first and transaction.only_within:
+        return f"appended rows to {transaction.only_within.url.rpartition('/')[2]}"
     targets, counts = journal.header["targets"], Counter(r.target for r in journal.records)
     top = targets[0]["url"].rpartition("/")[2]
     used = {targets[number]["name"] for number in counts}

@@ -161,7 +161,7 @@ def test_vectors_apply_across_row_groups_and_are_checked(tmp_path):
     lakes.delete_by_vector(tmp_path, path, deleted)
     live = [n for n in range(100) if n not in deleted]
     assert fsmount.open(tmp_path, "rows_15-25").to_arrow()["id"].to_pylist() == live[15:25]
-    assert fsmount.open(tmp_path, "columns/id")[:].tolist() == live
+    assert fsmount.open(tmp_path, "columns/id").read().tolist() == live
     assert ids_at(tmp_path, "shuffle_1") == live
     (vector,) = (tmp_path / "dv").iterdir()
     vector.write_bytes(vector.read_bytes()[:-6] + bytes(6))

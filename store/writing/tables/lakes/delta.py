@@ -22,9 +22,9 @@ from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.tables.table import MOST_BLOCK_ROWS, PART_BYTES
 from fsmount.store.tables.values import can_be_empty
-from fsmount.store.writing.lakes.limits import batches_in, require_few_partitions
-from fsmount.store.writing.lakes.publishing import InDoubtError, claim, discard
 from fsmount.store.writing.tables.fitting import MisfitError
+from fsmount.store.writing.tables.lakes.limits import batches_in, require_few_partitions
+from fsmount.store.writing.tables.lakes.publishing import InDoubtError, claim, discard
 
 _LAST_CHECKPOINT = "_last_checkpoint"
 _SLOWEST_BYTES_PER_SECOND = 2 * MIB
@@ -36,7 +36,7 @@ class DeltaWriter:
     def __init__(self, catalog: Catalog, path: str) -> None:
         self._log, self._store = DeltaLog(catalog, path), catalog.store
 
-    def append(self, rows: pa.ipc.RecordBatchFileReader) -> list[str]:
+    def append(self, rows: pa.ipc.RecordBatchFileReader) -> dict[str, Any]:
         log = self._log
         with log.explaining("refuses the rows", MisfitError), log.copied(log.latest) as copy:
             table, scratch = copy
@@ -57,7 +57,7 @@ class DeltaWriter:
             )
             return self._publish(scratch)
 
-    def remove(self, files: list[str]) -> None:
+    def remove(self, files: dict[str, Any]) -> None:
         log, now = self._log, time.time_ns() // 10**6
         with log.explaining("refuses it", NotWritableError), log.copied(log.latest) as copy:
             table, scratch = copy
@@ -65,7 +65,10 @@ class DeltaWriter:
             if not all(join(log.path, name) in live for name in files):
                 raise ConflictError(f"{log.lake} has since rewritten or deleted some of its rows")
             table.create_write_transaction(
-                [RemoveAction(name, True, now, live[join(log.path, name)].size) for name in files],
+                [
+                    RemoveAction(name, True, now, live[join(log.path, name)].size, partition)
+                    for name, partition in files.items()
+                ],
                 "append",
                 table.schema(),
                 table.metadata().partition_columns,
@@ -73,13 +76,14 @@ class DeltaWriter:
             )
             self._publish(scratch)
 
-    def _publish(self, scratch: Path) -> list[str]:
+    def _publish(self, scratch: Path) -> dict[str, Any]:
         log, version = self._log, self._log.latest + 1
         commit = (scratch / FOLDER / commit_name(version)).read_bytes()
-        added = [unquote(a["add"]["path"]) for a in _actions_in(commit) if "add" in a]
+        adds = (action["add"] for action in _actions_in(commit) if "add" in action)
+        added = {unquote(add["path"]): add["partitionValues"] for add in adds}
         try:
             log.catalog.engine.workers.run_all(
-                lambda name: self._upload(scratch, name), added, waits=self._store.waits, width=4
+                lambda name: self._upload(scratch, name), [*added], waits=self._store.waits, width=4
             )
             made = self._commit(commit, version)
         except InDoubtError:

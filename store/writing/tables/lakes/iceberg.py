@@ -21,9 +21,9 @@ from fsmount.store.drivers.lakes.iceberg_files import StoreFiles
 from fsmount.store.errors import ConflictError, EngineError, NotWritableError
 from fsmount.store.location import join, public_url
 from fsmount.store.runtime.jobs import current_job
-from fsmount.store.writing.lakes.limits import batches_in, require_few_partitions
-from fsmount.store.writing.lakes.publishing import claim, discard, in_doubt
 from fsmount.store.writing.tables.fitting import MisfitError
+from fsmount.store.writing.tables.lakes.limits import batches_in, require_few_partitions
+from fsmount.store.writing.tables.lakes.publishing import claim, discard, in_doubt
 
 # As rows, sorted into partitions, and as Parquet.
 _COPIES_WHILE_WRITING = 3
@@ -37,7 +37,7 @@ class IcebergWriter:
             raise NotWritableError(f"{log.lake} takes no commit from here: {reason}")
         self._files = log.files()
 
-    def append(self, rows: pa.ipc.RecordBatchFileReader) -> list[str]:
+    def append(self, rows: pa.ipc.RecordBatchFileReader) -> dict[str, Any]:
         log, metadata = self._log, self._log.metadata
         plain = (f for f in metadata.spec().fields if isinstance(f.transform, IdentityTransform))
         names = {metadata.schema().find_column_name(field.source_id) for field in plain}
@@ -49,15 +49,17 @@ class IcebergWriter:
 
         with log.explaining("refuses the rows", MisfitError):
             self._commit(stage)
-        return [self._relative(key) for key in self._files.written if key.endswith(".parquet")]
+        return {
+            self._relative(key): None for key in self._files.written if key.endswith(".parquet")
+        }
 
-    def remove(self, files: list[str]) -> None:
+    def remove(self, files: dict[str, Any]) -> None:
         log = self._log
 
         def stage(transaction: Transaction, table: Table) -> None:
             intact = (task.file for task in table.scan().plan_files() if not task.delete_files)
             live = {self._relative(self._files.key_of(file.file_path)): file for file in intact}
-            if not live.keys() >= set(files):
+            if files.keys() - live.keys():
                 raise ConflictError(f"{log.lake} has since rewritten or deleted some of its rows")
             with transaction.update_snapshot().overwrite() as overwrite:
                 for name in files:
@@ -139,7 +141,7 @@ class _FileSystemCatalog(NoopCatalog):
         with contextlib.suppress(EngineError):
             self._advance_hint(version)
         location = f"{base.metadata_location.rpartition('/')[0]}/{name}"
-        return CommitTableResponse(metadata=metadata, metadata_location=location)
+        return CommitTableResponse(metadata=metadata, **{"metadata-location": location})
 
     def _catch_up(self) -> None:
         self._log.catalog.refresh()

@@ -4,7 +4,7 @@ import json
 import tempfile
 import uuid
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -19,10 +19,10 @@ from fsmount.store.writing.transactions.transaction import Transaction
 
 
 class Writer(Protocol):
-    def append(self, rows: pa.ipc.RecordBatchFileReader) -> list[str]:
-        """As one commit. Gives the new data files, relative to the table."""
+    def append(self, rows: pa.ipc.RecordBatchFileReader) -> dict[str, Any]:
+        """As one commit. Gives what `remove` must know of each new file, by its relative key."""
 
-    def remove(self, files: list[str]) -> None:
+    def remove(self, files: dict[str, Any]) -> None:
         """As one commit. Raises `ConflictError` unless they are all still as they were added."""
 
 
@@ -35,10 +35,10 @@ def writer_for(catalog: Catalog, path: str) -> Writer:
         logs = f"has {' and '.join(formats)} logs, which only its writer can keep in step"
         raise NotWritableError(f"{catalog.store.describe(path)} {logs if formats else 'is gone'}")
     if formats == [DELTA]:
-        from fsmount.store.writing.lakes.delta import DeltaWriter
+        from fsmount.store.writing.tables.lakes.delta import DeltaWriter
 
         return DeltaWriter(fresh, path)
-    from fsmount.store.writing.lakes.iceberg import IcebergWriter
+    from fsmount.store.writing.tables.lakes.iceberg import IcebergWriter
 
     return IcebergWriter(fresh, path)
 
