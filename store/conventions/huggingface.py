@@ -39,7 +39,7 @@ def agreed_features(schemas: Iterable[pa.Schema]) -> Features:
 
 def features_in_card(listed: Any) -> Features:
     """The labels and images among a card's `features`, which `datasets` prefers to a footer's."""
-    features = {}
+    features: Features = {}
     for entry in listed if isinstance(listed, list) else ():
         match entry:
             case {"name": name, "dtype": {"class_label": {"names": dict(names) | list(names)}}}:

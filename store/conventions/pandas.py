@@ -53,9 +53,14 @@ class Frame:
     def pandas_type(self, name: str) -> str:
         return str(self._columns.get(name, {}).get("pandas_type", ""))
 
+    def dtype(self, name: str) -> str:
+        """As pandas names it, and `str` for any text."""
+        dtype = str(self._columns.get(name, {}).get("numpy_type", ""))
+        return "str" if self.pandas_type(name) == "unicode" or dtype.startswith("str") else dtype
+
     def meant_type(self, field: pa.Field) -> pa.DataType:
         """For writers that store no Arrow schema, such as fastparquet."""
-        kind, dtype = field.type, str(self._columns.get(field.name, {}).get("numpy_type"))
+        kind, dtype = field.type, self.dtype(field.name)
         if types.is_int64(kind) and (match := re.fullmatch(r"period\[(.+)\]", dtype)):
             return Period(kind, match[1])
         if match := re.fullmatch(r"timedelta64\[(s|ms|us|ns)\]", dtype):

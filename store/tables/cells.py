@@ -23,7 +23,7 @@ from fsmount.store.tables.logical.spans import Interval
 from fsmount.store.tables.logical.variant import Variant
 from fsmount.store.tables.table import Table
 from fsmount.store.tables.text import as_text
-from fsmount.store.tables.values import bare, bare_type, is_bytes
+from fsmount.store.tables.values import bare, bare_type, is_bytes, is_list
 
 MOST_LABELS = 100_000
 IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "bmp", "tif", "gif")
@@ -94,10 +94,11 @@ def suffix_of(table: Table, name: str) -> str:
 
 
 def first_cell(table: Table, name: str) -> bytes:
-    """Empty if all are null."""
+    """Of a column of files, or of lists of them. Empty if all are null."""
     for rows in table.batches([name]):
         for chunk in rows.column(0).chunks:
-            if (cell := next((c for c in as_files(chunk) if c.is_valid), None)) is not None:
+            leaves = pc.list_flatten(chunk, recursive=True) if is_list(chunk.type) else chunk
+            if (cell := next((c for c in as_files(leaves) if c.is_valid), None)) is not None:
                 return cell.as_py()
     return b""
 

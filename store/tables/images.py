@@ -5,6 +5,7 @@ to a C library. Whatever those have a complaint about is left to Pillow.
 """
 
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,9 +16,8 @@ import simplejpeg
 from fsmount.store.codecs import png
 from fsmount.store.tables.orientation import (
     UPRIGHT,
-    jpeg_may_say,
+    may_be_turned,
     orientation_of,
-    png_may_say,
     turned,
     turned_shape,
 )
@@ -73,9 +73,11 @@ def decode_plain(cells: Sequence[bytes], decoding: Decoding = AS_STORED) -> list
     if decoding.mode and any(_PLAIN_MODES[pixels.shape[2:]] != decoding.mode for pixels in decoded):
         return None
     try:
-        return list(map(turned, decoded, (_plain_orientation(cell, decoding) for cell in cells)))
+        for number in itertools.compress(range(len(cells)), map(may_be_turned, cells)):
+            decoded[number] = turned(decoded[number], _plain_orientation(cells[number], decoding))
     except (OSError, SyntaxError, ValueError):
         return None
+    return decoded
 
 
 def form(cell: bytes, decoding: Decoding) -> Form:
@@ -106,8 +108,7 @@ def _with_jpegs(cells: Sequence[bytes], pngs: Iterator[np.ndarray]) -> list[np.n
 
 
 def _plain_orientation(cell: bytes, decoding: Decoding) -> int:
-    may_say = jpeg_may_say if cell.startswith(_JPEG_START) else png_may_say
-    if not (decoding.is_upright and may_say(cell)):
+    if not (decoding.is_upright and may_be_turned(cell)):
         return UPRIGHT
     return orientation_of(_open(cell, decoding), cell)
 

@@ -22,12 +22,18 @@ _TURNS = {
     8: (True, -1, 1),
 }
 _PNG_CHUNK = struct.Struct(">I4s")
+_PNG_HEADER_BYTES, _PNG_END_BYTES = 33, 12
 _PNG_KEYWORDS = (b"exif\0", b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")
 _JPEG_APP1, _JPEG_SCAN = 0xE1, 0xDA
 
 
-def png_may_say(cell: bytes) -> bool:
-    position, last = 8, len(cell) - _PNG_CHUNK.size
+def may_be_turned(cell: bytes) -> bool:
+    """Of a PNG or JPEG: whether it has notes that could say so. Far quicker than reading them."""
+    return _jpeg_may_say(cell) if cell[0] == 0xFF else _png_may_say(cell)
+
+
+def _png_may_say(cell: bytes) -> bool:
+    position, last = _PNG_HEADER_BYTES, len(cell) - _PNG_END_BYTES - _PNG_CHUNK.size
     while position <= last:
         length, kind = _PNG_CHUNK.unpack_from(cell, position)
         if kind == b"eXIf" or (kind[2:] == b"Xt" and cell.startswith(_PNG_KEYWORDS, position + 8)):
@@ -36,18 +42,18 @@ def png_may_say(cell: bytes) -> bool:
     return False
 
 
-def jpeg_may_say(cell: bytes) -> bool:
-    position = 2
-    while cell[position : position + 1] == b"\xff" and position + 4 <= len(cell):
+def _jpeg_may_say(cell: bytes) -> bool:
+    position, last = 2, len(cell) - 4
+    while position <= last and cell[position] == 0xFF:
         if (marker := cell[position + 1]) in (_JPEG_APP1, _JPEG_SCAN, 0xFF):
             return marker != _JPEG_SCAN
-        position += 2 + int.from_bytes(cell[position + 2 : position + 4])
+        position += 2 + (cell[position + 2] << 8 | cell[position + 3])
     return True
 
 
 def orientation_of(image: "Image.Image", cell: bytes) -> int:
     """What is left to do: Pillow turns a TIFF by itself."""
-    if image.format == "TIFF" or (image.format == "PNG" and not png_may_say(cell)):
+    if image.format == "TIFF" or (image.format == "PNG" and not _png_may_say(cell)):
         return UPRIGHT
     try:
         found = image.getexif().get(_TAG)

@@ -7,7 +7,7 @@ from fsmount.store.tables.logical.base import LogicalType
 from fsmount.store.tables.text import as_text, join
 from fsmount.store.tables.values import parse_value
 
-_BRACKETS = {"right": "(]", "left": "[)", "both": "[]", "neither": "()"}
+_BRACKETS = {"right": ("(", "]"), "left": ("[", ")"), "both": ("[", "]"), "neither": ("(", ")")}
 
 
 class Range(LogicalType):

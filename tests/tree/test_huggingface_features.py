@@ -13,6 +13,7 @@ from datasets import Array2D, Array3D, ClassLabel, Dataset, Features, List, Valu
 from PIL import Image, PngImagePlugin
 
 import fsmount
+from fsmount.store.conventions.huggingface import features_in_card
 from tests.support.tables import info, write
 
 RANDOM = np.random.default_rng(0)
@@ -169,3 +170,16 @@ def test_a_declared_shape_is_that_of_the_stored_pixels(tmp_path):
     pq.write_table(pa.table({"im": [cell]}), tmp_path / "plain.parquet")
     turned = fsmount.open(tmp_path / "plain.parquet")[0]["im"]
     np.testing.assert_array_equal(turned, np.rot90(PIXELS[0], -1))
+
+
+def test_an_image_that_is_only_a_path_stays_one(tmp_path):
+    cell = {"bytes": None, "path": "elsewhere.png"}
+    schema = Features(im=datasets.Image()).arrow_schema
+    pq.write_table(pa.table({"im": [cell]}, schema), tmp_path / "t.parquet")
+    assert fsmount.open(tmp_path / "t.parquet")[0] == {"im": cell}
+
+
+def test_the_features_of_a_card_are_those_that_datasets_wrote():
+    written = Features({**FEATURES, "grey": datasets.Image(mode="L")})
+    found = Features.from_dict(features_in_card(written._to_yaml_list()))
+    assert found == {name: written[name] for name in ("image", "label", "grey")}

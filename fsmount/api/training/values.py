@@ -33,7 +33,7 @@ def decodings_of(table: Table) -> dict[str, Decoding]:
         if (declared := table.declared.get(name)) and declared.dtype == "bytes":
             return False
         if decoding.mode is not None:
-            return True
+            return cells.sniff(cells.first_cell(table.stored, name)) in _DECODED_SUFFIXES
         suffix = (declared and declared.suffix) or cells.suffix_of(table.stored, name)
         if suffix in _OFTEN_MORE_THAN_A_PICTURE:
             try:
