@@ -1,7 +1,8 @@
 """The codecs of imagecodecs that Zarr arrays name, each held to a limit on what it decodes.
 
 They are not registered with numcodecs, which would believe any size that a chunk states. Only
-those are offered that decode into a buffer of ours, or that keep the size of their input.
+those are offered that decode into a buffer of ours, or that keep the size of their input, and
+that survive damaged input.
 """
 
 import inspect
@@ -29,13 +30,15 @@ FILTERS = {"bitorder", "delta", "quantize", "xor"}
 """From an array to one of the same shape and type."""
 _SHUFFLES = {"bitshuffle", "byteshuffle", "floatpred"}
 _IMAGES = {
-    *("avif", "bmp", "gif", "htj2k", "jpeg", "jpeg2k", "jpegls", "jpegxl", "jpegxr", "lerc"),
+    *("avif", "bmp", "gif", "jpeg", "jpeg2k", "jpegls", "jpegxl", "jpegxr", "lerc"),
     *("ljpeg", "png", "qoi", "spng", "tiff", "webp"),
 }
-_ARRAYS = {"bfloat16", "float24", "pcodec", "rcomp", "zfp"}
+_SHORT_FLOATS = {"bfloat16", "float24"}
+_ARRAYS = {*_SHORT_FLOATS, "rcomp", "zfp"}
 _SAME_STREAMS = {"zlibng": "zlib", "zopfli": "zlib"} | {
     name: name for name in ("blosc", "bz2", "lzma", "zlib", "zstd")
 }
+_JPEGS, _JPEG_END = {"jpeg", "jpegls", "ljpeg"}, re.compile(rb"\xff\xd9")
 _JPEG2000_SIZE = re.compile(rb"\xff\x4f\xff\x51.{4}(.{16})", re.DOTALL)
 _AVIF_SIZE = re.compile(rb"ispe\0{4}(.{8})", re.DOTALL)
 
@@ -57,6 +60,7 @@ class ImageCodec:
         wrapper = getattr(wrappers, self._name.capitalize())
         self._codec = wrapper(**self._arguments(inspect.signature(wrapper).parameters, settings))
         self._bounded = decompressor({"id": _SAME_STREAMS.get(self._name)})
+        self._is_scan = bool(settings.get("header"))  # which the codec wraps in a JPEG
         self.is_image = self._name in _IMAGES
 
     def encode(self, data: Any) -> Any:
@@ -68,14 +72,18 @@ class ImageCodec:
         data = memoryview(ensure_contiguous_ndarray(data).view("u1"))
         if self._bounded:
             return self._bounded(data, limit)
+        if self._name == "lzw":
+            return _lzw(data, math.prod(self._shape) * self._dtype.itemsize)
         if self._name in STREAMS:  # some stop in silence when the buffer is full
             decoded = self._codec.decode(data, np.empty(limit + 1, np.uint8))
             check_limit(len(decoded), limit)
             return decoded
-        if self._name in FILTERS | _SHUFFLES:
+        if self._name in FILTERS | _SHUFFLES | _SHORT_FLOATS:
             return self._codec.decode(data)
         if _stated_pixels(self._name, data) > math.prod(self._shape):
             raise CorruptDataError("its image is larger than a chunk")
+        if self._name in _JPEGS and not self._is_scan and not _JPEG_END.search(data[-64:]):
+            raise CorruptDataError("the JPEG is cut short")  # its decoder would make up the rest
         if self._name == "png":
             png.verify(bytes(data))
         # The decoder refuses a buffer whose shape or type is not that of the chunk.
@@ -103,9 +111,26 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 def _stated_pixels(name: str, data: memoryview) -> int:
     """For the decoders that fill a buffer of their own before they look at ours."""
-    if name in ("jpeg2k", "htj2k") and (found := _JPEG2000_SIZE.search(data)):
+    if name == "jpeg2k" and (found := _JPEG2000_SIZE.search(data)):
         right, bottom, left, top = struct.unpack(">4I", found[1])
         return (right - left) * (bottom - top)
     if name == "avif" and (found := _AVIF_SIZE.search(data)):
         return math.prod(struct.unpack(">2I", found[1]))
-    return math.prod(struct.unpack_from(">2I", data, 16)) if name == "png" else 0
+    place = {"png": 16, "qoi": 4}.get(name)
+    return math.prod(struct.unpack_from(">2I", data, place)) if place else 0
+
+
+def _lzw(data: memoryview, size: int) -> np.ndarray:
+    """Through libtiff, as imagecodecs' own decoder can crash if it is given a buffer."""
+    import imagecodecs
+
+    def strip_of(width: int) -> np.ndarray:
+        tags = {256: width, 257: 1, 258: 8, 259: 5, 262: 1, 273: 98, 279: len(data)}
+        entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+        return imagecodecs.tiff_decode(b"II*\0\x08\0\0\0\x07\0" + entries + bytes(4) + data)
+
+    try:
+        strip_of(size + 1)
+    except imagecodecs.TiffError:
+        return strip_of(size)
+    raise CorruptDataError(f"it expands to more than the {size} bytes expected")

@@ -26,7 +26,7 @@ def decode_plain(pngs: Sequence[bytes]) -> list[np.ndarray] | None:
     """None unless all are intact 8-bit grey, RGB or RGBA, without interlacing."""
     decoded = []
     for png in pngs:
-        if (shape := _plain_shape(png)) is None:
+        if (shape := plain_shape(png)) is None:
             return None
         decoded.append(np.empty(shape, np.uint8))
     return decoded if native.decode_pngs([*zip(pngs, decoded, strict=True)]) else None
@@ -46,7 +46,7 @@ def verify(png: bytes) -> None:
     Image.open(io.BytesIO(png), formats=["PNG"]).load()
 
 
-def _plain_shape(png: bytes) -> tuple[int, ...] | None:
+def plain_shape(png: bytes) -> tuple[int, ...] | None:
     if len(png) < _START.size or not png.startswith(SIGNATURE):
         return None
     kind, width, height, depth, colours = _START.unpack_from(png)

@@ -115,7 +115,7 @@ def _plain_orientation(cell: bytes, decoding: Decoding) -> int:
 
 def _plain_shape(cell: bytes) -> tuple[int, ...] | None:
     if not cell.startswith(_JPEG_START):
-        return png._plain_shape(cell)
+        return png.plain_shape(cell)
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(cell, strict=True)
     except _COMPLAINTS:

@@ -229,7 +229,10 @@ def _v3_codec(chain: list[Any], shape: Sequence[int], dtype: np.dtype, fill: Any
             if _id(codec) in _VALUE_CODECS:  # for the chunks that a later shard leaves out
                 fill = both_ways[0](np.full(1, fill, unfiltered))[0]
     while chain and _id(chain[-1]) in _BYTES_TO_BYTES:
-        steps.insert(0, _numcodec(chain.pop(), dtype))
+        is_of_imagecodecs = _id(codec := chain.pop()).startswith(image_codecs.PREFIX)
+        steps.insert(
+            0, _image_codec(codec, shape, dtype) if is_of_imagecodecs else _numcodec(codec, dtype)
+        )
     name, config = named(chain[0]) if len(chain) == 1 else ("", {})
     if name == "bytes":
         dtype = dtype.newbyteorder(_BYTE_ORDERS[config.get("endian") or "little"])
@@ -288,8 +291,6 @@ def _id(codec: Any) -> str:
 def _numcodec(codec: Any, dtype: np.dtype) -> Any:
     """v3 may leave out the settings that follow from the type."""
     name, config = named(codec)
-    if _id(codec).startswith(image_codecs.PREFIX):
-        return _image_codec(codec, (), dtype)
     implied: dict[str, Any] = {
         "blosc": {"typesize": dtype.itemsize},
         "numcodecs.shuffle": {"elementsize": dtype.itemsize},
