@@ -23,7 +23,7 @@ _MOST_LEVELS = 32
 
 def plain(array: Array, choices: Choices, version: int = 3) -> Blueprint:
     choices.refuse(f"Zarr v{version}", "levels", *(["shards"] if version == 2 else []))
-    documents = _array(array.description, choices, version)
+    documents = _array(blueprint.with_calibration_restated(array.description), choices, version)
     # Where there is no fill value, the specification leaves an unwritten chunk undefined.
     has_no_fill = version == 2 and documents[".zarray"]["fill_value"] is None
     return Blueprint(
@@ -50,7 +50,7 @@ def pyramid(array: Array, choices: Choices) -> Blueprint:
     if choices.levels is not None and not 1 <= choices.levels <= _MOST_LEVELS:
         raise ViewError(f"levels must be 1 to {_MOST_LEVELS}")
     description = array.description
-    axes = tuple(map(_calibrated, description.axes))
+    axes = tuple(map(blueprint.calibrated, description.axes))
     choices = replace(choices, chunks=chunks_for(description, choices.chunks))
     shrinking = pyramid_levels(axes, choices.levels)
     documents: Documents = {}
@@ -62,7 +62,8 @@ def pyramid(array: Array, choices: Choices) -> Blueprint:
     ome: dict[str, Any] = {"multiscales": [multiscale]}
     if description.is_label:
         ome["image-label"] = {}
-    if channels := next((axis.channels for axis in axes if axis.channels), None):
+    named = next((axis.channels for axis in axes if axis.channels), None)
+    if channels := named or [*filter(None, [description.only_channel])]:
         ome["omero"] = stating.omero(channels, array.dtype)
     levels = [NewLevel(str(number), factors) for number, (factors, _) in enumerate(shrinking)]
     documents |= group_documents(3, stating.as_attributes(3, ome))
@@ -101,20 +102,13 @@ def _array(description: Description, choices: Choices, version: int) -> Document
             raise ViewError(f"shards {list(shards)} are not whole chunks of {list(chunks)}")
         if math.prod(shards) * dtype.itemsize > MAX_CHUNK_BYTES:
             raise ViewError(f"a decoded shard of {list(shards)} is over the limit of 2 GiB")
-    shape, axes = description.shape, tuple(map(_calibrated, description.axes))
+    shape, axes = description.shape, tuple(map(blueprint.calibrated, description.axes))
     try:
         return array_documents(
             version, shape, dtype, axes or None, attributes, codec, fill, **layout
         )
     except MetadataError as error:
         raise ViewError(str(error)) from None
-
-
-def _calibrated(axis: Axis) -> Axis:
-    """A flipped or uneven axis starts again from 0."""
-    scale, unit = blueprint.pixel_size(axis)
-    origin = (axis.origin or 0.0) if scale == axis.scale else 0.0
-    return replace(axis, scale=scale, unit=unit, origin=origin, coordinate=None)
 
 
 def _next_factors(axes: tuple[Axis, ...]) -> tuple[int, ...]:
