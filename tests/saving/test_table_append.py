@@ -11,6 +11,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -105,16 +106,14 @@ def test_a_csv_is_read_with_the_types_of_the_table(sample, text):
     [
         (CLEAN.replace("3,", "3.5,"), "column 'id', data row 2: \"3.5\" is not"),
         (CLEAN.replace("3,", "3000000000,"), "column 'id', data row 2"),
-        (CLEAN.replace("1.25", '"1,250"'), "column 'price', data row 1"),
+        (CLEAN.replace("1.25", '"1,250"'), "'1,250' (data row 1) may part decimals"),
         (CLEAN.replace("1.25", "1e999"), "column 'price', data row 1"),
-        (CLEAN.replace("2020-02-01", "01/02/2020"), "column 'day', data row 1"),
+        (CLEAN.replace("2020-02-01", "01/02/2020"), "'01/02/2020' (data row 1) may have"),
         (CLEAN.replace("2020-02-01", "2020-02-01 10:00:00"), "column 'day', data row 1"),
         (CLEAN.replace("price", "cost"), "lacks column 'price'; the table has no column 'cost'"),
         (CLEAN.replace("day\n", "day,id\n"), "column 'id' twice"),
-        ("id, code, price, day\n2, x, 1, 2020-02-01\n", "column 'code': the space in ' x'"),
         (CLEAN + "4,x\n", "Expected 4 columns, got 2"),
         (CLEAN + '4,x,1,"2020', "never closed"),
-        (CLEAN + ",,,\n" + CLEAN.partition("\n")[2], "data row 3 has only empty cells"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         ("id;code;price;day\n2;x;1.250;2020-02-01\n", "column 'price'"),
         ("id;code;price;day\n2;x;1,250;2020-02-01\n", "column 'price'"),
@@ -124,9 +123,11 @@ def test_a_csv_that_does_not_fit_changes_nothing(sample, text, reason):
     assert reason in sample.seed().refusal(text)
 
 
-@pytest.mark.parametrize("suffix", ["csv", "arrow"])
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "arrow"])
 def test_a_table_takes_back_its_own_files(sample, suffix):
-    sample.seed(every_type())
+    columns = pa.table(every_type())
+    # JSON Lines hold a column of JSON as values, which keep no spaces.
+    sample.seed(columns.drop_columns(["extension<arrow.json>"] * (suffix == "jsonl")))
     before = read_arrow(sample.folder)
     subprocess.run(["cp", sample.folder / f"data.{suffix}", sample.folder / "append"], check=True)
     assert read_arrow(sample.folder).equals(pa.concat_tables([before, before]))
@@ -242,6 +243,38 @@ def test_a_csv_file_can_be_made_a_line_at_a_time(sample):
     script = 'echo "$1" > "$0"; echo "$2" >> "$0"; /bin/echo "$3" >> "$0"'
     path = sample.folder / "append/new.csv"
     subprocess.run(["bash", "-ec", script, path, *CLEAN.splitlines()], check=True)
+    assert sample.added() == ADDED
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "xlsx", "parquet"])
+def test_an_empty_file_is_refused_at_its_close(sample, suffix):
+    assert "it is empty" in sample.seed().refusal(b"", f"new.{suffix}")
+
+
+def test_a_file_that_was_touched_first_still_takes_rows(sample):
+    sample.seed()
+    script = 'touch "$0"; printf %s "$1" >> "$0"'
+    subprocess.run(["bash", "-c", script, sample.folder / "append/new.csv", CLEAN], check=True)
+    assert sample.added() == ADDED
+    assert os.listdir(sample.folder / "append") == []
+
+
+def test_pandas_saves_straight_into_the_folder(sample):
+    sample.seed()
+    frame, folder = pd.DataFrame(ADDED, index=[7, 3]), sample.folder / "append"
+    frame.to_csv(folder / "a.csv")
+    frame.to_csv(folder / "a.tsv", sep="\t")
+    frame.to_json(folder / "a.jsonl", orient="records", lines=True, date_format="iso")
+    frame.to_excel(folder / "a.xlsx")
+    frame.to_parquet(folder / "a.parquet")
+    assert sample.added() == ADDED * 5
+
+
+def test_json_lines_can_be_added_one_at_a_time(sample):
+    sample.seed()
+    for row in ADDED:
+        with (sample.folder / "append/log.jsonl").open("a") as file:
+            print(json.dumps(row, default=str), file=file)
     assert sample.added() == ADDED
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from fsmount.store.conventions.pandas import UNNAMED_INDEX
 from fsmount.store.errors import InexactValueError
 from fsmount.store.tables import cells
 from fsmount.store.tables.declared import Declared
@@ -20,18 +21,18 @@ from fsmount.store.tables.values import bare_type, is_bytes, is_list, is_number,
 
 _FAILURES = (ValueError, TypeError, OverflowError, RecursionError, pa.ArrowException)
 _MOST_CHARACTERS_SHOWN = 60
+EMPTY = "it is empty; write the rows, under the names of their columns"
 # Only a date with its year first has one meaning. Zeros finer than a column's unit lose nothing.
 _RESPELLINGS = (
+    (r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3"),
     (r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)", r"\1-\2-\3"),
     (r"^(\d{4})-(\d)-", r"\1-0\2-"),
     (r"^(\d{4}-\d\d)-(\d)($|[ T])", r"\1-0\2\3"),
     (r"([ T])(\d):", r"\10\2:"),
-    (r" ?(UTC|Z)$", "Z"),
+    (r" ?(UTC|GMT|Z)$", "Z"),
+    (r" ([+-]\d\d:?\d\d)$", r"\1"),
     (r"(?:(\.\d*[1-9])|\.)0+($|[Z+-])", r"\1\2"),
 )
-
-Convert = Callable[[pa.Array, pa.Field, int], pa.Array]
-"""Takes the values, the table's field and the number of the first row."""
 
 
 class MisfitError(InexactValueError):
@@ -39,7 +40,9 @@ class MisfitError(InexactValueError):
 
 
 def check_names(given: Sequence[str], expected: Sequence[str]) -> None:
-    problems = [f"it lacks column {name!r}" for name in expected if name not in given][:5]
+    """pandas' row labels may be absent, as they mean nothing beside another frame's."""
+    lacking = [name for name in expected if name not in given and name != UNNAMED_INDEX]
+    problems = [f"it lacks column {name!r}" for name in lacking][:5]
     problems += [f"the table has no column {name!r}" for name in given if name not in expected][:5]
     problems += [f"it has column {name!r} twice" for name in expected if given.count(name) > 1]
     if problems:
@@ -115,9 +118,10 @@ def _naming_the_row(
 
 def _hint(kind: pa.DataType) -> str:
     if types.is_timestamp(kind):
-        return f" (write it like 2017-01-16 01:02:05{'Z' if kind.tz else ''})"
+        zone = "Z, with a zone" if kind.tz else ", with no zone"
+        return f" (write it like 2017-01-16 01:02:05{zone} and with the year in full)"
     if types.is_date(kind):
-        return " (write it like 2017-01-16)"
+        return " (write it like 2017-01-16, with the year in full and no time of day)"
     return " (a null is an empty cell; numbers are like 1234.5)" if is_number(kind) else ""
 
 

@@ -1,7 +1,8 @@
 """Reading a file of new rows, in batches that have a table's own columns and types."""
 
 import csv
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,37 +14,57 @@ from fsmount.store.errors import CorruptDataError
 from fsmount.store.tables.table import Table, whole
 from fsmount.store.tables.values import fits_nanoseconds
 from fsmount.store.writing.tables import fitting
-from fsmount.store.writing.tables.incoming_csv import open_csv
+from fsmount.store.writing.tables.incoming_csv import read_csv
+from fsmount.store.writing.tables.incoming_jsonl import read_jsonl
+from fsmount.store.writing.tables.incoming_xlsx import read_xlsx
 
-SUFFIXES = ("parquet", "arrow", "csv")
+_READERS_OF_TEXT: dict[str, Callable[[Path, Table], Iterator[pa.Table]]] = {
+    "csv": read_csv,
+    "tsv": functools.partial(read_csv, usual_delimiter="\t"),
+    "jsonl": read_jsonl,
+    "xlsx": read_xlsx,
+}
+SUFFIXES = ("parquet", "arrow", *_READERS_OF_TEXT)
+OF_LINES = ("csv", "tsv", "jsonl")
+"""Such a file has no mark at its end, and is still whole when lines are added."""
 
 
 def read_rows(path: Path, suffix: str, table: Table) -> Iterator[pa.Table]:
     """Raises `MisfitError`, or `CorruptDataError` if the file is not whole."""
-    convert: fitting.Convert = fitting.from_typed
+    read = _READERS_OF_TEXT.get(suffix)
+    convert = fitting.from_text if read else fitting.from_typed
     try:
-        if suffix == "csv":
-            batches, convert = open_csv(path, table)
-        else:
-            batches = _open_typed(path, suffix, table)
+        if not path.stat().st_size:
+            raise fitting.MisfitError(fitting.EMPTY)
+        batches = read(path, table) if read else _open_typed(path, suffix, table)
         first_row = 0
         for rows in filter(len, batches):
-            columns = [convert(whole(rows[f.name]), f, first_row) for f in table.schema]
+            columns = [convert(_column(rows, f.name), f, first_row) for f in table.schema]
             for values, field in zip(columns, table.schema, strict=True):
                 fitting.check_values(values, field, table.declared.get(field.name), first_row)
             yield pa.Table.from_arrays(columns, schema=table.schema)
             first_row += len(rows)
     except UnicodeError:
-        raise CorruptDataError("it is not UTF-8 text; save it as CSV UTF-8") from None
+        raise CorruptDataError("it is not UTF-8 text; save it as UTF-8") from None
     except (pa.ArrowException, OSError, csv.Error) as error:
         cause = " ".join(str(error).split())[:300]
         raise CorruptDataError(f"it cannot be read as a .{suffix} file: {cause}") from None
 
 
+def _column(rows: pa.Table, name: str) -> pa.Array:
+    return whole(rows[name]) if name in rows.column_names else pa.nulls(len(rows), pa.string())
+
+
 def _open_typed(path: Path, suffix: str, table: Table) -> Iterator[pa.Table]:
     names, batches = _open_parquet(path) if suffix == "parquet" else _open_arrow(path)
     fitting.check_names([n for n in names if n in table.names or n != UNNAMED_INDEX], table.names)
-    return batches
+    drops_index = UNNAMED_INDEX in names and UNNAMED_INDEX not in table.names
+    for rows in batches:
+        if drops_index and not pa.types.is_integer(rows[UNNAMED_INDEX].type):
+            raise fitting.MisfitError(
+                "the table has no column for its index; name it, or write it with index=False"
+            )
+        yield rows
 
 
 def _open_parquet(path: Path) -> tuple[list[str], Iterator[pa.Table]]:

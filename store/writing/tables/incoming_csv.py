@@ -1,13 +1,13 @@
-"""A CSV file of new rows, as columns of text. The table's names show where its header is."""
+"""A CSV or TSV file of new rows, as columns of text."""
 
 import contextlib
 import csv
-import functools
-import itertools
+import re
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import IO, TextIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,75 +16,107 @@ import pyarrow.csv
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables.table import Table
-from fsmount.store.tables.values import bare_type, can_be_empty, is_number, is_text
-from fsmount.store.writing.tables import fitting
-from fsmount.store.writing.tables.fitting import MisfitError
+from fsmount.store.writing.tables.fitting import EMPTY, MisfitError
+from fsmount.store.writing.tables.header import Header, is_blank, rows_to_search
+from fsmount.store.writing.tables.spellings import Cells, respelt
 
 _DELIMITERS = ",;\t|"
 _BLOCK_BYTES = 16 * MIB
-_MOST_TITLE_ROWS = 20
-_MAY_BE_THOUSANDS = r"^\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*$"
 
 
 @dataclass(frozen=True)
-class _Header:
-    names: list[str]
+class _Dialect:
+    header: Header
     delimiter: str
     lines_above: int
-    is_padded: bool = False
-    """A space follows each delimiter, as people type it."""
+    padding: bytes
+    """A pattern for a delimiter with the spaces around it, if the header has such."""
 
 
-def open_csv(path: Path, table: Table) -> tuple[Iterator[pa.Table], fitting.Convert]:
+def read_csv(path: Path, table: Table, usual_delimiter: str = ",") -> Iterator[pa.Table]:
+    """With one column, only `usual_delimiter` says what separates cells."""
     with path.open(encoding="utf-8-sig", newline="") as file:
-        if sum(text.count('"') for text in iter(lambda: file.read(MIB), "")) % 2:
-            raise CorruptDataError('a quote (") is never closed; inside text, write it as ""')
-        known = set(table.names)
-        header = max(
-            _possible_headers(file, table),
-            key=lambda header: len(known.intersection(header.names)),
-            default=_Header([], ",", 0),
-        )
-    fitting.check_names([name for name in header.names if name or name in known], table.names)
-    return _batches(path, header, table), functools.partial(_from_text, header)
+        dialects = _possible_dialects(file, table.names, usual_delimiter + _DELIMITERS)
+        dialect = max(dialects, key=lambda dialect: dialect.header.score, default=None)
+        if dialect is None:
+            raise MisfitError(EMPTY)
+        dialect.header.check()
+        has_quoting = _has_quoting(file, dialect.delimiter)
+    with contextlib.ExitStack() as stack:
+        if dialect.padding:
+            copy = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
+            _copy_without_padding(path, copy, dialect)
+            path = Path(f"/proc/self/fd/{copy.fileno()}")
+        usual_mark = "," if dialect.delimiter == ";" else "."
+        yield from respelt(lambda: _batches(path, dialect, has_quoting), table.schema, usual_mark)
 
 
-def _possible_headers(file: TextIO, table: Table) -> Iterator[_Header]:
-    """With the table's spelling of the names that differ only in case or in spaces around them."""
-    spellings = {name.strip().casefold(): name for name in table.names}
-    # With one column, a row that happens to hold its name would pass for the header.
-    most_rows = _MOST_TITLE_ROWS if len(table.names) > 1 else 1
-    for delimiter in _DELIMITERS:
+def _possible_dialects(file: TextIO, names: list[str], delimiters: str) -> Iterator[_Dialect]:
+    for delimiter in dict.fromkeys(delimiters):
         file.seek(0)
-        lines, above = csv.reader(file, delimiter=delimiter), 0
+        lines, above, left = csv.reader(file, delimiter=delimiter), 0, rows_to_search(names)
         with contextlib.suppress(csv.Error):  # a cell too long to be a name
-            for cells in itertools.islice(lines, most_rows):
-                names = [
-                    cell if cell in table.names else spellings.get(cell.strip().casefold(), cell)
-                    for cell in cells
-                ]
-                later = [cell for cell in cells[1:] if cell]
-                is_padded = all(cell[0] == " " and cell not in table.names for cell in later)
-                yield _Header(names, delimiter, above, is_padded and bool(later))
+            for cells in lines:
+                if "".join(cells).strip():
+                    yield _dialect(cells, names, delimiter, above)
+                    if not (left := left - 1):
+                        break
                 above = lines.line_num
 
 
-def _batches(path: Path, header: _Header, table: Table) -> Iterator[pa.Table]:
-    positions = [str(position) for position in range(len(header.names))]
-    may_blank_be_null = len(positions) == 1 and can_be_empty(table.schema.types[0])
+def _dialect(cells: list[str], names: list[str], delimiter: str, above: int) -> _Dialect:
+    later, earlier = ([c for c in part if c.strip()] for part in (cells[1:], cells[:-1]))
+    pads_after = bool(later) and all(c[0] == " " and c not in names for c in later)
+    pads_before = any(c[-1] == " " and c not in names for c in earlier)
+    mark = re.escape(delimiter.encode())
+    padding = (
+        rb"(?<! ) +(?=%s|\r|\n)|(?<=%s) +" % (mark, mark) if pads_before else rb"(?<=%s) +" % mark
+    )
+    if pads_after:  # which hid the quotes from the reader
+        cells = [re.sub(r'^ +"(.*)" *$', r"\1", cell) for cell in cells]
+    return _Dialect(Header(cells, names), delimiter, above, padding if pads_after else b"")
+
+
+def _has_quoting(file: TextIO, delimiter: str) -> bool:
+    """Arrow would take all that follows an open quote for one cell."""
+    file.seek(0)
+    count, opens_a_cell, before = 0, False, "\n"
+    while text := file.read(MIB):
+        count += text.count('"')
+        opens_a_cell = opens_a_cell or bool(re.search(rf'[\r\n{delimiter}] *"', before + text))
+        before = text.rstrip(" ")[-1:] or before
+    if opens_a_cell and count % 2:
+        raise CorruptDataError('a quote (") is never closed; inside text, write it as ""')
+    return opens_a_cell
+
+
+def _copy_without_padding(path: Path, copy: IO[bytes], dialect: _Dialect) -> None:
+    padding, quotes = re.compile(dialect.padding), 0
+    with path.open("rb") as file:
+        while lines := file.readlines(MIB):
+            pieces = b"".join(lines).split(b'"')
+            outside = slice(quotes % 2, None, 2)
+            pieces[outside] = [padding.sub(b"", piece) for piece in pieces[outside]]
+            quotes += len(pieces) - 1
+            copy.write(b'"'.join(pieces))
+    copy.flush()
+
+
+def _batches(path: Path, dialect: _Dialect, has_quoting: bool) -> Iterator[Cells]:
+    positions = [str(position) for position in range(len(dialect.header.names))]
+    blanks = f" \t{dialect.delimiter}"
     reader = pyarrow.csv.open_csv(
         pa.OSFile(str(path)),
         pyarrow.csv.ReadOptions(
             use_threads=False,
             block_size=_BLOCK_BYTES,
-            skip_rows=header.lines_above,
+            skip_rows=dialect.lines_above,
             column_names=positions,
         ),
         pyarrow.csv.ParseOptions(
-            delimiter=header.delimiter,
-            newlines_in_values=True,
-            ignore_empty_lines=not may_blank_be_null,
-            invalid_row_handler=lambda row: "error" if row.text.strip(" ") else "skip",
+            delimiter=dialect.delimiter,
+            newlines_in_values=has_quoting,
+            invalid_row_handler=lambda row: "error" if row.text.strip(blanks) else "skip",
         ),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(positions, pa.string()),
@@ -93,40 +125,6 @@ def _batches(path: Path, header: _Header, table: Table) -> Iterator[pa.Table]:
             quoted_strings_can_be_null=False,
         ),
     )
-    first_row = 0
     for number, batch in enumerate(reader):
-        rows = pa.table(batch.columns, header.names).slice(0 if number else 1)
-        for name, column in zip(header.names, rows.columns, strict=True):
-            if name not in table.names and pc.any(pc.not_equal(column, "")).as_py():
-                raise MisfitError("a column without a name has values")
-        is_blank = functools.reduce(pc.and_, (column.is_null() for column in rows.columns))
-        if (blank := pc.index(is_blank, True).as_py()) >= 0:
-            raise MisfitError(
-                f"data row {first_row + blank + 1} has only empty cells; delete it, "
-                "or append a row of nulls from a .parquet or .arrow file"
-            )
-        yield rows
-        first_row += len(rows)
-
-
-def _from_text(header: _Header, texts: pa.Array, field: pa.Field, first_row: int) -> pa.Array:
-    is_in_doubt = header.is_padded and is_text(bare_type(field.type))
-    if is_in_doubt and len(padded := texts.filter(pc.starts_with(texts, " "))):
-        raise MisfitError(
-            f"column {field.name!r}: the space in {padded[0].as_py()!r:.60} may be part of the "
-            "text or, as in the header, padding; remove the spaces that follow the separators"
-        )
-    if is_number(bare_type(field.type)):
-        commas, dots = (texts.filter(pc.match_substring(texts, mark)) for mark in ",.")
-        if len(commas) and not len(dots) and not _may_all_be_thousands(commas):
-            texts = pc.replace_substring(texts, ",", ".")
-        elif header.delimiter == ";" and len(dots) and _may_all_be_thousands(dots):
-            raise MisfitError(
-                f"column {field.name!r}: between semicolons, the dot in {dots[0]} may mark "
-                "decimals or thousands; separate the cells with commas"
-            )
-    return fitting.from_text(texts, field, first_row)
-
-
-def _may_all_be_thousands(texts: pa.Array) -> bool:
-    return not pc.match_substring_regex(texts, _MAY_BE_THOUSANDS).false_count
+        rows = batch.slice(0 if number else 1)
+        yield Cells(dialect.header.select(rows.filter(pc.invert(is_blank(rows.columns))).columns))
