@@ -21,10 +21,17 @@ class RangeIndex:
 
     name: str | None
     labels: range
+    level: int | None = None
+    """Its place in a MultiIndex."""
 
     def column_among(self, names: Collection[str]) -> str:
         """As pyarrow would have named it."""
-        return UNNAMED_INDEX if self.name is None or self.name in names else self.name
+        is_free = self.name is not None and self.name not in names
+        return str(self.name) if is_free else f"__index_level_{self.level or 0}__"
+
+    def only_counts_rows(self, rows_before: int = 0) -> bool:
+        counts = (range(n, n + len(self.labels)) for n in (0, rows_before))
+        return self.name is None and self.level is None and self.labels in counts
 
 
 class Frame:
@@ -42,13 +49,21 @@ class Frame:
             self._document, self._index, self._columns = {}, [], {}
 
     @property
-    def range_index(self) -> RangeIndex | None:
-        match self._index:
-            case [{"kind": "range", "start": int(start), "stop": int(stop), "step": int(step)}]:
-                name = self._index[0].get("name")
-                if step and max(abs(start), abs(stop), abs(step), abs(stop - start)) < 2**63:
-                    return RangeIndex(None if name is None else str(name), range(start, stop, step))
-        return None
+    def range_indexes(self) -> list[RangeIndex]:
+        found = []
+        for place, noted in enumerate(self._index):
+            match noted:
+                case {"kind": "range", "start": int(start), "stop": int(stop), "step": int(step)}:
+                    name = None if noted.get("name") is None else str(noted["name"])
+                    level = place if len(self._index) > 1 else None
+                    if step and max(map(abs, (start, stop, step, stop - start))) < 2**63:
+                        found.append(RangeIndex(name, range(start, stop, step), level))
+        return found
+
+    def is_ordered(self, name: str) -> bool:
+        """Of a categorical."""
+        details = self._columns.get(name, {}).get("metadata")
+        return isinstance(details, dict) and details.get("ordered") is True
 
     def pandas_type(self, name: str) -> str:
         return str(self._columns.get(name, {}).get("pandas_type", ""))
@@ -70,11 +85,12 @@ class Frame:
                 return pa.duration(match[1])
         return kind
 
-    def with_index_column(self, column: str, name: str | None) -> dict[bytes, bytes]:
+    def with_index_column(self, column: str, index: RangeIndex) -> dict[bytes, bytes]:
         """The notes as they would be had the range index been stored."""
         dtypes = {"pandas_type": "int64", "numpy_type": "int64", "metadata": None}
-        columns = [*self._columns.values(), {"name": name, "field_name": column, **dtypes}]
-        return self._dump(index_columns=[column], columns=columns)
+        columns = [*self._columns.values(), {"name": index.name, "field_name": column, **dtypes}]
+        levels = [column if n == (index.level or 0) else old for n, old in enumerate(self._index)]
+        return self._dump(index_columns=levels, columns=columns)
 
     def for_columns(self, unchanged: Collection[str], *, are_all: bool) -> dict[bytes, bytes]:
         """Notes that hold for any rows of these columns."""

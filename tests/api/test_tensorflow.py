@@ -53,8 +53,8 @@ def test_what_no_tensor_holds_is_refused(tmp_path):
     table = fsmount.open(path)
     with pytest.raises(fsmount.UsageError, match="column 'n' has nulls"):
         table.to_tensorflow(2)
-    with pytest.raises(tf.errors.OpError, match="column 'n' has nulls"):
-        list(table.to_tensorflow(1))
+    with pytest.raises(fsmount.UsageError, match="column 'n' has nulls"):
+        table.to_tensorflow(1)  # although the first batch has none
     with pytest.raises(tf.errors.OpError, match=r"column 'x' was .*int64.* but is now .*float64"):
         list(table.to_tensorflow(1, transform=lambda row: {"x": [1, 1.5][row["id"] - 1]}))
     with pytest.raises(fsmount.UsageError, match="gives no batch"):

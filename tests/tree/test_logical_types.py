@@ -182,6 +182,14 @@ def test_each_part_has_its_own_range_index(stored, shown, indexes, name):
         assert column(shown / f"where_{name}_ge_2", name) == [str(n) for n in labels if n >= 2]
 
 
+def test_ranges_among_the_levels_of_a_multiindex(stored, shown):
+    frame = pd.DataFrame({"v": [7, 8], "k": ["a", "b"]}).set_index("k", append=True)
+    frame = frame.set_index(pd.RangeIndex(5, 7, name="n"), append=True)
+    frame.to_parquet(stored / "part-0.parquet")
+    assert column(shown, "n") == ["5", "6"]
+    pd.testing.assert_frame_equal(pd.read_feather(shown / "data.arrow"), frame)
+
+
 def test_the_index_of_a_frame_that_was_cut_into_parts(stored, shown):
     frame = pd.DataFrame({"v": range(5), "k": list("ababa")}, pd.RangeIndex(7, 12, name="n"))
     limits = {"max_rows_per_file": 2, "max_rows_per_group": 2}

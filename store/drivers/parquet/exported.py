@@ -8,7 +8,7 @@ from pyarrow import types
 
 from fsmount.store.conventions import geoparquet, huggingface, pandas, petastorm, spark_calendar
 from fsmount.store.drivers.parquet.fetching import PartFile
-from fsmount.store.drivers.parquet.part import Part
+from fsmount.store.drivers.parquet.part import Part, span_of
 from fsmount.store.drivers.parquet.schema import as_storage
 from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.runtime.engine import MIB
@@ -18,8 +18,10 @@ from fsmount.store.tables.logical.geometry import Geometry
 from fsmount.store.tables.logical.spans import Interval
 from fsmount.store.tables.nested import retyped, with_members
 from fsmount.store.tables.table import Table, whole
+from fsmount.store.tables.values import is_text
 
 MOST_CATEGORY_BYTES = 4 * MIB
+_POLARS = b"_PL_"
 
 
 def arrow_schema(table: Table) -> pa.Schema:
@@ -82,15 +84,15 @@ def first_categories(table: Table) -> dict[str, Categories]:
         return {}
     frame, found = pandas.Frame(part.schema.metadata), {}
     for field in part.written_schema():
-        name, kind = field.name, field.type
-        is_categorical = frame.pandas_type(name) == "categorical"
-        is_kept = types.is_dictionary(kind) and (kind.ordered or is_categorical)
-        if is_kept and name in table.names and table.field(name).type == kind.value_type:
-            values = part.engine.cache.get(
-                (part.key, "categories", name), partial(_read, part, name)
-            )
-            if values.nbytes <= MOST_CATEGORY_BYTES:
-                found[name] = Categories(values, kind.ordered)
+        name, is_coded = field.name, types.is_dictionary(field.type)
+        is_ordered = field.type.ordered if is_coded else frame.is_ordered(name)
+        is_meant = is_ordered or frame.pandas_type(name) == "categorical"
+        is_meant |= is_coded and any(key.startswith(_POLARS) for key in field.metadata or ())
+        if is_meant and name in table.names and is_text(kind := table.field(name).type):
+            key = part.key, "categories", name
+            values = part.engine.cache.get(key, partial(_read, part, name))
+            if is_text(values.type):
+                found[name] = Categories(values.cast(kind), is_ordered)
     return found
 
 
@@ -127,12 +129,23 @@ def exported_rows(
 
 
 def _read(part: Part, name: str) -> pa.Array:
-    """A chunk's first row brings its whole dictionary, with the categories that no row has."""
+    """A chunk's first row brings its whole dictionary, with the categories that no row has.
+
+    Without a small dictionary of text, it is an array of no type.
+    """
     group = next(number for number, rows in enumerate(part.group_rows) if rows)
+    if not is_text(part.schema.field(name).type):
+        return pa.nulls(0)
     with part.decoding():
-        reader = part.open_reader(pa.PythonFile(PartFile(part, []), mode="r"), "us", 64 << 10)
-        rows = next(reader.iter_batches(1, [group], part.leaves[name], use_threads=False))
-        return rows.column(0).dictionary
+        (chunk,) = part.chunks(group, [name])
+        share = (chunk.data_page_offset - span_of(chunk).start) / max(
+            chunk.total_compressed_size, 1
+        )
+        if (share or 1) * chunk.total_uncompressed_size > MOST_CATEGORY_BYTES:
+            return pa.nulls(0)
+        file, leaves = pa.PythonFile(PartFile(part, []), mode="r"), part.leaves[name]
+        reader = part.open_reader(file, "us", 64 << 10, coded_leaves=leaves)
+        return next(reader.iter_batches(1, [group], leaves, use_threads=False)).column(0).dictionary
 
 
 def _without_our_notes(field: pa.Field) -> pa.Field:

@@ -131,16 +131,19 @@ def meant_rows(
     written: pa.Schema, batches: Iterable[pa.Table], count: int, footer: pq.FileMetaData | None
 ) -> tuple[list[str], Iterator[pa.Table]]:
     """The columns and all `count` rows of a file that is no part of a table."""
-    meaning, index = Meaning(written, footer), pandas.Frame(written.metadata).range_index
-    if index and (len(index.labels) != count or index == pandas.RangeIndex(None, range(count))):
-        index = None
-    names = [index.column_among(written.names), *written.names] if index else written.names
+    meaning = Meaning(written, footer)
+    indexes = {
+        index.column_among(written.names): index.labels
+        for index in pandas.Frame(written.metadata).range_indexes
+        if len(index.labels) == count and not index.only_counts_rows()
+    }
+    names = [*indexes, *written.names]
 
     def convert() -> Iterator[pa.Table]:
         start = 0
         for rows in filter(len, batches):
             rows.validate(full=True)
-            columns = [labels_at(index.labels, start, len(rows))] if index else []
+            columns = [labels_at(labels, start, len(rows)) for labels in indexes.values()]
             for field, column in zip(meaning.schema, rows.columns, strict=True):
                 # The caller may have read INT96 in a finer unit.
                 kind = column.type if types.is_timestamp(column.type) else field.type

@@ -52,7 +52,7 @@ class Part:
             pairs = zip(self.schema, self.meaning.plain_schema, strict=True)
             self.reinterpreted = {ours.name for ours, plain in pairs if ours.type != plain.type}
             """The columns that mean more than pyarrow reads."""
-            self.range_index = Frame(self.schema.metadata).range_index
+            self.range_indexes = Frame(self.schema.metadata).range_indexes
             self.labels: dict[str, range] = {}
             """The values of a column that only the footer holds."""
             self.leaves: dict[str, list[int]] = {name: [] for name in self.schema.names}
@@ -82,10 +82,10 @@ class Part:
     def with_index(self, index: RangeIndex) -> "Part":
         """With pandas' range index as its first column."""
         part, name = copy.copy(self), index.column_among(self.leaves)
-        notes = Frame(self.schema.metadata).with_index_column(name, index.name)
+        notes = Frame(self.schema.metadata).with_index_column(name, index)
         fields = [pa.field(name, pa.int64()), *self.schema]
         part.schema = pa.schema(fields, self.schema.metadata | notes)
-        part.leaves, part.labels = {name: [], **self.leaves}, {name: index.labels}
+        part.leaves, part.labels = {name: [], **self.leaves}, {name: index.labels, **self.labels}
         part.decoded_bytes = {name: 8 * np.array(self.group_rows, np.int64), **self.decoded_bytes}
         return part
 
@@ -118,12 +118,14 @@ class Part:
         int96_unit: str,
         buffer_size: int = 0,
         footer: pq.FileMetaData | None = None,
+        coded_leaves: Sequence[int] | None = None,
     ) -> pq.ParquetReader:
         reader = pq.ParquetReader()
         reader.open(
             source,
             metadata=self.footer() if footer is None else footer,
             buffer_size=buffer_size,
+            read_dictionary=coded_leaves,
             pre_buffer=False,
             coerce_int96_timestamp_unit=int96_unit,
             page_checksum_verification=True,
