@@ -24,6 +24,8 @@ from fsmount.tree.nodes import Contents, File, FixedFile, Node, json_file
 log = logging.getLogger(__name__)
 
 NETCDF = "dataset.nc"
+NETCDF_WITH_RECORDS = "dataset.records.nc"
+"""Unlisted. Its time is the record dimension, whatever opening it then costs."""
 _SHARE_OF_TIMEOUT, _MOST_QUIET_SECONDS = 0.2, 2.0
 
 _overdue: dict[tuple[Catalog, str], Job] = {}
@@ -41,7 +43,7 @@ class GroupContents(Contents):
         return () if is_made_as_a_folder and NETCDF not in files else files.items()
 
     def find(self, name: str) -> Node | None:
-        if name == NETCDF and (variables := self._path.as_variables()):
+        if name in (NETCDF, NETCDF_WITH_RECORDS) and (variables := self._path.as_variables()):
             return VariablesContents(variables).find(name)
         return self._files().get(name) if name == "info.json" else None
 
@@ -101,17 +103,17 @@ class VariablesContents(Contents):
             "notes": [*self._group.notes, *variables.notes],
         }
         try:
-            files[NETCDF] = _netcdf_file(variables)
+            files[NETCDF] = _netcdf_file(variables, NETCDF)
         except NotOfferedError as refusal:
             facts["not_offered"] = {NETCDF: {"reason": str(refusal), "view": refusal.view}}
         yield "info.json", json_file(facts, variables.modified_ns)
         yield from files.items()
 
     def find(self, name: str) -> Node | None:
-        if name != NETCDF:
+        if name not in (NETCDF, NETCDF_WITH_RECORDS):
             return super().find(name) if name == "info.json" else None
         try:
-            return _netcdf_file(self._variables)
+            return _netcdf_file(self._variables, name)
         except NotOfferedError as refusal:
             raise NoSuchPathError(str(refusal)) from None
 
@@ -125,8 +127,9 @@ def _facts(group: Group) -> dict[str, Any]:
     return {"format": group.format, "attributes": attributes, "notes": group.notes}
 
 
-def _netcdf_file(variables: Variables) -> File:
-    layout, facts = dataset_layout(variables), {"kind": "netCDF file of an xarray group"}
+def _netcdf_file(variables: Variables, name: str) -> File:
+    layout = dataset_layout(variables, at_any_cost=name == NETCDF_WITH_RECORDS)
+    facts = {"kind": "netCDF file of an xarray group"}
     identity = derive_key(variables.key, layout.headers)
     return FixedFile(
         layout, identity, variables.modified_ns, facts, variables.sources, variables.generations

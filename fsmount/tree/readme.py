@@ -12,7 +12,8 @@ from fsmount.config.mount_file import DatasetEntry
 from fsmount.names import escape
 from fsmount.paths.base import ArrayPath, DatasetPath
 from fsmount.paths.stored import GroupPath
-from fsmount.store.arrays import Axis, Role
+from fsmount.store.arrays import Axis
+from fsmount.store.conventions.space_axes import space_axes
 from fsmount.store.errors import EngineError
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.runtime.workers import Workers
@@ -29,7 +30,9 @@ _INTRODUCTION = """\
 
 Each array is a folder. Its data.* files hold the same values in different formats, made as you
 read them, and info.json describes it. Views are folders that `ls` does not show: type their
-names, and chain as many as you like.
+names, and chain as many as you like. They go by index (z_0-10), by name (c_DAPI) or by coordinate
+(at_x_10to20um, at_lon_-10to30, at_time_2020-02, bin_time_month). In a group that has dataset.nc,
+a view applies to every variable, and vars_a+b chooses some.
 """
 _AFTER_DATASETS = """
 
@@ -113,7 +116,7 @@ def _examples(folder: ArrayPath) -> list[tuple[str, str]]:
     """Only those that resolve."""
     candidates = [("data.npy", "all of it, for NumPy"), ("data.tif", "all of it, for ImageJ")]
     axes = folder.array.description.axes
-    if space := [axis for axis in axes if axis.role is Role.SPACE] or axes[:1]:
+    if space := space_axes(axes) or axes[:1]:
         first, name = space[0], escape(space[0].name)
         crop = "/".join(_middle(axis) for axis in space if axis is first or axis.size > _CROP_EDGE)
         candidates += [

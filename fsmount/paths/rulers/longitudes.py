@@ -12,7 +12,7 @@ from fsmount.store.arrays.views.longitudes import FULL_CIRCLE as TURN
 MOST_DEGREES = 3 * TURN
 """Beyond this, the numbers are no longitudes, whatever they are called."""
 _TURNS = sorted(range(-4, 5), key=abs)
-_SAME_MERIDIAN = 1e-4  # float32 keeps no more of 360.1
+_ROUNDING = 1e-4  # float32 keeps no more of 360.1
 
 
 class Longitudes(Numbers):
@@ -26,7 +26,9 @@ class Longitudes(Numbers):
             known if len(known) > 2 and _direction(known) else np.unwrap(known, period=TURN)
         )
         self._direction = _direction(self._unwrapped)
-        self._widest_step = np.abs(np.diff(np.sort(self._unwrapped))).max(initial=0)
+        steps = np.diff(np.sort(self._unwrapped))
+        self._widest_step = steps.max(initial=0)
+        self._same_meridian = min(_ROUNDING, steps.min(initial=TURN) / 2)
 
     def at(self, text: str) -> Indices:
         value = self._value(text)
@@ -63,7 +65,7 @@ class Longitudes(Numbers):
         if not self._direction or not len(found):
             return found
         found = found[np.argsort(turned[found], kind="stable")]
-        meridians = np.cumsum(np.diff(turned[found], prepend=-np.inf) > _SAME_MERIDIAN)
+        meridians = np.cumsum(np.diff(turned[found], prepend=-np.inf) > self._same_meridian)
         if len(np.unique(meridians[as_written[found]])) == meridians[-1]:
             stored = np.flatnonzero(as_written)
             if not self._has_gap(stored):
@@ -78,10 +80,8 @@ class Longitudes(Numbers):
     def _east_of(self, start: Fraction) -> Indices:
         """To the eastern edge of a regional grid. A global one has only its stored numbers."""
         if len(self._unwrapped) and not self._is_global():
-            west, east = Fraction(self._unwrapped.min()), Fraction(self._unwrapped.max())
-            turned = west + (start - west + Fraction(_SAME_MERIDIAN)) % TURN
-            if turned <= east + 2 * Fraction(_SAME_MERIDIAN):
-                end = start + east - turned + 3 * Fraction(_SAME_MERIDIAN)
+            end = start + (Fraction(self._unwrapped.max() + self._same_meridian) - start) % TURN
+            if end - start <= np.ptp(self._unwrapped) + 2 * self._same_meridian:
                 return self._box(start, end, includes_end=True)
         return np.flatnonzero(self._within(start, None, includes_end=False))
 
