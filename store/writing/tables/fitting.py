@@ -1,6 +1,7 @@
 """Making the columns of a new file fit a table's types, exactly or not at all."""
 
 import base64
+import contextlib
 import json
 import uuid
 from collections.abc import Callable, Sequence
@@ -157,6 +158,8 @@ def _parse(texts: pa.Array, kind: pa.DataType) -> pa.Array:
         days = pc.replace_substring_regex(_as_iso(texts), r"[ T]00:00(:00)?$", "")
         return days.cast(pa.date32()).cast(kind)
     if types.is_timestamp(kind):
+        with contextlib.suppress(pa.ArrowInvalid):  # most need no respelling, which is slow
+            return texts.cast(kind)
         return _as_iso(texts).cast(kind)
     values = texts.cast(kind)
     if types.is_floating(kind):

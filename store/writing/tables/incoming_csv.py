@@ -1,7 +1,9 @@
 """A CSV or TSV file of new rows, as columns of text."""
 
+import codecs
 import contextlib
 import csv
+import mmap
 import re
 import tempfile
 from collections.abc import Iterator
@@ -41,12 +43,12 @@ def read_csv(path: Path, table: Table, usual_delimiter: str = ",") -> Iterator[p
         if dialect is None:
             raise MisfitError(EMPTY)
         dialect.header.check()
-        has_quoting = _has_quoting(file, dialect.delimiter)
     with contextlib.ExitStack() as stack:
         if dialect.padding:
             copy = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
             _copy_without_padding(path, copy, dialect)
             path = Path(f"/proc/self/fd/{copy.fileno()}")
+        has_quoting = _has_quoting(path, dialect.delimiter)
         usual_mark = "," if dialect.delimiter == ";" else "."
         yield from respelt(lambda: _batches(path, dialect, has_quoting), table.schema, usual_mark)
 
@@ -77,17 +79,21 @@ def _dialect(cells: list[str], names: list[str], delimiter: str, above: int) -> 
     return _Dialect(Header(cells, names), delimiter, above, padding if pads_after else b"")
 
 
-def _has_quoting(file: TextIO, delimiter: str) -> bool:
-    """Arrow would take all that follows an open quote for one cell."""
-    file.seek(0)
-    count, opens_a_cell, before = 0, False, "\n"
-    while text := file.read(MIB):
-        count += text.count('"')
-        opens_a_cell = opens_a_cell or bool(re.search(rf'[\r\n{delimiter}] *"', before + text))
-        before = text.rstrip(" ")[-1:] or before
-    if opens_a_cell and count % 2:
-        raise CorruptDataError('a quote (") is never closed; inside text, write it as ""')
-    return opens_a_cell
+def _has_quoting(path: Path, delimiter: str) -> bool:
+    """Arrow would take all after an open quote for one cell, and make `"a" b` into `a b`."""
+    ends = re.escape(delimiter.encode()) + rb"\r\n"
+    quoted = re.compile(rb'"(?<![^%s]")[^"]*(?:""[^"]*)*("|\Z) *([^ %s])?' % (ends, ends))
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text:
+        start = len(codecs.BOM_UTF8) * (text[:3] == codecs.BOM_UTF8)
+        with memoryview(text)[start:] as body:
+            endings = {(bool(cell[1]), bool(cell[2])) for cell in quoted.finditer(body)}
+    is_stray = (True, True) in endings
+    if is_stray and delimiter == "\t":  # many programs write it with no quoting at all
+        return False
+    if is_stray or (False, False) in endings:
+        fault = "is closed in the middle of a cell" if is_stray else "is never closed"
+        raise CorruptDataError(f'a quote (") {fault}; inside text, write it as ""')
+    return bool(endings)
 
 
 def _copy_without_padding(path: Path, copy: IO[bytes], dialect: _Dialect) -> None:
@@ -115,6 +121,7 @@ def _batches(path: Path, dialect: _Dialect, has_quoting: bool) -> Iterator[Cells
         ),
         pyarrow.csv.ParseOptions(
             delimiter=dialect.delimiter,
+            quote_char='"' if has_quoting else False,
             newlines_in_values=has_quoting,
             invalid_row_handler=lambda row: "error" if row.text.strip(blanks) else "skip",
         ),

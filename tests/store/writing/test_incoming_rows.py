@@ -91,6 +91,13 @@ def test_one_column_takes_its_separator_from_the_suffix(read):
     assert read('v\n5" disk, blue\n\n', "tsv", {"v": "string"}) == [('5" disk, blue',)]
 
 
+def test_quotes_that_enclose_no_cell_are_never_dropped(read):
+    assert read('id,full_name,day\n1,5" disk,\n2,"a,b",\n')[0][1] == '5" disk'
+    assert read('id\tfull_name\tday\n1\t"Hi" I said\t\n', "tsv")[0][1] == '"Hi" I said'
+    with pytest.raises(EngineError, match="closed in the middle of a cell"):
+        read('id,full_name,day\n1,"Hi" I said,\n')
+
+
 def test_spaces_stay_where_the_header_has_none_or_quotes_hold_them(read):
     assert read("id,full_name,day\n1, a ,\n")[0][1] == " a "
     assert read('id, full_name, day\n1, " a,  b\n, c",\n')[0][1] == " a,  b\n, c"
