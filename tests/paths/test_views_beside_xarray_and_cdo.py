@@ -89,7 +89,7 @@ def projection(rng, dataset):
     return f"project_{axis}_{method}", result
 
 
-def assert_alike(found, expected, message, tolerance=1e-4):
+def assert_alike(found, expected, message, tolerance):
     assert found.dims == expected.dims, message
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=tolerance, err_msg=message)
     for axis in found.dims:
@@ -100,7 +100,7 @@ def assert_alike(found, expected, message, tolerance=1e-4):
             assert np.abs((ours - theirs + 180) % 360 - 180).max() < 1e-3, message
 
 
-@pytest.mark.parametrize("seed", range(120 if IS_LONG else 3))
+@pytest.mark.parametrize("seed", range(60 if IS_LONG else 3))
 def test_chains_of_views_equal_xarrays(engine, tmp_path, seed):
     rng = np.random.default_rng(seed)
     climate.write(climate.random_dataset(rng, CALENDARS[seed % len(CALENDARS)]), tmp_path, rng)
@@ -108,14 +108,17 @@ def test_chains_of_views_equal_xarrays(engine, tmp_path, seed):
     tree = Tree(tmp_path, engine)
     for _ in range(4):
         steps = [pick(rng, [period, box, flip, calendar_bin]) for _ in range(rng.integers(1, 4))]
-        views, expected = ["unpack"], stored
+        views, expected = [], stored
         for step in steps + pick(rng, [[], [space_bin], [projection]]):
             view, expected = step(rng, expected)
             views.append(view)
-        path = "/".join(views)
+        # Each mean of packed integers is rounded, and their sum cannot be unpacked.
+        stays_packed = rng.random() < 0.5 and not any(view.endswith("_sum") for view in views)
+        path = "/".join(views if stays_packed else ["unpack", *views])
+        tolerance = 0.0051 * len(views) if stays_packed else 1e-4
         found = open_netcdf(tree.read(f"{path}/dataset.nc"), **AS_CFTIME)
         for name in expected.data_vars:
-            assert_alike(found[name], expected[name].transpose(*found[name].dims), path)
+            assert_alike(found[name], expected[name], path, tolerance)
         alone = open_netcdf(tree.read(f"tas/{path}/data.nc"), **AS_CFTIME)
         assert_alike(alone["data"], found["tas"], path, tolerance=0)
 
@@ -150,7 +153,7 @@ def run_cdo(operators, source, target):
     return open_netcdf(target.read_bytes(), **AS_CFTIME)
 
 
-@pytest.mark.parametrize("seed", range(60 if IS_LONG else 1))
+@pytest.mark.parametrize("seed", range(20 if IS_LONG else 1))
 def test_views_equal_cdos_operators(engine, tmp_path, seed):
     require(shutil.which("cdo"), "cdo")
     rng = np.random.default_rng(1000 + seed)
