@@ -123,6 +123,9 @@ class Axis:
             into_chunk = (first + self.chunk_offset) % self.chunk
             offset = (into_chunk if indices.step > 0 else self.chunk - 1 - into_chunk) // step
             scale = self.scale and self.scale * indices.step
+        else:  # as many as lie side by side in one chunk, on average
+            crossings = np.count_nonzero(np.diff((indices + self.chunk_offset) // self.chunk))
+            chunk = len(indices) // (int(crossings) + 1)
         return replace(
             self,
             size=len(indices),
