@@ -85,6 +85,8 @@ class Lattice:
     """None once the positions are uneven."""
     period: int = 0
     """If the positions run off one end and come back at the other: after how many they repeat."""
+    is_ragged: bool = False
+    """A bin has had a short last block, whose mean coordinate is not its centre."""
 
     def select(self, indices: Indices) -> "Lattice":
         if self.step is None:
@@ -107,7 +109,8 @@ class Lattice:
         if self.step is None:
             return replace(self, size=size)
         first = self.first + (factor - 1) / 2 * self.step
-        return replace(self, size=size, first=first, step=self.step * factor)
+        is_ragged = self.is_ragged or self.size % factor > 0
+        return replace(self, size=size, first=first, step=self.step * factor, is_ragged=is_ragged)
 
     def over(self, coordinate: Any) -> "Lattice":
         """Of an axis that was put together anew, and has that coordinate."""

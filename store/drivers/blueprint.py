@@ -14,6 +14,7 @@ from fsmount.store.arrays.blocks import Extents
 from fsmount.store.arrays.casts import converted
 from fsmount.store.arrays.views import index
 from fsmount.store.conventions import volumes, volumes_restated
+from fsmount.store.conventions.geo.stating import standing_alone
 from fsmount.store.errors import NotWritableError, ViewError
 
 CODECS: dict[str, range | None] = {
@@ -89,7 +90,7 @@ def encode_documents(documents: Mapping[str, Any]) -> dict[str, bytes]:
 def portable_attributes(description: Description) -> dict[str, Any]:
     """Without those that describe where the values used to be."""
     dropped = _ABOUT_THE_OLD_LAYOUT + description.layout_attributes
-    return {name: v for name, v in description.attributes.items() if name not in dropped}
+    return {name: v for name, v in standing_alone(description).items() if name not in dropped}
 
 
 def pixel_size(axis: Axis) -> tuple[float, str | None]:

@@ -14,6 +14,7 @@ from fsmount.store.arrays.multiscale.pyramid import Level
 from fsmount.store.arrays.views import index, values
 from fsmount.store.catalog import Catalog, Dataset
 from fsmount.store.conventions import webknossos, xarray
+from fsmount.store.conventions.geo.neighbours import located
 from fsmount.store.conventions.ome import members
 from fsmount.store.conventions.ome.image import Image, ome_attributes
 from fsmount.store.drivers import calibration
@@ -30,7 +31,7 @@ _PLAIN = "shown as plain arrays"
 def interpret(catalog: Catalog, path: str) -> "Dataset | None":
     node = catalog.node(path)
     if isinstance(node, StoredArray):
-        description = _describe(catalog, path, node)
+        description = located(catalog, path, _describe(catalog, path, node))
         is_same = description is node.description
         return values.with_meant_sign(node if is_same else index.redescribe(node, description))
     if node is None and (layer := _open_layer(catalog, path, Group("implicit", {}, 0))):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Box, StoredArray, everything, shape_of
+from fsmount.store.arrays import Array, Axis, Box, StoredArray, cf, everything, shape_of
 from fsmount.store.arrays.views import index, reduce
 from fsmount.store.errors import NotWritableError, ViewError
 
@@ -111,6 +111,7 @@ class Step:
             yield box, touched
 
     def _downsample(self, fine: Array, box: Box) -> Array:
+        fine = index.redescribe(fine, cf.with_missing_value(fine.description))
         for axis, part in enumerate(box):
             fine = index.take(fine, axis, part)
         return reduce.downsample(fine, [blocks.factor for blocks in self._blocks], self._method)

@@ -1,0 +1,1 @@
+"""Maps: a CRS and a transform, as CF, GDAL, rioxarray and GeoZarr state them."""
