@@ -12,18 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fsmount.formats import limits
-from fsmount.formats.layout import (
-    Content,
-    Layout,
-    Literal,
-    Pixels,
-    Records,
-    padding,
-    read_only,
-    round_up,
-)
+from fsmount.formats.layout import Content, Layout, Pixels, Records, padding, read_only, round_up
 from fsmount.formats.netcdf import model as netcdf_model
 from fsmount.formats.netcdf.model import Model, Variable
+from fsmount.formats.netcdf.transforms import header_segments
 from fsmount.formats.runs import Runs
 from fsmount.store.arrays import Array, everything
 from fsmount.store.arrays.variables import Variables
@@ -81,7 +73,10 @@ def _layout(model: Model, at_any_cost: bool, *, writable: Variable | None) -> La
     else:
         segments.append(padding(-end % 4))
     others = [variable.array for variable in model.variables if variable is not writable]
-    return Layout(Literal(packer.header(model, starts)), *segments, also_reads=others)
+    late = [variable.transform for variable in model.variables if variable.transform]
+    others += [array for each in late for array in each.grid.reads]
+    header = header_segments(packer.header(model, starts), late)
+    return Layout(*header, *segments, also_reads=others)
 
 
 def _start_of(variables: Sequence[Variable], end: int) -> int:

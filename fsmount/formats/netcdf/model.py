@@ -14,11 +14,13 @@ import numpy as np
 
 from fsmount.formats import attributes, limits
 from fsmount.formats.layout import NotOfferedError, round_up
+from fsmount.formats.netcdf.transforms import LateTransform
 from fsmount.store.arrays import Array, Axis, Description, Role, cf, variables
 from fsmount.store.arrays.casts import exact_cast, saturating_cast
 from fsmount.store.arrays.variables import Variables
 from fsmount.store.arrays.views.values import FLOAT64, ValueView, exact
 from fsmount.store.conventions.cf_times import counts_time
+from fsmount.store.conventions.geo import variables as geo
 from fsmount.store.errors import InexactValueError
 
 # Without CDF-5's small unsigned types: widened, they are open to every reader.
@@ -47,6 +49,7 @@ class Variable:
     dimensions: tuple[str, ...]
     attributes: Mapping[str, np.ndarray]
     is_data: bool
+    transform: LateTransform | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -84,7 +87,7 @@ def of_array(array: Array) -> Model:
     """The array comes last, as `data`, after the coordinates that it has."""
     description = array.description
     name = _unused("data", [*description.names, *description.companions])
-    dataset = variables.of_array(array, name).with_monotonic_longitudes()
+    dataset = _for_readers(variables.of_array(array, name))
     builder = _Builder(dataset)
     for other, helper in dataset.arrays.items():
         if other != name:
@@ -107,7 +110,7 @@ def check(array: Array) -> None:
 
 
 def of_dataset(dataset: Variables) -> Model:
-    dataset = dataset.with_monotonic_longitudes()
+    dataset = _for_readers(dataset)
     builder, helpers = _Builder(dataset), set(dataset.coordinates)
     for array in dataset.arrays.values():
         helpers.update(cf.named_in(array.description.attributes, *cf.BOUNDS))
@@ -118,6 +121,11 @@ def of_dataset(dataset: Variables) -> Model:
         raise NotOfferedError("NetCDF can hold none of its variables")
     builder.variables.sort(key=lambda variable: (variable.is_data, variable.nbytes, variable.name))
     return builder.finish(dataset.attributes)
+
+
+def _for_readers(dataset: Variables) -> Variables:
+    dataset = geo.placed(dataset.with_monotonic_longitudes(), LateTransform)
+    return geo.with_rows_and_columns_last(dataset)
 
 
 class _Builder:
@@ -142,8 +150,15 @@ class _Builder:
             width = array.dtype.itemsize
             sizes[_unused(f"string{width}", self._names.values())] = width
         self._dimensions |= sizes
-        packed = _variable_attributes(array.description)
-        self.variables.append(Variable(self._names[name], array, tuple(sizes), packed, is_data))
+        described, late = array.description, array.description.attributes.get(geo.GEO_TRANSFORM)
+        if late := late if isinstance(late, LateTransform) else None:
+            stand_in = {geo.GEO_TRANSFORM: late.stand_in.decode()}
+            first = stand_in | {**described.attributes} | stand_in  # as the last may find no room
+            described = replace(described, attributes=first)
+        packed = _variable_attributes(described)
+        self.variables.append(
+            Variable(self._names[name], array, tuple(sizes), packed, is_data, late)
+        )
 
     def finish(self, stated: Mapping[str, Any]) -> Model:
         omitted = {"fsmount_omitted": "\n".join(self._omitted)} if self._omitted else {}
