@@ -13,8 +13,9 @@ from fsmount.formats.netcdf import model as netcdf_model
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
 from fsmount.formats.stated import Annotations, Stated
-from fsmount.formats.tiff import imagej, ome_tiff
+from fsmount.formats.tiff import geotiff, imagej, ome_tiff
 from fsmount.store.arrays import Array
+from fsmount.store.arrays.georeference import Georeference
 
 if TYPE_CHECKING:
     from fsmount.formats.tables.base import Renderer
@@ -37,6 +38,10 @@ class Format:
     """Of a file that is still arriving. Raises if its header shows that it cannot fit."""
     annotated: Callable[[Array, Annotations], Layout] | None = None
     """As `layout`, with ImageJ's overlay."""
+    is_for: Callable[[Array], bool] = lambda _: True
+    """Of other arrays, info.json does not even say why they lack it."""
+    place: Callable[[Array], Georeference] | None = None
+    """Where its pixels lie on the map, and so those of a saved file that does not say."""
 
 
 def _on_first_use(name: str) -> Callable[..., Any]:
@@ -56,6 +61,13 @@ FORMATS = {
     ),
     "ome.tif": replace(
         _TIFF, layout=ome_tiff.layout, check=ome_tiff.stack_that_fits, annotated=ome_tiff.layout
+    ),
+    "geo.tif": replace(
+        _TIFF,
+        layout=geotiff.layout,
+        check=geotiff.grid_that_fits,
+        is_for=geotiff.is_map,
+        place=geotiff.place_of,
     ),
     "tiff": _TIFF,
     "ome.tiff": _TIFF,

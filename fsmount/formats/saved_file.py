@@ -2,13 +2,13 @@
 
 import abc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from fsmount.errors import RefusedSaveError
 from fsmount.formats import skeleton
-from fsmount.formats.georeference import runs_backwards
+from fsmount.formats.georeference import Fit, fit_on, runs_backwards
 from fsmount.formats.layout import Layout
 from fsmount.formats.skeleton import Form, Part, Skeleton
 from fsmount.formats.spool import Spool
@@ -48,7 +48,18 @@ class SavedArray(abc.ABC):
     def matching(self, array: Array) -> Matching:
         """Raises if it does not fit."""
 
+    @property
+    def plane_shape(self) -> tuple[int, int]:
+        return self.shape[self.letters.index("Y")], self.shape[self.letters.index("X")]
+
     def form(self, array: Array, matching: Matching | None = None) -> Form:
+        place = self.stated.georeference
+        if (
+            place
+            and matching is None
+            and (fit := fit_on(array.description, place, self.plane_shape))
+        ):
+            return self._form_on_map(array, fit)
         matching = self.matching(array) if matching is None else matching
         order, flipped = [matching[axis] for axis in sorted(matching)], []
         for axis, its in matching.items():
@@ -58,6 +69,30 @@ class SavedArray(abc.ABC):
                 is_backward = runs_backwards(grids.get(letter), array.description.axes[its])
             if letter in self.backward_letters if is_backward is None else is_backward:
                 flipped.append(its)
+        return self.form_with(array, order, flipped)
+
+    def _form_on_map(self, array: Array, fit: Fit) -> Form:
+        """Its bands are the array's other axes in C order, as in data.geo.tif."""
+        own = {"Y": fit.rows, "X": fit.columns}
+        plane = [at for letter in self.letters if (at := own.get(letter)) is not None]
+        bands = [axis for axis in range(len(array.shape)) if axis not in plane]
+        sizes = zip(self.letters, self.shape, strict=True)
+        stacked = {letter: size for letter, size in sizes if letter not in own and size > 1}
+        if math.prod(self.shape) != math.prod(array.shape):
+            counts = (
+                math.prod(each) // math.prod(self.plane_shape) for each in (self.shape, array.shape)
+            )
+            raise RefusedSaveError("its bands number {}, but the view's number {}".format(*counts))
+        if len(stacked) > 1:
+            matching = self.matching(array)
+            bands = [matching[at] for at in sorted(matching) if self.letters[at] in stacked]
+        last = bands[-1:] if len(stacked) > 1 else bands
+        last = last if self.letters.endswith("S") and "S" in stacked else []
+        backward = {at for letter in self.backward_letters if (at := own[letter]) is not None}
+        order = [*(axis for axis in bands if axis not in last), *plane, *last]
+        return self.form_with(array, order, sorted(backward ^ {*fit.flipped}))
+
+    def form_with(self, array: Array, order: Sequence[int], flipped: Sequence[int]) -> Form:
         others = [axis for axis in range(len(array.shape)) if axis not in order]
         return Form(
             (*others, *order[:: -1 if self.is_fortran else 1]),
@@ -85,11 +120,17 @@ class SavedArray(abc.ABC):
         dtype = np.dtype("<u2") if self.is_shifted else self.dtype
         return dtype.newbyteorder(">") if self.is_big_endian else dtype
 
-    def stage(self, array: Array, form: Form, transaction: Staging) -> None:
+    def stage(
+        self,
+        array: Array,
+        form: Form,
+        transaction: Staging,
+        conversions: tuple[Callable[[np.ndarray], np.ndarray], ...] = (),
+    ) -> None:
         """Set every element of `array`."""
         if math.prod(array.shape):
             as_saved = form.of(array)
-            patch = Patch(self.values().reshape(as_saved.shape))
+            patch = Patch(self.values().reshape(as_saved.shape), None, conversions)
             as_saved.write(transaction, everything(as_saved.shape), patch)
 
     def wrong_shape(self, array: Array) -> RefusedSaveError:

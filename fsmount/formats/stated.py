@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fsmount.store.arrays import Axis, Channel
+from fsmount.store.arrays.georeference import Georeference
 from fsmount.store.arrays.units import microns_per, seconds_per
 
 NO_UNITS = ("", "pixel", "pixels", "reference frame")
@@ -79,5 +80,17 @@ class Stated:
     channels: tuple[Channel, ...] = ()
     annotations: Annotations | None = None
     """None if the writer knows nothing of them, and so cannot have meant to remove any."""
-    grids: Mapping[str, Grid] | None = None
-    """Of a georeferenced file, for Y and X. Empty if they lie askew."""
+    georeference: Georeference | None = None
+    nodata: float | None = None
+    packing: tuple[tuple[float, float], ...] = ()
+    """Each band's scale and offset, if any has one."""
+
+    @property
+    def grids(self) -> Mapping[str, Grid] | None:
+        """Of a file with a transform, for Y and X. Empty if they lie askew."""
+        if not (transform := self.georeference and self.georeference.transform):
+            return None
+        x, y = transform.at(0.5, 0.5)
+        return (
+            {} if transform.is_rotated else {"X": Grid(x, transform.a), "Y": Grid(y, transform.e)}
+        )

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsmount import errors
 from fsmount.formats.layout import Content
-from fsmount.formats.registry import formats_with
+from fsmount.formats.registry import FORMATS, formats_with
 from fsmount.paths.base import Source
 from fsmount.saving import rules
 from fsmount.saving.closing import Closing
@@ -317,6 +317,8 @@ class Saving:
             is_one_run = isinstance(file, ArrayFile) and len(file.layout.pixels()) == 1
             if not is_one_run or (is_tiff and file.content().size <= _LARGEST_COPIED_OUTPUT):
                 return True
+        if is_tiff and isinstance(file, ArrayFile) and FORMATS[file.suffix].place:  # GDAL's update
+            return file.layout.size <= _LARGEST_COPIED_OUTPUT
         return is_tiff and self._readings.has_just_saved(writer, inode.path)
 
     def _open_in_place(self, inode: Inode, flags: int, writer: Writer, since: float) -> Handle:
@@ -328,7 +330,10 @@ class Saving:
         assert isinstance(file, ArrayFile)
         placed = file.layout.pixels()
         if len(placed) != 1 or placed[0][1].array.why_read_only():
-            raise errors.ForbiddenError("this format can be saved over, but not written in place")
+            raise errors.ForbiddenError(
+                "this file can be saved over, but not written in place; "
+                "a data.geo.tif can be, in a crop of up to 1 GiB"
+            )
         reads = flags & os.O_ACCMODE == os.O_RDWR or self._readings.of(writer, path)
         witness = self._witness(inode, file, writer) if reads else None
         save = Save(self.commits, path, writer, State.SAVED, "{}.patch")

@@ -10,7 +10,7 @@ from fsmount.errors import NoSuchPathError
 from fsmount.formats import npy
 from fsmount.formats.layout import Layout, NotOfferedError
 from fsmount.formats.skeleton import Skeleton
-from fsmount.formats.tiff import imagej, ome_tiff
+from fsmount.formats.tiff import geotiff, imagej, ome_tiff
 from fsmount.formats.tiff.restating import restated
 from fsmount.paths.base import DatasetPath, Source, ViewLabelsPath
 from fsmount.paths.stored import GroupPath
@@ -116,6 +116,8 @@ def _made(array: Array, suffix: str, overlay: Overlay) -> Layout:
     try:
         if suffix == "npy":
             return npy.npy_layout(array)
+        if geotiff.is_map(array):
+            return geotiff.layout(array)
         if suffix.startswith("ome.") and array.dtype.name not in ("int64", "uint64"):
             return ome_tiff.layout(array, overlay.annotations)
         return imagej.layout_in_any_type(array, overlay.annotations)

@@ -11,6 +11,7 @@ from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.multiscale.pyramid import Level, steps_between
 from fsmount.store.arrays.views import index
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.geo.stating import standing_alone
 from fsmount.store.conventions.ome import stating
 from fsmount.store.conventions.ome.image import Image
 from fsmount.store.conventions.ome.members import LABELS, labelled_image
@@ -42,9 +43,13 @@ class Design:
 
 
 def plain_array(
-    site: Site, shape: Sequence[int], dtype: np.dtype, axes: Sequence[Axis] | None
+    site: Site,
+    shape: Sequence[int],
+    dtype: np.dtype,
+    axes: Sequence[Axis] | None,
+    attributes: Mapping[str, Any],
 ) -> Design:
-    documents = zarr.array_documents(site.version, shape, dtype, axes, site.marks)
+    documents = zarr.array_documents(site.version, shape, dtype, axes, {**attributes, **site.marks})
     array = zarr.open_new_array(site.catalog, site.path, documents)
     return Design(array, {site.path: documents}, [array])
 
@@ -57,7 +62,8 @@ def image(site: Site, description: Description) -> Design:
     others = {"omero": stating.omero(channels, description.dtype)} if channels else {}
     # Whatever lies in a folder of that name is read as labels, which must not be averaged.
     is_label = site.path.rpartition("/")[2] == LABELS and description.dtype.kind in "iu"
-    return _pyramid(site, levels, description.dtype, "mode" if is_label else "mean", others)
+    method = "mode" if is_label else "mean"
+    return _pyramid(site, levels, description.dtype, method, others, model=description)
 
 
 def label_image(
@@ -83,8 +89,9 @@ def _pyramid(
     method: str,
     ome: dict[str, Any],
     within: Image | None = None,
+    model: Description | None = None,
 ) -> Design:
-    """Levels that cannot be computed are left out."""
+    """Levels that cannot be computed are left out. Each has the attributes and place of `model`."""
 
     def group_of(count: int) -> Group:
         multiscales = {"multiscales": [stating.multiscale(levels[:count], method)]}
@@ -101,7 +108,8 @@ def _pyramid(
         path, shape = join(site.path, name), [axis.size for axis in axes]
         # The calibration is stated once, in `multiscales`.
         bare = [replace(axis, unit=None) for axis in axes]
-        documents = zarr.array_documents(site.version, shape, dtype, bare, None)
+        own = standing_alone(replace(model, axes=tuple(axes))) if model else None
+        documents = zarr.array_documents(site.version, shape, dtype, bare, own)
         if site.version == 2:  # as OME-Zarr has required since 0.2
             documents[".zarray"] |= {"dimension_separator": "/", "fill_value": 0}
         stored = zarr.open_new_array(site.catalog, path, documents)

@@ -19,6 +19,10 @@ from fsmount.store.writing.recalibration import recalibrate_labels
 from fsmount.store.writing.transactions.transaction import Transaction
 
 _SERIES_LAYOUT = {"bioformats2raw.layout": 3}
+_FROM_A_GEOTIFF = (
+    *("proj:wkt2", "spatial:transform", "grid_mapping", "missing_value"),
+    *("scale_factor", "add_offset", "scales", "offsets"),
+)
 
 
 def series_of(catalog: Catalog, key: str) -> list[tuple[str, Array]]:
@@ -39,7 +43,8 @@ def arrays_that_suit(catalog: Catalog, key: str, designs: Sequence[Design]) -> l
     def essence(path: str, array: Array) -> object:
         described, is_image = array.description, isinstance(array, MultiscaleImage)
         names = described.names if is_image or described.names_are_stated else None
-        return path, is_image, array.shape, array.dtype, names
+        meaning = [described.attributes.get(name) for name in _FROM_A_GEOTIFF]
+        return path, is_image, array.shape, array.dtype, names, meaning
 
     series = series_of(catalog, key)
     if [essence(*each) for each in series] != [essence(d.array.path, d.array) for d in designs]:

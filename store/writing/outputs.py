@@ -18,7 +18,12 @@ from fsmount.store.kv.base import ANYTHING
 from fsmount.store.location import OURS, is_plain_name, join
 from fsmount.store.writing import new_labels
 from fsmount.store.writing.attributes import format_of, set_mark
-from fsmount.store.writing.new_nodes import amend_copies, consolidated_below, require_free
+from fsmount.store.writing.new_nodes import (
+    amend_copies,
+    consolidated_below,
+    join_group,
+    require_free,
+)
 from fsmount.store.writing.transactions.amendments import JsonEdit
 from fsmount.store.writing.transactions.transaction import Transaction
 
@@ -159,11 +164,14 @@ def _stage_objects(transaction: Transaction, catalog: Catalog, old_key: str, new
     transaction.move(catalog.store, old_key, new_key)
     _forget(transaction, catalog, old_key)
     amend_copies(transaction, catalog, copies)
+    own = {name: edit[2] for path, name, edit in copies if path == new_key}
+    join_group(transaction, catalog, new_key, own)
 
 
 def _forget(transaction: Transaction, catalog: Catalog, key: str) -> None:
     stage_record(transaction, catalog, key, None)
     drop_copies(transaction, catalog, consolidated_below(catalog, key))
+    join_group(transaction, catalog, key, {})
     if new_labels.image_labelled_by(catalog, key.rpartition("/")[0]):
         new_labels.unregister(transaction, catalog, key)
 

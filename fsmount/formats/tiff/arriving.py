@@ -32,10 +32,11 @@ def outline(spool: Spool, array: Array) -> Outline | None:
             page = tiff.pages.first
             if page.dtype is None or not page.size or page.is_reduced:
                 return None
-            fields, stack = tiff.imagej_metadata or {}, stack_of(array)
+            fields = tiff.imagej_metadata or {}
             planes = _stated_planes(page, fields)
             shape = [*planes, *page.shape]
-            if not _may_fit(page, shape, stack, is_final=saved_header.is_by_imagej(fields)):
+            is_final = saved_header.is_by_imagej(fields)
+            if not (_may_be_map(page, array) or _may_fit(page, shape, stack_of(array), is_final)):
                 raise wrong_shape([size for size in shape if size > 1], array)
             dtype, values = np.dtype(page.dtype).newbyteorder(tiff.byteorder), range(0)
             if is_shifted(fields, dtype.newbyteorder("<")):
@@ -81,7 +82,15 @@ def _stated_planes(page: Any, fields: dict[str, Any]) -> list[int]:
         return []
 
 
-def _may_fit(page: Any, shape: list[int], stack: Hyperstack, *, is_final: bool) -> bool:
+def _may_be_map(page: Any, array: Array) -> bool:
+    """A GeoTIFF has all other axes as its bands."""
+    described = array.description
+    sides = [axis.size for axis in (*described.axes, *described.dropped) if axis.lattice]
+    is_alike = sorted(sides) == sorted((page.imagelength, page.imagewidth))
+    return is_alike and page.size in (math.prod(sides), math.prod(array.shape))
+
+
+def _may_fit(page: Any, shape: list[int], stack: Hyperstack, is_final: bool) -> bool:
     sizes = stack.array.shape
     stated, wanted = (Counter(size for size in each if size > 1) for each in (shape, sizes))
     if stated - wanted:

@@ -9,8 +9,9 @@ import numpy as np
 
 from fsmount.formats.layout import Content, Generated, Literal
 
-BYTE, ASCII, SHORT, LONG, RATIONAL, LONG8, IFD8 = 1, 2, 3, 4, 5, 16, 18
+BYTE, ASCII, SHORT, LONG, RATIONAL, DOUBLE, LONG8, IFD8 = 1, 2, 3, 4, 5, 12, 16, 18
 _ITEM_FORMATS = {SHORT: "H", LONG: "I", RATIONAL: "I", LONG8: "Q", IFD8: "Q"}
+_SAMPLE_FORMATS = {"u": 1, "i": 2, "f": 3, "c": 6}
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def image_tags(height: int, width: int, samples: int, dtype: np.dtype) -> Tags:
         259: (SHORT, [1]),  # uncompressed
         262: (SHORT, [2 if samples == 3 else 1]),  # RGB, or black is zero
         277: (SHORT, [samples]),
-        339: (SHORT, ["uif".index(dtype.kind) + 1] * samples),
+        339: (SHORT, [_SAMPLE_FORMATS[dtype.kind]] * samples),
     }
 
 

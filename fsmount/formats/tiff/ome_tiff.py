@@ -1,8 +1,4 @@
-"""OME-BigTIFF: uncompressed tiles, a directory for each plane, coarser levels in its SubIFDs.
-
-The directories come first, then the tables of tile addresses, then each level's tiles. Gaps keep
-a reader of one part from fetching, through read-ahead, the chunks of the next.
-"""
+"""OME-BigTIFF: uncompressed tiles, a directory for each plane, coarser levels in its SubIFDs."""
 
 import itertools
 from fractions import Fraction
@@ -12,19 +8,17 @@ import numpy as np
 from fsmount.formats import limits
 from fsmount.formats.calibration import MICRONS, spacing_in
 from fsmount.formats.hyperstack import Hyperstack, as_slide
-from fsmount.formats.layout import Content, Layout, NotOfferedError, padding, round_up
+from fsmount.formats.layout import Content, Layout, NotOfferedError
 from fsmount.formats.stated import Annotations
 from fsmount.formats.tiff import ifd, imagej_metadata, ome_xml, pyramid
 from fsmount.formats.tiff.ifd import ASCII, IFD8, LONG, LONG8, RATIONAL, SHORT, Tags, TagValues
-from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH, Tiles
+from fsmount.formats.tiff.tiled import Arrangement, Tiles
 from fsmount.store.arrays import Array
 
 _TILE_OFFSETS, _TILE_BYTE_COUNTS, _SUB_IFDS = 324, 325, 330
 # A Java array of one plane's tile addresses must stay under 2 GiB.
 _MOST_TILES_PER_PLANE = 2**28 - 1
 _SUGGESTED_EDGE = 1 << 20
-_HUGE_PLANE_BYTES = 256 << 20
-_SMALLEST_GAP = 16 << 10
 _MICRONS_PER_CENTIMETRE = 10_000
 
 
@@ -36,24 +30,10 @@ def layout(array: Array, annotations: Annotations | None = None) -> Layout:
     directories = _Directories(levels, dtype, first_tags)
 
     # No part's size depends on an address, so they are measured first and addressed after.
-    chain_end = directories.size()
-    table_sizes = [8 * count for tiles in levels for count in (tiles.per_plane, tiles.count)]
-    tables = list(itertools.accumulate(table_sizes, initial=round_up(chain_end, 8)))
-    gap = min(max(levels[0].size // 4, _SMALLEST_GAP), READ_AHEAD_REACH)
-    end, starts = tables[-1], []
-    pixels: list[Content] = []
-    for tiles in levels:
-        starts.append(round_up(end + gap, PAGE))
-        pixels += [padding(starts[-1] - end), tiles]
-        end = starts[-1] + tiles.size
-
-    segments = [*directories.chain(tables, starts), padding(tables[0] - chain_end)]
-    for tiles, start in zip(levels, starts, strict=True):
-        segments += [tiles.byte_counts(), tiles.offsets(start)]
-    file = Layout(*segments, *pixels, also_reads=[t.level.stack.array for t in levels[1:]])
-    # Viewers read windows, and gaps do not stop the read-around of a mapping. Smaller images keep
-    # the page cache, which makes walking thousands of directories ten times as fast.
-    file.bypasses_page_cache = levels[0].per_plane * levels[0].tile_bytes >= _HUGE_PLANE_BYTES
+    arranged = Arrangement(levels, directories.size())
+    segments = [*directories.chain(arranged.tables, arranged.starts), *arranged.segments(levels)]
+    file = Layout(*segments, also_reads=[tiles.level.stack.array for tiles in levels[1:]])
+    file.bypasses_page_cache = arranged.is_huge
     return file
 
 

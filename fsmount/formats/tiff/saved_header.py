@@ -11,15 +11,13 @@ from xml.etree import ElementTree
 
 from fsmount.formats.layout import Content
 from fsmount.formats.spool import IncompleteError
-from fsmount.formats.stated import NO_UNITS, USUAL_SLACK, Annotations, Grid, Measure, Stated
-from fsmount.formats.tiff import imagej_metadata
+from fsmount.formats.stated import NO_UNITS, USUAL_SLACK, Annotations, Measure, Stated
+from fsmount.formats.tiff import geo_keys, imagej_metadata, saved_bands
 from fsmount.formats.tiff.opening import opened
 from fsmount.store.arrays import Channel
 from fsmount.store.arrays.units import microns_per
 
-_ORIENTATION, _GEO_KEYS = 274, 34735
-_PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION = 33550, 33922, 34264
-_RASTER_TYPE, _PIXEL_IS_POINT = 1025, 2
+_ORIENTATION = 274
 _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
 # Drawing programs state a density whether they know one or not: libvips a pixel a millimetre.
 _CUSTOMARY_DOTS_PER_INCH = (2.54, 25.4, 72, 96, 150, 300, 600)
@@ -58,12 +56,15 @@ def stated_of(tiff: Any, page: Any, ome_image: ElementTree.Element | None) -> St
         is_known = annotations or is_by_imagej(fields)
         stated = replace(stated, annotations=annotations if is_known else None)
     with contextlib.suppress(*_MALFORMED):
-        stated = replace(stated, grids=_grids(page))
+        stated = replace(stated, georeference=geo_keys.georeference_of(page))
+    with contextlib.suppress(*_MALFORMED, ElementTree.ParseError):
+        stated = saved_bands.with_bands(stated, page)
     return stated
 
 
 def orientation(page: Any) -> int:
-    found = page.tags.valueof(_ORIENTATION, 1)
+    """A transform says where each stored pixel lies, so GDAL ignores the tag."""
+    found = 1 if geo_keys.is_placed(page) else page.tags.valueof(_ORIENTATION, 1)
     return int(found) if isinstance(found, int) else 1
 
 
@@ -235,20 +236,3 @@ def _annotations(tiff: Any) -> Annotations:
         if code in _KEPT_KINDS and own:
             kinds[code] = tuple(own)
     return kinds
-
-
-def _grids(page: Any) -> dict[str, Grid] | None:
-    keys = list(page.tags.valueof(_GEO_KEYS, ()))
-    entries = {keys[at]: keys[at + 3] for at in range(4, len(keys) - 3, 4)}
-    centre = 0 if entries.get(_RASTER_TYPE) == _PIXEL_IS_POINT else 0.5
-    if matrix := page.tags.valueof(_TRANSFORMATION):
-        if matrix[1] or matrix[4]:
-            return {}
-        (x_step, left), (y_step, top) = (matrix[0], matrix[3]), (matrix[5], matrix[7])
-    elif (scale := page.tags.valueof(_PIXEL_SCALE)) and (tie := page.tags.valueof(_TIE_POINTS)):
-        x_step, y_step = scale[0], -scale[1]
-        left, top = tie[3] - tie[0] * x_step, tie[4] - tie[1] * y_step
-    else:
-        return None
-    grids = {"X": Grid(left + centre * x_step, x_step), "Y": Grid(top + centre * y_step, y_step)}
-    return {swapped(role): grid for role, grid in grids.items()} if is_transposed(page) else grids

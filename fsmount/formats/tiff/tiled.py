@@ -6,12 +6,13 @@ So we read ahead ourselves, once a reader has really gone through a long run of 
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from fsmount.formats.layout import Content, Generated, round_up
+from fsmount.formats.layout import Content, Generated, padding, round_up
 from fsmount.formats.tiff.pyramid import TiffLevel
 from fsmount.store.arrays import Axis
 from fsmount.store.location import derive_key
@@ -27,6 +28,8 @@ _TILE_UNIT = 16  # TIFF's rule
 _SHORTEST_EDGE, _USUAL_EDGE, _LONGEST_EDGE = 256, 512, 1024
 _GAP = 2 * PAGE
 _SEQUENTIAL_AFTER = 8 * MIB
+_HUGE_PLANE_BYTES = 256 * MIB
+_SMALLEST_GAP = 16 << 10
 
 
 def tile_edge(axis: Axis | None) -> int:
@@ -43,11 +46,18 @@ def tile_edge(axis: Axis | None) -> int:
     return min(edge, round_up(axis.size, _TILE_UNIT))
 
 
+def _within(edge: int, size: int) -> int:
+    return edge if edge <= size else round_up(-(-size // 2), _TILE_UNIT)
+
+
 class Tiles:
     def __init__(self, level: TiffLevel, dtype: np.dtype) -> None:
         stack = level.stack
         self.level = level
         self.height, self.width = tile_edge(stack.axis("Y")), tile_edge(stack.axis("X"))
+        if stack.axis("S"):  # OpenSlide, through libtiff, misreads a tile that outgrows its image
+            self.height = _within(self.height, stack.size("Y"))
+            self.width = _within(self.width, stack.size("X"))
         self._across = -(-stack.size("X") // self.width)
         self.per_plane = self._across * -(-stack.size("Y") // self.height)
         self.count = self.per_plane * level.full.planes
@@ -58,7 +68,7 @@ class Tiles:
         self.stride = round_up(self.tile_bytes + gap, PAGE) if is_worth_a_gap else self.tile_bytes
         self.size = self.count * self.stride
 
-        self._array, self._dtype = stack.array, dtype
+        self._array, self.dtype = stack.array, dtype
         full_axes = level.full.array.description.axes
         self._key = derive_key(stack.array.key, stack.positions, full_axes, dtype.str)
 
@@ -84,14 +94,14 @@ class Tiles:
 
         return Generated(8 * self.count, render, is_instant=True)
 
-    def byte_counts(self) -> Content:
-        """The table of one plane's tile sizes, which all planes share."""
+    def byte_counts(self, count: int) -> Content:
+        """The table of that many tiles' sizes."""
         entry = self.tile_bytes.to_bytes(8, "little")
 
         def render(begin: int, end: int) -> bytes:
             return (entry * ((end - begin) // 8 + 2))[begin % 8 :][: end - begin]
 
-        return Generated(8 * self.per_plane, render, is_instant=True)
+        return Generated(8 * count, render, is_instant=True)
 
     def read(self, start: int, stop: int, *, wait: bool) -> memoryview | None:
         numbers = range((start - self.tile_bytes) // self.stride + 1, -(-stop // self.stride))
@@ -130,7 +140,7 @@ class Tiles:
         values = self._array.read(self.level.box(plane, rows, columns))
         in_plane = [stack.positions[role] for role in "YXS" if role in stack.positions]
         values = np.moveaxis(values, in_plane, range(len(in_plane)))
-        tile = np.zeros((self.height, self.width, stack.size("S")), self._dtype)
+        tile = np.zeros((self.height, self.width, stack.size("S")), self.dtype)
         tile[: len(rows), : len(columns)] = values.reshape(len(rows), len(columns), -1)
         return tile.reshape(-1).view(np.uint8)
 
@@ -140,3 +150,39 @@ class Tiles:
                 numbers.start * self.stride, numbers.stop * self.stride
             )
             self._prefetcher.plan(stream, numbers[-1], lambda number: number * self.stride)
+
+
+class Arrangement:
+    """What follows a file's directories: the tables of each level, then the tiles of each.
+
+    Gaps keep a reader of one part from fetching, through read-ahead, the chunks of the next.
+    """
+
+    def __init__(self, levels: Sequence[Tiles], start: int, *, counts_planes: bool = False) -> None:
+        """Without `counts_planes`, all planes share the table of one plane's tile sizes."""
+        self._levels, self._start = levels, start
+        self._counts = [tiles.count if counts_planes else tiles.per_plane for tiles in levels]
+        pairs = zip(self._counts, levels, strict=True)
+        sizes = [8 * entries for count, tiles in pairs for entries in (count, tiles.count)]
+        self.tables = list(itertools.accumulate(sizes, initial=round_up(start, 8)))
+        """The address of each level's byte counts, then of its offsets."""
+        self.starts: list[int] = []
+        """Of each level's first tile."""
+        end, gap = self.tables[-1], min(max(levels[0].size // 4, _SMALLEST_GAP), READ_AHEAD_REACH)
+        for tiles in levels:
+            self.starts.append(round_up(end + gap, PAGE))
+            end = self.starts[-1] + tiles.size
+        # Viewers read windows, and gaps do not stop the read-around of a mapping. Smaller images
+        # keep the page cache, which makes walking thousands of directories ten times as fast.
+        self.is_huge = levels[0].per_plane * levels[0].tile_bytes >= _HUGE_PLANE_BYTES
+
+    def segments(self, pixels: Sequence[Content]) -> list[Content]:
+        """`pixels` serve each level's tiles."""
+        found: list[Content] = [padding(self.tables[0] - self._start)]
+        for tiles, count, start in zip(self._levels, self._counts, self.starts, strict=True):
+            found += [tiles.byte_counts(count), tiles.offsets(start)]
+        end = self.tables[-1]
+        for content, start in zip(pixels, self.starts, strict=True):
+            found += [padding(start - end), content]
+            end = start + content.size
+        return found

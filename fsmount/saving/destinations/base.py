@@ -33,6 +33,8 @@ class Destination(abc.ABC):
     """The existing datasets that a save may change."""
     merges = True
     """Whether it holds elements, of which only those that the writer changed are set."""
+    judges_empty_files = False
+    """Whether an empty file is staged at its close, rather than left for its program to reopen."""
 
     def check(self, spool: Spool, written: range) -> None:
         """After each write. Raises `RefusedSaveError` if no later write could make it fit."""

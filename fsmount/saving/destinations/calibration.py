@@ -25,7 +25,9 @@ def stage_calibration(
             if as_read:
                 before = _as_shown(as_read.calibration.get(role, Measure()), before)
             change = _changed(stated, before)
-            if axis.origin is None or not _means_origin(change, placement, view, at, as_read):
+            if axis.origin is None or not _means_origin(
+                catalog, change, placement, view, at, as_read
+            ):
                 change = replace(change, origin=None)
             if change.step or change.origin is not None:
                 changes[at] = change
@@ -58,14 +60,22 @@ def _changed(stated: Measure, before: Measure) -> Measure:
 
 
 def _means_origin(
-    change: Measure, placement: Placement | None, view: Array, at: int, as_read: Stated | None
+    catalog: Catalog,
+    change: Measure,
+    placement: Placement | None,
+    view: Array,
+    at: int,
+    as_read: Stated | None,
 ) -> bool:
     """A file from elsewhere, put over part of an image, states where it used to lie."""
     if change.origin is None or placement is None:
         return True
     if as_read is None:
         return placement.is_whole and [*placement.order] == sorted(placement.order)
-    under = placement.base.description.axes[placement.order[at]]
+    base = catalog.open(placement.base.path)  # with the calibration that its neighbours give it
+    under = (base if isinstance(base, Array) else placement.base).description.axes[
+        placement.order[at]
+    ]
     stated = change.converted(under.unit)
     if placement.is_whole_along(placement.order[at]) or stated.unit != under.unit:
         return True

@@ -6,14 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from fsmount.errors import RefusedSaveError
-from fsmount.formats.georeference import runs_backwards
+from fsmount.formats.georeference import Fit, runs_backwards
 from fsmount.formats.saved_file import UNNAMED, SavedArray, SavedFile
 from fsmount.formats.stated import Measure, Stated
+from fsmount.saving.destinations import maps
 from fsmount.saving.destinations.base import NotAnArrayError, Staged
 from fsmount.saving.destinations.named import NamedOutput, Plan, unless_no_array
 from fsmount.store.arrays import Axis, Channel, Description, Role
 from fsmount.store.arrays.description import make_axes, role_of
 from fsmount.store.arrays.views import index
+from fsmount.store.conventions.geo.stating import standing_alone
 from fsmount.store.conventions.xarray_dimensions import Dimensions, own_dimension
 from fsmount.store.errors import MetadataError
 from fsmount.store.kv.walking import require_listing
@@ -56,18 +58,34 @@ def _plan(site: Site, saved: SavedArray, dimensions: Dimensions | None) -> Plan:
         return _as_image(site, saved, roles)
     matching = {own: at for at, own in enumerate(saved.upright)}
     shape = [saved.shape[own] for own in matching]
-    axes = _as_variable(site, saved, dimensions) if dimensions else _plain_axes(saved)
+    letters = [saved.letters[own] for own in matching]
+    is_variable = dimensions and saved.stated.georeference
+    others = maps.maps_beside(site.catalog, site.path) if is_variable else []
+    if (beside := maps.grid_under(saved, others)) is None and dimensions:
+        taken = {axis.name for each in others for axis in each.axes if axis.lattice}
+        taken.discard(site.path.rpartition("/")[2])  # so that the clash of names is still seen
+        free = {name: axis for name, axis in dimensions.axes.items() if name not in taken}
+        dimensions = replace(dimensions, axes=free)
+    axes = _as_variable(site, saved, dimensions, beside) if dimensions else _plain_axes(saved)
+    attributes = {}
+    if saved.stated.georeference:
+        axes = axes or make_axes(shape, shape, [each.lower() for each in letters])
+        own = maps.located(Description(axes, saved.dtype), saved, letters)
+        attributes = maps.attributes_beside(own, beside[0]) if beside else standing_alone(own)
     try:
-        design = designs.plain_array(site, shape, saved.dtype, axes)
+        design = designs.plain_array(site, shape, saved.dtype, axes, attributes)
     except MetadataError as error:
         raise NotAnArrayError(str(error)) from None
     if design.array.dtype != saved.dtype:  # Zarr's records have no gaps, titles or subarrays
         raise NotAnArrayError(f"Zarr would hold {saved.dtype} values as {design.array.dtype}")
     # With its neighbours' coordinates, by which a map is turned the right way up.
     described = replace(design.array.description, axes=axes or design.array.description.axes)
-    return Plan(
-        saved, design, matching, saved.form(index.redescribe(design.array, described), matching)
-    )
+    if not beside:
+        form = saved.form(index.redescribe(design.array, described), matching)
+        return Plan(saved, design, matching, form)
+    neighbour, fit = beside
+    flipped = tuple(described.names.index(neighbour.names[axis]) for axis in fit.flipped)
+    return Plan(saved, design, matching, saved.form_with(design.array, range(len(shape)), flipped))
 
 
 def _image_roles(saved: SavedArray) -> dict[str, int] | None:
@@ -95,7 +113,8 @@ def _as_image(site: Site, saved: SavedArray, roles: dict[str, int]) -> Plan:
         axis = _calibrated(role.lower(), saved.shape[own], saved.stated.calibration.get(role))
         axes.append(replace(axis, channels=channels or None) if role == "C" else axis)
     only = channels[0] if channels and "C" not in roles else None
-    design = designs.image(site, Description(tuple(axes), saved.dtype, only_channel=only))
+    described = Description(tuple(axes), saved.dtype, only_channel=only)
+    design = designs.image(site, maps.located(described, saved, [*roles]))
     matching = {own: at for at, own in enumerate(roles.values())}
     # Its own calibration says nothing of where on a map it lies.
     bare = tuple(replace(axis, scale=None) for axis in design.array.description.axes)
@@ -146,13 +165,24 @@ def _plain_axes(saved: SavedArray) -> tuple[Axis, ...] | None:
     )
 
 
-def _as_variable(site: Site, saved: SavedArray, dimensions: Dimensions) -> tuple[Axis, ...]:
+def _as_variable(
+    site: Site, saved: SavedArray, dimensions: Dimensions, beside: tuple[Description, Fit] | None
+) -> tuple[Axis, ...]:
     stem = site.path.rpartition("/")[2]
     letters = [saved.letters[own] for own in saved.upright]
     shape = [saved.shape[own] for own in saved.upright]
-    names = dimensions.match(shape, [None if each == UNNAMED else each.lower() for each in letters])
+    stated = [None if each == UNNAMED else each.lower() for each in letters]
+    shared = {}
+    if beside:
+        neighbour, fit = beside
+        pairs = zip("YX", (fit.rows, fit.columns), strict=True)
+        shared = {letters.index(role): neighbour.names[at] for role, at in pairs if at is not None}
+    names = dimensions.match(shape, [shared.get(at, name) for at, name in enumerate(stated)])
     on_map = [at for at, letter in enumerate(letters) if letter in "YX" and names[at]]
-    if saved.stated.grids is not None and not all(
+    if shared:
+        names = [None if name in shared.values() else name for name in names]
+        names = [shared.get(at, name) for at, name in enumerate(names)]
+    elif saved.stated.grids is not None and not all(
         _agrees(saved.stated, letters[at], dimensions.axes[str(names[at])]) for at in on_map
     ):
         names = [None if at in on_map else name for at, name in enumerate(names)]

@@ -6,6 +6,7 @@ from fsmount.paths.stored import GroupPath
 from fsmount.saving.destinations.labels import LabelOutput
 from fsmount.saving.destinations.named import NamedOutput, is_output_of
 from fsmount.saving.destinations.new_arrays import ArrayOutput
+from fsmount.store.conventions.ome.members import holds_elements
 from fsmount.store.errors import MetadataError
 from fsmount.store.location import OURS, join
 from fsmount.store.writing.new_labels import image_labelled_by
@@ -49,6 +50,8 @@ def _is_available(source: Source, parent: str, stem: str, name: str) -> bool:
     listing = catalog.list(parent)
     if is_output_of(catalog, key, name) or listing is None:
         return True
+    if holds_elements(catalog, parent):  # SpatialData could not read an image of ours there
+        return False
     if stem not in listing.folders:
         return stem not in listing.files
     try:

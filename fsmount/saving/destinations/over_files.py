@@ -1,5 +1,7 @@
 """Saving over one of an array's files."""
 
+from dataclasses import replace
+
 from fsmount.formats.first_bytes import Arrival, Outline
 from fsmount.formats.hyperstack import in_rgb_order
 from fsmount.formats.layout import Content
@@ -7,6 +9,7 @@ from fsmount.formats.registry import FORMATS, stated_by
 from fsmount.formats.saved_copy import SavedCopy, outline
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
+from fsmount.saving.destinations import maps
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.destinations.calibration import stage_calibration
 from fsmount.saving.destinations.overlays import stage_overlay
@@ -29,15 +32,19 @@ class OverFile(Destination):
         file, parse, array = self._file, self._format.parse, self._array
         whole = parse(spool) if parse else SavedFile(SavedCopy(spool, file.layout))
         saved = whole.as_one()
-        if "S" in saved.letters and saved.stated.channels:  # its samples are red, green and blue
+        if self._format.place and saved.stated.georeference is None:
+            saved.stated = replace(saved.stated, georeference=self._format.place(array))
+        # A GeoTIFF's bands are in the array's order, even if GDAL calls them red, green and blue.
+        if "S" in saved.letters and saved.stated.channels and not saved.stated.georeference:
             array = in_rgb_order(array)
-        form = saved.form(array)
-        saved.stage(array, form, transaction)
+        form, conversions = saved.form(array), maps.nodata_conversions(saved, array)
+        maps.require_same_packing(saved.stated, array)
+        saved.stage(array, form, transaction, conversions)
         if saved.stated.calibration or saved.stated.annotations is not None:
             catalog, before = self.source.catalog, stated_by(as_read) if as_read else None
             stage_calibration(transaction, catalog, file.as_stated, saved.stated, before)
             stage_overlay(transaction, catalog, self._array, saved.stated.annotations, before)
-        return Staged(file.array, whole.shown_from(saved, array, form))
+        return Staged(file.array, None if conversions else whole.shown_from(saved, array, form))
 
     def _outline(self, spool: Spool) -> Outline | None:
         if self._format.outline:

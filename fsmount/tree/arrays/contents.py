@@ -16,9 +16,10 @@ from fsmount.store.errors import CancelledError, EngineError
 from fsmount.tree.arrays.advice import view_that_fits
 from fsmount.tree.arrays.facts import fetch_cost, info, summary
 from fsmount.tree.arrays.files import ArrayFile, PreviewFile
+from fsmount.tree.arrays.map_info import info_file
 from fsmount.tree.arrays.overlays import Overlay, overlay_of
 from fsmount.tree.arrays.planes import Planes
-from fsmount.tree.nodes import Contents, File, Folder, ListedFile, Node, json_file
+from fsmount.tree.nodes import Contents, File, Folder, ListedFile, Node
 from fsmount.tree.numbered import NumberedFolder
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,8 @@ class ArrayContents(Contents):
         return ListedFile()
 
     def _names(self) -> list[str]:
-        return [*(f"data.{suffix}" for suffix in self.suffixes), PREVIEW, PLANES]
+        suited = (suffix for suffix in self.suffixes if FORMATS[suffix].is_for(self.array))
+        return [*(f"data.{suffix}" for suffix in suited), PREVIEW, PLANES]
 
     def _offers(
         self, names: Iterable[str], make: Callable[[str, Array], Node]
@@ -145,4 +147,4 @@ class ArrayContents(Contents):
         }
         offered = [name for name in offers if name.startswith("data.") and name not in refused]
         document = info(self.array) | {"formats": offered, "not_offered": refused}
-        return json_file(document, self.modified_ns)
+        return info_file(self.array, document, self.modified_ns)

@@ -34,6 +34,8 @@ def info(array: Array) -> dict[str, Any]:
         "stored": description.storage,
         "notes": description.notes,
     }
+    if stated := description.georeference:
+        facts["georeference"] = {"crs": stated.crs, "is_crs_assumed": stated.is_crs_assumed}
     if isinstance(array, MultiscaleImage):
         facts["levels"] = array.level_paths
         facts["attributes"] = {**description.attributes, **without_marks(array.group.attributes)}

@@ -175,7 +175,7 @@ def test_a_map_is_turned_to_suit_the_coordinates(saver, root, through_gdal):
     elsewhere = through_gdal("g/sst/data.nc", "-a_ullr 0 20 32 0")
     for name, file in {"sst/data": north_up, "copy": north_up, "other": elsewhere}.items():
         saver.save(f"g/{name}.tif", file)
-    with pytest.raises(RefusedSaveError, match=r"along lat it starts at 19\.5"):
+    with pytest.raises(RefusedSaveError, match="it covers x 0 to 32 and y 0 to 20"):
         saver.save("g/sst/data.tif", elsewhere)
     with pytest.raises(RefusedSaveError, match="its coordinate's"):
         saver.save("g/sst/data.tif", as_imagej_tiff(values, "YX", 2))

@@ -1,0 +1,29 @@
+"""What GDAL's own tags say of a saved TIFF's bands."""
+
+from dataclasses import replace
+from typing import Any
+from xml.etree import ElementTree
+from xml.sax.saxutils import unescape
+
+from fsmount.formats.stated import Stated
+from fsmount.formats.tiff.geotiff import GDAL_METADATA, GDAL_NODATA
+from fsmount.store.arrays import Channel
+
+
+def with_bands(stated: Stated, page: Any) -> Stated:
+    if (nodata := page.tags.valueof(GDAL_NODATA)) is not None:
+        text = str(nodata).strip()
+        stated = replace(stated, nodata=int(text) if text.lstrip("-").isdigit() else float(text))
+    items = ElementTree.fromstring(page.tags.valueof(GDAL_METADATA, "<none/>")).iterfind("Item")
+    found = {(item.get("role"), item.get("sample")): item.text or "" for item in items}
+
+    def each(role: str, usual: str) -> list[str]:
+        return [found.get((role, str(band)), usual) for band in range(page.samplesperpixel)]
+
+    pairs = zip(map(float, each("scale", "1")), map(float, each("offset", "0")), strict=True)
+    if set(packing := tuple(pairs)) != {(1, 0)}:
+        stated = replace(stated, packing=packing)
+    if any(names := each("description", "")) and not stated.channels:
+        names = [unescape(name, {"&quot;": '"', "&apos;": "'"}) for name in names]
+        stated = replace(stated, channels=tuple(Channel(name or None) for name in names))
+    return stated

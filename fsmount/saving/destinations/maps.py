@@ -1,0 +1,108 @@
+"""What a saved GeoTIFF means beside its pixels: its place, its nodata value and its packing."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fsmount.errors import RefusedSaveError
+from fsmount.formats.georeference import Fit, fit_on
+from fsmount.formats.saved_file import SavedArray
+from fsmount.formats.stated import USUAL_SLACK, Stated
+from fsmount.formats.tiff.geo_bands import Bands
+from fsmount.formats.tiff.geotiff import nodata_of
+from fsmount.saving.destinations.base import NotAnArrayError
+from fsmount.store.arrays import Array, Description, cf
+from fsmount.store.arrays.georeference import Lattice
+from fsmount.store.catalog import Catalog
+from fsmount.store.conventions import xarray
+from fsmount.store.conventions.geo.metadata import grid_mapping_of
+from fsmount.store.conventions.geo.stating import standing_alone
+from fsmount.store.group import Group
+
+
+def require_same_packing(stated: Stated, array: Array) -> None:
+    """A file that states none is taken to hold stored values, as rasterio's profile drops it."""
+    if not (stated.packing and array.description.georeference):
+        return
+    bands = Bands(array.description)
+    scales, offsets = bands.packing("scale") or [1.0], bands.packing("offset") or [0.0]
+    for band, theirs in enumerate(stated.packing):
+        ours = scales[band % len(scales)], offsets[band % len(offsets)]
+        if not np.allclose(theirs, ours, rtol=USUAL_SLACK, atol=0):
+            raise RefusedSaveError(
+                f"its scale and offset are {theirs[0]:g} and {theirs[1]:g}, but the view's are "
+                f"{ours[0]:g} and {ours[1]:g}; apply them with gdal_translate -unscale -ot "
+                "Float64, and save that over unpack/data.geo.tif"
+            )
+
+
+def nodata_conversions(
+    saved: SavedArray, array: Array
+) -> tuple[Callable[[np.ndarray], np.ndarray], ...]:
+    """GDAL's tools often choose a nodata value of their own."""
+    theirs, ours = cf.missing_value(saved.stated.nodata, saved.dtype), nodata_of(array)
+    if theirs is None or ours is None or not array.description.georeference:
+        return ()
+    if np.array_equal(theirs, ours, equal_nan=True):
+        return ()
+    return (lambda v: np.where(np.isnan(v) if theirs != theirs else v == theirs, ours, v),)
+
+
+def located(description: Description, saved: SavedArray, letters: Sequence[str]) -> Description:
+    """Of a new array, whose axes have those roles in the file."""
+    stated, axes = saved.stated, list(description.axes)
+    if stated.georeference is None:
+        return description
+    if stated.georeference.problem:
+        raise NotAnArrayError(stated.georeference.problem)
+    y, x = letters.index("Y"), letters.index("X")
+    axes[y] = replace(axes[y], lattice=Lattice("y", axes[y].size, axes[y].size))
+    axes[x] = replace(axes[x], lattice=Lattice("x", axes[x].size, axes[x].size))
+    attributes: dict[str, Any] = dict(description.attributes)
+    missing = cf.missing_value(stated.nodata, saved.dtype)
+    if missing is not None and math.isfinite(missing):
+        attributes["missing_value"] = missing.item()
+    if len(set(stated.packing)) > 1:
+        attributes["scales"], attributes["offsets"] = map(list, zip(*stated.packing, strict=True))
+    elif stated.packing:
+        attributes["scale_factor"], attributes["add_offset"] = stated.packing[0]
+    changes: Any = {"axes": tuple(axes), "attributes": attributes}
+    return replace(description, georeference=stated.georeference, **changes)
+
+
+def maps_beside(catalog: Catalog, key: str) -> list[Description]:
+    """A variable on each of the grids of the same group."""
+    folder, _, stem = key.rpartition("/")
+    group = catalog.node(folder)
+    found = xarray.open_variables(catalog, folder, group) if isinstance(group, Group) else None
+    others = [a.description for name, a in found.data.items() if name != stem] if found else []
+    by_grid = {
+        (each.georeference, *(axis.name for axis in each.axes if axis.lattice)): each
+        for each in others
+        if each.georeference
+    }
+    return list(by_grid.values())
+
+
+def grid_under(saved: SavedArray, maps: Sequence[Description]) -> tuple[Description, Fit] | None:
+    """The one of `maps` that lies just where the file does."""
+    for each in maps:
+        with contextlib.suppress(RefusedSaveError):
+            place = saved.stated.georeference
+            if fit := place and fit_on(each, place, saved.plane_shape):
+                return each, fit
+    return None
+
+
+def attributes_beside(own: Description, neighbour: Description) -> dict[str, Any]:
+    """Of a new variable on its neighbour's axes, so that rioxarray finds the same grid mapping."""
+    if name := grid_mapping_of(neighbour):
+        return {**own.attributes, "grid_mapping": name}
+    assert neighbour.georeference
+    if neighbour.georeference.is_crs_assumed:
+        return dict(own.attributes)
+    return standing_alone(replace(neighbour, attributes=own.attributes))
