@@ -5,6 +5,7 @@ import pytest
 import zarr
 
 from fsmount.errors import RefusedSaveError
+from fsmount.saving.destinations.outputs import output_in
 from tests.support.staging import Saver, as_imagej_tiff, as_npy
 from tests.support.volumes import noise, open_array
 
@@ -164,6 +165,15 @@ def test_saves_keep_to_version_6(engine, tmp_path):
             "output": {"name": "intrinsic"},
         }
     np.testing.assert_array_equal(saver.load("labels/cells"), VALUES)
+
+
+def test_a_file_saved_among_spatialdatas_elements_is_no_element(engine, tmp_path):
+    top = zarr.create_group(tmp_path, attributes={"spatialdata_attrs": {"version": "0.2"}})
+    top.create_group("labels")
+    top.create_group("mine")
+    saver = Saver(tmp_path, engine)
+    assert output_in(saver.node("labels"), "cells.tif") is None
+    assert output_in(saver.node("mine"), "cells.tif")
 
 
 def test_a_save_does_not_undo_a_registration(engine, tmp_path):
