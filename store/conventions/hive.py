@@ -5,7 +5,6 @@ No name says what type it has, and each writer has spellings of its own.
 
 import datetime
 import functools
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +15,12 @@ import pyarrow as pa
 from pyarrow import types
 
 from fsmount.store.tables.text import as_text
-from fsmount.store.tables.values import bare_type, can_be_empty, is_bytes, parse_value
+from fsmount.store.tables.values import can_be_empty, is_bytes, parse_value
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
 DUCKDB_NULL = "NULL"
 # DuckDB's, and what Python prints for a missing value. Among text they are text.
-_NULL_WORDS = frozenset({"", "null", "none", "nat", "<na>"})
+_NULL_WORDS = frozenset({"", "NULL", "Null", "null", "None", "NaT", "<NA>"})
 _DUCKDB_BEFORE_1_5 = re.compile(r"DuckDB(?! version v(1\.([5-9]|[1-9][0-9])|[2-9]|[1-9][0-9]))")
 
 _INTEGER = re.compile(r"-?[0-9]{1,38}")
@@ -43,7 +42,8 @@ class Hints:
     """What the parts say of a column that their folders hold."""
 
     type: pa.DataType | None = None
-    pandas_type: str = ""
+    pandas_dtype: str = ""
+    """pandas describes even the columns that went into the folders' names."""
     has_duckdb_null: bool = False
     """`NULL` is a null even among text."""
 
@@ -60,9 +60,9 @@ class PartitionColumn:
         if self.hints.type:
             return self.hints.type
         texts = {unescape(spelled) for spelled in self.spellings if spelled != NULL}
-        values = {text for text in texts if text.lower() not in _NULL_WORDS}
-        kind = _implied_type(values, self.hints.pandas_type) if values else None
-        if self.hints.pandas_type == "unicode" and (values != texts or not _is_kept(values, kind)):
+        values = {text for text in texts if text not in _NULL_WORDS}
+        kind = _implied_type(values, self.hints.pandas_dtype) if values else None
+        if self.hints.pandas_dtype == "str" and (values != texts or not _is_kept(values, kind)):
             return pa.string()
         return kind if kind and all(_parses(text, kind) for text in values) else pa.string()
 
@@ -70,18 +70,21 @@ class PartitionColumn:
         """An array of one. Raises `ValueError` if it is not of the column's type."""
         if self._is_null(spelled):
             return pa.nulls(1, self.type)
-        if is_bytes(bare_type(self.type)):
+        if is_bytes(self.type):
             return parse_value(unquote(spelled, errors="surrogateescape"), self.type)
         text = unescape(spelled)
-        if text.lower() in _NULL_WORDS and not can_be_empty(self.type):
+        if text in _NULL_WORDS and not can_be_empty(self.type):
             return pa.nulls(1, self.type)
-        return parse_value(text, self.type)
+        stored = parse_value(text, self.type)
+        return stored if stored.type == self.type else stored.cast(self.type)
 
     def spell(self, value: pa.Array) -> str:
         """An array of one, in the manner of the other folders. `ValueError` if no name can."""
         if value.null_count:
             return NULL
-        if is_bytes(value.type):
+        if types.is_duration(value.type):
+            spelled = str(value.cast(pa.int64())[0])
+        elif is_bytes(value.type):
             spelled = quote(value[0].as_py(), safe="")
         else:
             spelled = "".join(c if self._is_bare(c) else quote(c, "") for c in self._text(value))
@@ -147,9 +150,12 @@ class PartitionColumn:
 
 
 def partition_of(relative_key: str) -> dict[str, str]:
-    """The spelling of each column's value in the folders above a part."""
-    pairs = (folder.partition("=") for folder in relative_key.split("/")[:-1])
-    return {unescape(name): spelled for name, is_pair, spelled in pairs if is_pair and name}
+    """The spelling of each column's value in the folders above a part. The outermost counts."""
+    found: dict[str, str] = {}
+    for name, is_pair, spelled in (step.partition("=") for step in relative_key.split("/")[:-1]):
+        if is_pair and name:
+            found.setdefault(unescape(name), spelled)
+    return found
 
 
 def unescape(spelled: str) -> str:
@@ -164,23 +170,16 @@ def text_of(value: pa.Array) -> str | None:
     return as_text(value)[0].as_py()
 
 
-def pandas_types(metadata: Mapping[bytes, bytes] | None) -> dict[str, str]:
-    """pandas describes even the columns that went into the folders' names."""
-    try:
-        columns = json.loads((metadata or {})[b"pandas"])["columns"]
-        return {column["name"]: str(column["pandas_type"]) for column in columns}
-    except (LookupError, TypeError, ValueError, RecursionError):
-        return {}
-
-
 def spells_null_as_a_word(created_by: str | None) -> bool:
     return bool(_DUCKDB_BEFORE_1_5.match(created_by or ""))
 
 
-def _implied_type(texts: Collection[str], pandas_type: str) -> pa.DataType | None:
+def _implied_type(texts: Collection[str], pandas_dtype: str) -> pa.DataType | None:
     if all(text.lower() in ("true", "false") for text in texts):
         return pa.bool_()
-    is_float = pandas_type.startswith("float")
+    if span := re.fullmatch(r"timedelta64\[(s|ms|us|ns)\]", pandas_dtype):
+        return pa.duration(span[1])
+    is_float = pandas_dtype.lower().startswith("float")
     if all(map(_INTEGER.fullmatch, texts)) and not is_float:
         return _integer_type(texts)
     finite = [text for text in texts if text not in _NOT_FINITE]

@@ -70,7 +70,10 @@ def by_name(folder_name: str, keys: Sequence[str]) -> Splits:
             splits.setdefault(split, []).append(key)
     if len(splits) == 1 and (own := split_of_folder(folder_name)):
         return {own: list(keys)}
-    return splits
+    return {
+        split: appended_last(sorted(files, key=lambda key: _rank(names[key], split)))
+        for split, files in splits.items()
+    }
 
 
 def split_of_folder(name: str) -> str | None:
@@ -92,6 +95,13 @@ def is_one_series(keys: Sequence[str]) -> bool:
 
 def _keywords_in(name: str) -> list[str]:
     return [split for split, pattern in _IN_A_NAME.items() if pattern.search(name)]
+
+
+def _rank(name: str, split: str) -> int:
+    """`datasets` gathers a split's files by each keyword in turn, first at a name's start."""
+    words = _KEYWORDS.get(split, "").split("|")
+    forms = (f"{before}{word}{_SEPARATOR}" for word in words for before in ("^", _SEPARATOR))
+    return next((rank for rank, form in enumerate(forms) if re.search(form, name)), 0)
 
 
 def _matches(card: Card, start: str, keys: Sequence[str]) -> list[tuple[Pattern, list[str]]]:

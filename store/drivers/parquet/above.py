@@ -8,6 +8,7 @@ from fsmount.store.catalog import Catalog
 from fsmount.store.errors import AccessDeniedError
 from fsmount.store.kv.values import Listing, Stat
 from fsmount.store.location import join
+from fsmount.store.runtime.evidence import observe_unversioned
 
 
 class Place(NamedTuple):
@@ -51,6 +52,7 @@ def places_from(catalog: Catalog, path: str) -> Iterator[Place]:
 
 
 def _around(catalog: Catalog) -> tuple[Catalog, str] | None:
+    observe_unversioned()  # so that what it has found expires with the source's own folders
     if (around := catalog.store.surroundings()) is None:
         return None
     return Catalog(around[0], catalog.engine, (), lambda *_: None), around[1]

@@ -13,7 +13,8 @@ from fsmount.store.drivers.parquet.discovery import BrokenTableError, Contents
 from fsmount.store.drivers.parquet.divisions import divide, folder_name
 from fsmount.store.errors import AccessDeniedError
 from fsmount.store.group import Group
-from fsmount.store.location import AS_FILES, join
+from fsmount.store.kv.values import Listing
+from fsmount.store.location import AS_FILES, is_plain_name, join
 
 _FORMAT = "Hugging Face splits"
 _BYTES_PER_PART = 300
@@ -84,11 +85,7 @@ def _examine(catalog: Catalog, path: str) -> _Folder | None:
         return None  # nothing would be merged
     if division is None or not division.splits:
         return table and _Folder(table, table, {})
-    free = {
-        name: files
-        for name, files in division.splits.items()
-        if name.partition("/")[0] not in {*listing.folders, *listing.files}
-    }
+    free = {name: files for name, files in division.splits.items() if _is_free(name, listing)}
     # An earlier release named the parts that it appended after no split.
     original = {key for key in keys if not time_appended(key)}
     if all(original <= set(files) for files in division.splits.values()):
@@ -101,6 +98,14 @@ def _examine(catalog: Catalog, path: str) -> _Folder | None:
     elif not (table or division.is_stated or len(free) > 1):
         return None  # such as one `test.parquet` among other things
     return _Folder(_group(everything, keys, free, was_a_table=bool(table)), everything, free)
+
+
+def _is_free(name: str, listing: Listing) -> bool:
+    """A card may give any text as a name, and what is stored keeps its own."""
+    first, *others = steps = name.split("/")
+    are_names = all(is_plain_name(s) and len(s.encode(errors="replace")) < 256 for s in steps)
+    is_taken = first in listing.folders or first in listing.files
+    return are_names and len(others) < 2 and not is_taken
 
 
 def _group(everything: Contents, keys: list[str], named: Splits, *, was_a_table: bool) -> Group:

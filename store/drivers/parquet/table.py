@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fsmount.store.arrays import Origin
 from fsmount.store.catalog import Catalog
-from fsmount.store.conventions import hive, petastorm
+from fsmount.store.conventions import hive, pandas, petastorm
 from fsmount.store.drivers.parquet.discovery import COMMON_METADATA, BrokenTableError, Contents
 from fsmount.store.drivers.parquet.part import Part, open_part
 from fsmount.store.drivers.parquet.row_groups import RowGroup
@@ -192,8 +192,8 @@ class StoredTable(Table):
             dtype = declared.numpy_dtype
             kind = pa.string() if dtype is None else pa.from_numpy_dtype(dtype)
         writers = (p.footer().created_by for p in spelled if spelled[p] == hive.DUCKDB_NULL)
-        pandas_type = hive.pandas_types(self.parts[0].footer().metadata).get(name, "")
-        return hive.Hints(kind, pandas_type, any(map(hive.spells_null_as_a_word, writers)))
+        dtype = pandas.Frame(self.parts[0].footer().metadata).dtype(name)
+        return hive.Hints(kind, dtype, any(map(hive.spells_null_as_a_word, writers)))
 
 
 def open_table(catalog: Catalog, path: str, contents: Contents) -> StoredTable | None:

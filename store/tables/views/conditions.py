@@ -2,6 +2,7 @@
 
 import abc
 import hashlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,7 @@ class Condition(abc.ABC):
 
 
 class Comparison(Condition):
-    """Holds for any of `operands`, and never for a null."""
+    """Holds for any of `operands`, and never for a null. NaN equals itself, and has no order."""
 
     keeps_nulls = False
 
@@ -53,14 +54,19 @@ class Comparison(Condition):
         self._comparable = comparable(operands)
         super().__init__(name, operator, self._comparable)
         self._operator = operator
-        self.candidates = self._comparable if operator == "eq" else None
-        # Statistics leave NaN out, and NaN differs from everything.
-        self._uses_extremes = not (operator == "ne" and pa.types.is_floating(operands.type))
+        self._are_nan = [isinstance(v, float) and math.isnan(v) for v in self._comparable]
+        # Statistics leave NaN out, and NaN differs from every number.
+        is_float = pa.types.is_floating(operands.type)
+        self._uses_extremes = not (any(self._are_nan) or (operator == "ne" and is_float))
+        self.candidates = self._comparable if operator == "eq" and self._uses_extremes else None
 
     def matches(self, values: pa.Array) -> pa.BooleanArray:
         values, result = bare(values), None
-        for operand in self._operands:
-            found = pc.call_function(_COMPARISONS[self._operator][0], [values, operand])
+        function = _COMPARISONS[self._operator][0]
+        for operand, is_nan in zip(self._operands, self._are_nan, strict=True):
+            is_by_kind = is_nan and self._operator in ("eq", "ne")
+            pair = [pc.is_nan(values), True] if is_by_kind else [values, operand]
+            found = pc.call_function(function, pair)
             result = found if result is None else pc.or_(result, found)
         return pc.and_kleene(result, values.is_valid())
 
