@@ -4,7 +4,7 @@ import fnmatch
 import itertools
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from fsmount.store.errors import MetadataError
 README, YAML = "README.md", ".huggingface.yaml"
 MOST_BYTES = 4 << 20
 _MOST_PATTERNS = 100_000
+_PARSED_GROWTH = 8
 _START, _END = re.compile(rb"\s*---\r?\n"), re.compile(rb"\n---[ \t]*(\r?\n|$)")
 _OUR_FIELDS = re.compile(rb"^[\"']?(configs|dataset_info)[\"']?:", re.MULTILINE)
 _WILDCARD = re.compile(r"[*?\[]")
@@ -50,10 +51,19 @@ class Card:
     default_config: str
     counts_rows: bool
     """It says how long each split is, and `datasets` refuses one of another length."""
+    features: Mapping[str, Any]
+    """By config, as the YAML lists them. `datasets` prefers these to the parts' own."""
+    text_bytes: int
+
+    def features_of(self, path: str) -> Any:
+        configs = [pattern.config for pattern in self.patterns if pattern.matches(path)]
+        if not self.patterns:
+            configs = list(self.features) if len(self.features) == 1 else ["default"]
+        return next(filter(None, map(self.features.get, configs)), None)
 
     @property
     def nbytes(self) -> int:
-        return 300 * len(self.patterns)
+        return self.text_bytes * _PARSED_GROWTH
 
 
 def front_matter(readme: bytes) -> bytes:
@@ -74,6 +84,8 @@ def read_card(documents: Sequence[bytes]) -> Card | None:
 
         try:
             fields |= yaml.safe_load(document)
+            if _expanded_size(fields, {}) > 4 * MOST_BYTES:
+                raise MetadataError("its YAML's aliases stand for too much")
         except (yaml.YAMLError, RecursionError) as error:
             raise MetadataError(f"its YAML is invalid: {' '.join(str(error).split())}") from None
     # Early cards gave only the configs' names, for the Hub's pages.
@@ -84,9 +96,23 @@ def read_card(documents: Sequence[bytes]) -> Card | None:
     if len(kept) > _MOST_PATTERNS:
         raise MetadataError(f"it is over the limit of {_MOST_PATTERNS:,} patterns of data files")
     default = next((str(c["config_name"]) for c in configs if c.get("default")), "default")
-    infos = _listed(fields.get("dataset_info"))
-    counts_rows = any(isinstance(info, dict) and info.get("splits") for info in infos)
-    return Card(kept, default, counts_rows) if kept or counts_rows else None
+    infos = [info for info in _listed(fields.get("dataset_info")) if isinstance(info, dict)]
+    counts_rows = any(info.get("splits") for info in infos)
+    described = (each for each in (*infos, *configs) if each.get("features"))
+    features = {str(each.get("config_name", "default")): each["features"] for each in described}
+    if not (kept or counts_rows or features):
+        return None
+    return Card(kept, default, counts_rows, features, sum(map(len, documents)))
+
+
+def _expanded_size(value: Any, known: dict[int, int]) -> int:
+    """An alias shares what it names, so a few lines can stand for gigabytes."""
+    if not isinstance(value, dict | list | tuple | set):
+        return 1 + len(value) if isinstance(value, str | bytes) else 1
+    if id(value) not in known:
+        members = (*value, *value.values()) if isinstance(value, dict) else value
+        known[id(value)] = 1 + sum(_expanded_size(member, known) for member in members)
+    return known[id(value)]
 
 
 def _patterns_of(config: dict[str, Any]) -> Iterator[Pattern]:

@@ -44,9 +44,7 @@ def pin(path: PerProcess[DatasetPath]) -> PerProcess[Table]:
     pickler.dump(table)
     if isinstance(stored, LakeTable):
         return PerProcess(_restore, path, _Pin(stored.key, stored.snapshot, views.getvalue()))
-    parts = {part.object_key: part.stat for part in stored.parts}
-    contents = Contents(parts, common_metadata=stored.common.stat if stored.common else None)
-    return PerProcess(_restore, path, _Pin(stored.key, contents, views.getvalue()))
+    return PerProcess(_restore, path, _Pin(stored.key, stored.contents, views.getvalue()))
 
 
 def _restore(path: DatasetPath, pinned: _Pin) -> Table:

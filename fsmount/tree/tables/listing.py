@@ -11,6 +11,10 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from fsmount.store.tables.cells import holds_files
+from fsmount.store.tables.logical.geometry import Geometry
+from fsmount.store.tables.logical.periods import Period
+from fsmount.store.tables.logical.spans import Interval
+from fsmount.store.tables.logical.variant import Variant
 from fsmount.store.tables.table import Table
 from fsmount.store.tables.values import bare_type, is_text
 
@@ -85,9 +89,16 @@ def measuring_seconds(table: Table, suffixes: Collection[str]) -> dict[str, floa
 def _amounts(stored: Table, names: Sequence[str]) -> _Work:
     amounts: Counter[str] = Counter()
     for name in names:
-        kind, size = bare_type(stored.schema.field(name).type), stored.estimate_bytes([name])
+        meant, size = stored.schema.field(name).type, stored.estimate_bytes([name])
+        kind = bare_type(meant)
         amounts["column"] += stored.block_count * _fields_in(kind)
-        if is_text(kind):
+        if isinstance(meant, Geometry | Variant | Interval):  # these are spelled in Python
+            amounts["nested_byte"] += 12 * size
+        elif isinstance(meant, pa.JsonType):
+            amounts["nested_byte"] += size
+        elif isinstance(meant, Period) or pa.types.is_duration(kind):
+            amounts["other"] += 3 * stored.row_count
+        elif is_text(kind):
             amounts["text_byte"] += size
         elif holds_files(kind):
             amounts["binary_byte"] += size

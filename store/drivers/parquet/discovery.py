@@ -3,6 +3,7 @@
 import contextlib
 import posixpath
 from dataclasses import dataclass, field
+from typing import Any
 
 from fsmount.store.arrays.marks import MARKER, read_marks
 from fsmount.store.catalog import Catalog
@@ -43,6 +44,8 @@ class Contents:
     split_of: str = field(default="", repr=False)
     splits: tuple[str, ...] = field(default=(), repr=False)
     """If the whole folder is in one split, which is then also offered by its name."""
+    features: Any = field(default=None, repr=False)
+    """As the dataset's card lists them."""
 
 
 def has_parquet_suffix(name: str) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import posixpath
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions import dataset_card, fields, splits
@@ -37,6 +37,12 @@ def divide(catalog: Catalog, path: str, keys: Sequence[str]) -> Division:
     if found and (stated := splits.by_card(found.card, found.place.way_down, keys)):
         return Division(stated, is_stated=True)
     return Division(splits.by_name(folder_name(catalog, path), keys), is_stated=False)
+
+
+def stated_features(catalog: Catalog, path: str, key: str) -> Any:
+    """Those of the config that the part at `key`, below `path`, belongs to."""
+    found = _find_card(catalog, path)
+    return found and found.card.features_of(join(found.place.way_down, key))
 
 
 def folder_name(catalog: Catalog, path: str) -> str:

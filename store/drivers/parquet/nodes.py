@@ -10,7 +10,7 @@ from fsmount.store.conventions.part_names import time_appended
 from fsmount.store.conventions.splits import Splits
 from fsmount.store.drivers.parquet import discovery, streams
 from fsmount.store.drivers.parquet.discovery import BrokenTableError, Contents
-from fsmount.store.drivers.parquet.divisions import divide, folder_name
+from fsmount.store.drivers.parquet.divisions import divide, folder_name, stated_features
 from fsmount.store.errors import AccessDeniedError
 from fsmount.store.group import Group
 from fsmount.store.kv.values import Listing
@@ -56,8 +56,14 @@ def _split_at(catalog: Catalog, path: str) -> Contents | Group | None:
         below = [n.partition("/")[2] for n in folder.splits if n.startswith(f"{name}/")]
         return Group(_FORMAT, {}, _modified_ns(everything), tuple(below)) if below else None
     parts = {join(above, key): everything.parts[join(above, key)] for key in keys}
-    common = everything.common_metadata
-    return Contents(parts, [], common, is_surely_one_table=False, split=name, split_of=above)
+    return Contents(
+        parts,
+        common_metadata=everything.common_metadata,
+        is_surely_one_table=False,
+        split=name,
+        split_of=above,
+        features=stated_features(catalog, above, keys[0]),
+    )
 
 
 def _folder_at(catalog: Catalog, path: str) -> _Folder | None:
@@ -83,6 +89,8 @@ def _examine(catalog: Catalog, path: str) -> _Folder | None:
         if table:
             raise
         return None  # nothing would be merged
+    if table and keys:
+        table.features = stated_features(catalog, path, keys[0])
     if division is None or not division.splits:
         return table and _Folder(table, table, {})
     free = {name: files for name, files in division.splits.items() if _is_free(name, listing)}

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fsmount.store.arrays import Origin
 from fsmount.store.catalog import Catalog
-from fsmount.store.conventions import hive, pandas, petastorm
+from fsmount.store.conventions import hive, huggingface, pandas, petastorm
 from fsmount.store.drivers.parquet.discovery import COMMON_METADATA, BrokenTableError, Contents
 from fsmount.store.drivers.parquet.part import Part, open_part
 from fsmount.store.drivers.parquet.row_groups import RowGroup
@@ -48,7 +48,8 @@ class StoredTable(Table):
         self.declared_by = ""
         self.declared = self._read_declared()
         int96_unit = self._choose_int96_unit()
-        schema = unify({part.location.url: _schema_in(part, int96_unit) for part in parts})
+        schemas = {part.location.url: _schema_in(part, int96_unit) for part in parts}
+        schema = unify(schemas, huggingface.features_in_card(contents.features))
         self._constants: dict[str, dict[str, pa.Array]] = {part.key: {} for part in parts}
         self.partitions: dict[str, hive.PartitionColumn] = {}
         schema = self._add_partitions(schema)
@@ -200,9 +201,11 @@ def open_table(catalog: Catalog, path: str, contents: Contents) -> StoredTable |
     """None for separate tables that only share a folder."""
     engine, store = catalog.engine, catalog.store
     path = contents.split_of if contents.split else path
+    stated = huggingface.features_in_card(contents.features)
     # A copy that an earlier release began must not go on with other types for these columns.
     is_partitioned = any("=" in part.removeprefix(path) for part in contents.parts)
-    key = derive_key(store.location(path), contents, *["typed partitions"] * is_partitioned)
+    meanings = filter(None, [is_partitioned, stated])
+    key = derive_key(store.location(path), contents, *meanings)
 
     def build() -> StoredTable | None:
         opened = {}

@@ -171,11 +171,24 @@ def test_a_configs_shards_stay_apart_without_their_card(root, tree):
     assert splits_in(tree, "law") == {name: [f"law/{name}-00000-of-00001"] for name in names}
 
 
+def test_a_cards_class_names_count(root, tree, tmp_path):
+    for split in ("train", "test"):
+        write(root / f"data/{split}.parquet", {"v": [1, 0, 1]})
+    features = [{"name": "v", "dtype": {"class_label": {"names": {"0": "dog", "1": "cat"}}}}]
+    card(root, {"default": {"train": "data/train*"}}, dataset_info={"features": features})
+    builder = datasets.load_dataset_builder(str(root), cache_dir=str(tmp_path / "cache"))
+    assert tree.info("data/train")["schema"][0]["classes"] == builder.info.features["v"].names
+    assert tree.column("data/train/where_v_eq_cat") == [1, 1]
+
+
 def test_a_card_that_cannot_be_read_gives_no_table(root, tree):
     store(root, "data/a", "data/b")
     (root / "README.md").write_text("---\nconfigs: [\n---\n")
     assert "README.md: its YAML is invalid" in tree.info("data")["error"]
     assert tree.column("data/a.parquet") == ["data/a"]
+    doubling = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+    (root / "README.md").write_text(f"---\na0: &a0 x\n{doubling}configs: *a40\n---\n")
+    assert "aliases stand for too much" in tree.info("data")["error"]
     (root / "README.md").write_text("---\nconfigs:\n- en\n---\n")
     assert tree.column("data") == ["data/a", "data/b"]
 
