@@ -48,7 +48,7 @@ def owners_by_card(card: Card, path: str) -> set[tuple[str, str]]:
 
 
 def by_name(folder_name: str, keys: Sequence[str]) -> Splits:
-    """Shards in `data/` come first, then a folder's own name, then keywords in the files'."""
+    """Shards in `data/` come first, then folders' names, then keywords in the files'."""
     names = {key: key.rpartition("/")[2] for key in keys}
     stems = {key: found[1] for key, name in names.items() if (found := _SHARD.match(name))}
     distinct = set(stems.values())
@@ -57,6 +57,13 @@ def by_name(folder_name: str, keys: Sequence[str]) -> Splits:
         for key, stem in stems.items():
             splits.setdefault(stem, []).append(key)
         return splits
+    for key in keys:  # such as `year=2020/train/0.parquet`
+        folders = (f"{step}-" for step in key.split("/")[:-1] if "=" not in step)
+        for split in dict.fromkeys(split for step in folders for split in _keywords_in(step)):
+            splits.setdefault(split, []).append(key)
+    if len(splits) > 1:
+        return splits
+    splits = {}
     # Elsewhere shards are a config's, whose card would keep apart what keywords merge or drop.
     words = {stem: _keywords_in(f"{stem}-") for stem in distinct}
     shared = {s for s in _KEYWORDS if sum(s in found for found in words.values()) > 1}

@@ -7,6 +7,7 @@ from typing import Any
 
 from fsmount.store.arrays.marks import MARKER, read_marks
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions import spark_log
 from fsmount.store.conventions.part_names import in_order
 from fsmount.store.errors import AccessDeniedError, MetadataError
 from fsmount.store.kv.values import Listing, Stat
@@ -77,7 +78,7 @@ def loose_files(catalog: Catalog, path: str) -> Contents:
 
 def folder_of_parts(catalog: Catalog, path: str) -> Contents | None:
     listing = catalog.list(path)
-    if listing is None or TRANSACTION_LOGS & listing.folders:
+    if listing is None:
         return None
     folders, files = visible(listing)
     if not all(map(is_partition, folders)):
@@ -88,7 +89,8 @@ def folder_of_parts(catalog: Catalog, path: str) -> Contents | None:
         return None
     if (suffix := _suffix_of_parts(catalog, path, is_marked)) is None:
         return None
-    contents = _walk(catalog, path, suffix)
+    if (contents := _walk(catalog, path, suffix)) is None:
+        return None
     if MARKER in listing.files:  # an append to several partitions is half made
         unfinished = {mark.adds for mark in read_marks(catalog.store, path)[0].values()}
         parts = contents.parts.items()
@@ -96,6 +98,10 @@ def folder_of_parts(catalog: Catalog, path: str) -> Contents | None:
     contents.common_metadata = listing.files.get(COMMON_METADATA)
     contents.is_surely_one_table = is_marked
     return contents
+
+
+def starts_with_parts(catalog: Catalog, path: str) -> bool:
+    return _suffix_of_parts(catalog, path, is_marked=True) is not None
 
 
 def _suffix_of_parts(catalog: Catalog, path: str, is_marked: bool, depth: int = 0) -> str | None:
@@ -115,7 +121,8 @@ def _suffix_of_parts(catalog: Catalog, path: str, is_marked: bool, depth: int = 
     return None
 
 
-def _walk(catalog: Catalog, path: str, suffix: str) -> Contents:
+def _walk(catalog: Catalog, path: str, suffix: str) -> Contents | None:
+    """None if a partition has a log of its own, which makes it a table apart."""
     contents, level = Contents(), [path]
     address = catalog.store.describe(path)
     for _ in range(_MOST_LEVELS + 1):
@@ -124,6 +131,8 @@ def _walk(catalog: Catalog, path: str, suffix: str) -> Contents:
         for folder in level:
             if (listing := catalog.list(folder)) is None:
                 raise BrokenTableError(f"{catalog.store.describe(folder)} cannot be listed")
+            if _has_a_log(folder, listing):
+                return None
             folders, files = visible(listing)
             below += [join(folder, name) for name in folders]
             for name, stat in files.items():
@@ -139,6 +148,12 @@ def _walk(catalog: Catalog, path: str, suffix: str) -> Contents:
             contents.parts = {key: contents.parts[key] for key in in_order(contents.parts)}
             return contents
     raise BrokenTableError(f"{address} is over the limit of {_MOST_LEVELS} levels of partitions")
+
+
+def _has_a_log(folder: str, listing: Listing) -> bool:
+    if posixpath.basename(folder) == "metadata":
+        return any(".metadata.json" in name for name in listing.files)  # Iceberg's
+    return not listing.folders.isdisjoint({*TRANSACTION_LOGS, spark_log.FOLDER})
 
 
 def visible(listing: Listing | None) -> tuple[list[str], dict[str, Stat]]:

@@ -50,7 +50,7 @@ def folder_name(catalog: Catalog, path: str) -> str:
 
 
 def name_in_split(
-    catalog: Catalog, path: str, keys: Sequence[str], folders: Sequence[str], name: str
+    catalog: Catalog, path: str, split: str, keys: Sequence[str], folders: Sequence[str], name: str
 ) -> str:
     """What to call the new part of each of `folders`, so that it is in the splits of `keys`.
 
@@ -70,6 +70,11 @@ def name_in_split(
                 raise _counted_by(place, _EARLY_COUNTS, "that file")
     candidates = (beside, name) if is_named else (name, beside)
     if not (card and owners):
+        if split and any("=" not in step for step in model.split("/")[:-1]):
+            raise ValueError(
+                f"its folders say what is in the split {split}; append in one such as "
+                f"{posixpath.dirname(model)}/"
+            )
         return candidates[0]
     for candidate in candidates:
         paths = (join(start, join(folder, candidate)) for folder in folders)

@@ -10,9 +10,9 @@ from fsmount.store.drivers.parquet.discovery import (
     MOST_PARTS,
     BrokenTableError,
     Contents,
-    folder_of_parts,
     has_parquet_suffix,
     is_partition,
+    starts_with_parts,
     visible,
 )
 from fsmount.store.errors import MetadataError
@@ -37,7 +37,7 @@ def committed_contents(catalog: Catalog, path: str, place: Place, log: Listing) 
     """None if the stream writes something other than Parquet."""
     address = place.catalog.store.describe(join(place.folder, spark_log.FOLDER))
     paths = _committed_paths(place, log, address)
-    if not (any(map(has_parquet_suffix, paths)) if paths else folder_of_parts(catalog, path)):
+    if not (any(map(has_parquet_suffix, paths)) if paths else starts_with_parts(catalog, path)):
         return None
     tops = [place.way_down] if place.way_down else visible(catalog.list(path))[0]
     columns = {top.partition("=")[0] for top in tops}

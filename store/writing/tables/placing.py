@@ -52,7 +52,8 @@ class Placer:
         try:
             for column in self._columns.values():
                 column.require_unchanged_by(self._new[column.name])
-            return name_in_split(table.catalog, table.path, self._keys, folders, name)
+            split = table.contents.split
+            return name_in_split(table.catalog, table.path, split, self._keys, folders, name)
         except ValueError as error:
             raise MisfitError(str(error)) from None
 

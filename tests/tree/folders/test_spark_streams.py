@@ -96,6 +96,12 @@ def test_a_log_that_cannot_be_followed_gives_no_table(sink, tree, damage, reason
     assert tree.names("t") == ["info.json"]
 
 
+def test_sinks_that_are_named_like_partitions_are_not_joined(sink, tree):
+    store(sink / "run=1", "a", "orphan")
+    log(sink / "run=1", 0, ["a"])
+    assert (tree.names("t"), tree.column("t/run=1")) == (["run=1"], ["a"])
+
+
 def test_a_stream_of_another_format_stays_a_folder(sink, tree):
     (sink / "_spark_metadata").mkdir()
     (sink / "part-0.json").write_text("{}")
