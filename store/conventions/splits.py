@@ -50,7 +50,7 @@ def owners_by_card(card: Card, path: str) -> set[tuple[str, str]]:
 def by_name(folder_name: str, keys: Sequence[str]) -> Splits:
     """Shards in `data/` come first, then folders' names, then keywords in the files'."""
     names = {key: key.rpartition("/")[2] for key in keys}
-    stems = {key: found[1] for key, name in names.items() if (found := _SHARD.match(name))}
+    stems = {key: shard[1] for key, name in names.items() if (shard := _SHARD.match(name))}
     distinct = set(stems.values())
     splits: Splits = {}
     if folder_name == _SHARDS_FOLDER and stems and all(map(_SPLIT_NAME.fullmatch, distinct)):

@@ -79,7 +79,7 @@ def _examine(catalog: Catalog, path: str) -> _Folder | None:
         return None
     if log := streams.find_log(catalog, path):
         committed = streams.committed_contents(catalog, path, *log)
-        return committed and _Folder(committed, committed, {})
+        return _Folder(committed, committed, {}) if committed else None
     table = discovery.folder_of_parts(catalog, path)
     everything = table or discovery.loose_files(catalog, path)
     keys = [key.removeprefix(path).lstrip("/") for key in everything.parts]
@@ -92,7 +92,7 @@ def _examine(catalog: Catalog, path: str) -> _Folder | None:
     if table and keys:
         table.features = stated_features(catalog, path, keys[0])
     if division is None or not division.splits:
-        return table and _Folder(table, table, {})
+        return _Folder(table, table, {}) if table else None
     free = {name: files for name, files in division.splits.items() if _is_free(name, listing)}
     # An earlier release named the parts that it appended after no split.
     original = {key for key in keys if not time_appended(key)}

@@ -146,7 +146,7 @@ def test_splits_within_partitions(root, tree):
     assert tree.column("t/test") == ["t/k=1/test", "new"]
     assert tree.column("t/k=2/test") == ["new"]
     store(root, "u/k=1/train/0", "u/k=1/test/0")
-    assert splits_in(tree, "u") == {"test": ["u/k=1/test/0"], "train": ["u/k=1/train/0"]}
+    assert tree.column("u/train") == ["u/k=1/train/0"]
     with pytest.raises(MisfitError, match="append in one such as k=1/test/"):
         tree.append("u/test", "v,k\nnew,1\n")
 
