@@ -109,13 +109,19 @@ def _are_on_one_server(source: Location, destination: KeyValueStore) -> bool:
 
 
 def _claim(work: _Work, address: Address, overwrite: bool) -> Site:
-    # Of changes to the source's values, those that can be seen without reading them.
-    origin = work.origin
-    changed = origin.modified_ns, session.committer_of(origin.engine).last_commit_ns(origin.sources)
-    store, fingerprint = open_destination(address), derive_key(work.fingerprint, changed)
-    site = claim_site(store, origin, fingerprint, work.divide(), overwrite=overwrite)
+    store, fingerprint = open_destination(address), _as_of_now(work.fingerprint, work.origin)
+    extends = _as_of_now(*work.image_alone) if isinstance(work, ArrayCopy) else None
+    site = claim_site(
+        store, work.origin, fingerprint, work.divide(), overwrite=overwrite, extends=extends
+    )
     work.begin(site)
     return site
+
+
+def _as_of_now(fingerprint: str, origin: Origin) -> str:
+    """Of changes to the source's values, it has those that can be seen without reading them."""
+    committed = session.committer_of(origin.engine).last_commit_ns(origin.sources)
+    return derive_key(fingerprint, (origin.modified_ns, committed))
 
 
 def copy_piece(

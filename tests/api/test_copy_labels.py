@@ -1,5 +1,7 @@
 """A copy of an image, or of a view of one, takes the labels under it along."""
 
+import shutil
+
 import numpy as np
 import pytest
 import zarr
@@ -86,3 +88,20 @@ def test_a_copy_resumes_among_the_labels(source, tmp_path):
     np.testing.assert_array_equal(stored(copy), IMAGE)
     np.testing.assert_array_equal(stored(copy / "labels/cells"), CELLS)
     np.testing.assert_array_equal(stored(copy / "labels/coarse"), COARSE)
+
+
+def test_a_copy_that_began_without_labels_goes_on_with_them(source, tmp_path):
+    image, copy, seen = shutil.copytree(source, tmp_path / "a"), tmp_path / "b.ome.zarr", []
+
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    (image / "labels").rename(tmp_path / "labels")
+    with pytest.raises(KeyboardInterrupt):
+        fsmount.copy(fsmount.open(image), copy, progress=interrupt)
+    (tmp_path / "labels").rename(image / "labels")
+    fsmount.copy(fsmount.open(image, ttl=0), copy, progress=lambda done, _: seen.append(done))
+    assert seen[0] > 0
+    np.testing.assert_array_equal(stored(copy), IMAGE)
+    np.testing.assert_array_equal(stored(copy / "labels/cells"), CELLS)

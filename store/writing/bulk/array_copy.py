@@ -99,6 +99,8 @@ class ArrayCopy:
             modified_ns=max(origin.modified_ns for origin in origins),
         )
         self.fingerprint = derive_key(*(array.key for array, _ in images), self._documents)
+        self.image_alone = derive_key(source.key, dict(blueprint.documents)), source.origin
+        """The fingerprint and the origin that it would have with no labels."""
         self.locations = [level.location for level in self._levels]
 
     def divide(self) -> Division:

@@ -87,9 +87,18 @@ class Site:
 
 
 def claim_site(
-    store: KeyValueStore, source: Origin, fingerprint: str, division: Any, *, overwrite: bool
+    store: KeyValueStore,
+    source: Origin,
+    fingerprint: str,
+    division: Any,
+    *,
+    overwrite: bool,
+    extends: str | None = None,
 ) -> Site:
-    """A new claim, or that of an interrupted run of the same copy."""
+    """A new claim, or that of an interrupted run of the same copy.
+
+    `extends` is the fingerprint of a copy whose stages are the first of this one's.
+    """
     if store.is_atomic and not isinstance(store, MemoryStore):
         raise NotWritableError(f"{store.url} is an Icechunk repository: it cannot be a destination")
     engine, (found, version) = source.engine, _read_claim(store)
@@ -98,6 +107,9 @@ def claim_site(
     exists = ConflictError(f"{store.location()} exists already; overwrite replaces it")
     claim = Claim(fingerprint, division, replaces=bool(found) or _is_taken(store))
     if found and not overwrite:
+        if found.fingerprint == extends:
+            division = [*found.division, *division[len(found.division) :]]
+            found = replace(found, fingerprint=fingerprint, division=division)
         if found.fingerprint != fingerprint or found.version > VERSION:
             raise ConflictError(
                 f"{store.url} holds an unfinished copy whose source or settings were different; "
