@@ -108,6 +108,8 @@ class Meaning:
         elif types.is_interval(kind):
             kind = Interval(INTERVAL_BYTES)
         elif (leaf := leaves.take()) is not None and is_bytes(kind):
+            if _logical_type(leaf)["Type"] == "Undefined":  # newer than pyarrow, whatever is noted
+                return field
             kind = self._type_of(leaf, kind)
         notes = dict(field.metadata or {})
         if extension := _EXTENSIONS.get(notes.get(EXTENSION_NAME, b"")):
