@@ -125,10 +125,10 @@ class Draft(File):
 
     def commit_at_close(self) -> str | None:
         """A file with no pixels stays as it is, since its program may reopen it."""
-        is_judged = (
-            self.size or self.is_ordinary or getattr(self.destination, "judges_empty_files", False)
+        is_always_judged = self.is_ordinary or (
+            self.destination and self.destination.judges_empty_files
         )
-        if self.awaits_rename or not self.commits_on_close or not is_judged:
+        if self.awaits_rename or not self.commits_on_close or not (self.size or is_always_judged):
             return None
         return self._commit(tolerating=UnfinishedError)
 

@@ -236,10 +236,11 @@ def test_odd_shapes(tmp_path, engine, zarr_format, shape):
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("dtype", [str, zarr.dtype.VariableLengthBytes()])
-def test_values_of_varying_length_are_listed_but_not_served(tmp_path, engine, zarr_format, dtype):
+def test_values_of_varying_length_are_not_served_as_npy(tmp_path, engine, zarr_format, dtype):
     zarr.create_array(tmp_path, shape=(3,), dtype=dtype, zarr_format=zarr_format)
     tree = Tree(tmp_path, engine)
-    assert [name for name, _ in tree.top.entries()] == ["info.json"]
+    listed = {name for name, _ in tree.top.entries()} - {"data.csv"}
+    assert listed == ({"info.json", "data.nc"} if dtype is str else {"info.json"})
     assert "pickle" in json.loads(tree.read("info.json"))["not_offered"]["data.npy"]["reason"]
 
 
