@@ -117,6 +117,8 @@ class PartitionColumn:
             return text.title() if any(map(str.istitle, self.spellings)) else text
         if types.is_floating(kind) and _INTEGER.fullmatch(text):
             return text if self._has_whole_number else f"{text}.0"
+        if types.is_floating(kind) and not {"nan", "inf", "-inf"}.intersection(self.spellings):
+            return text.replace("inf", "Infinity").replace("nan", "NaN")  # or Spark sees text
         if types.is_decimal(kind):
             return f"{value[0].as_py():f}"
         if types.is_timestamp(kind) and self._moments and (own := _MOMENT.fullmatch(text)):

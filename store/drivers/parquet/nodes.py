@@ -74,17 +74,19 @@ def _folder_at(catalog: Catalog, path: str) -> _Folder | None:
 
 
 def _examine(catalog: Catalog, path: str) -> _Folder | None:
-    listing = catalog.list(path)
-    if listing is None or AS_FILES in listing.folders:
+    if (listing := catalog.list(path)) is None:
         return None
     if log := streams.find_log(catalog, path):
         committed = streams.committed_contents(catalog, path, *log)
         return _Folder(committed, committed, {}) if committed else None
-    table = discovery.folder_of_parts(catalog, path)
+    # A program must find the files that it saved, and a folder of only those is its own.
+    marks = catalog.list(join(path, AS_FILES)) if AS_FILES in listing.folders else None
+    saved = set(marks.files if marks else ())
+    table = None if marks else discovery.folder_of_parts(catalog, path)
     everything = table or discovery.loose_files(catalog, path)
     keys = [key.removeprefix(path).lstrip("/") for key in everything.parts]
     try:
-        division = divide(catalog, path, keys) if keys else None
+        division = divide(catalog, path, keys) if set(keys) - saved else None
     except BrokenTableError:
         if table:
             raise
@@ -105,7 +107,8 @@ def _examine(catalog: Catalog, path: str) -> _Folder | None:
             return None
     elif not (table or division.is_stated or len(free) > 1):
         return None  # such as one `test.parquet` among other things
-    return _Folder(_group(everything, keys, free, was_a_table=bool(table)), everything, free)
+    group = _group(everything, keys, free, was_a_table=bool(table))
+    return _Folder(replace(group, unlisted=group.unlisted - saved), everything, free)
 
 
 def _is_free(name: str, listing: Listing) -> bool:

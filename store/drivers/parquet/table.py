@@ -26,6 +26,7 @@ from fsmount.store.tables.values import comparable, fits_nanoseconds
 MOST_BLOCKS = 1_000_000
 _MOST_INT96_BYTES_SCANNED = 4 * MIB
 _BYTES_PER_BLOCK = 300
+_PARTS_CHECKED = 20
 
 
 class StoredTable(Table):
@@ -181,6 +182,8 @@ class StoredTable(Table):
             for part, spelling in spelled.items():
                 if not _held_type(part.schema, name):
                     self._constants[part.key][name] = _partition_value(part, column, spelling)
+            if any(_contradicts(p, column, spelled[p]) for p in list(spelled)[:_PARTS_CHECKED]):
+                self.notes.append(f"{name} is as the parts hold it, though their folders differ")
             if name not in schema.names:
                 schema = schema.append(pa.field(name, kind))
             elif not _held_type(schema, name):
@@ -258,6 +261,16 @@ def _held_type(schema: pa.Schema, name: str) -> pa.DataType | None:
     position = schema.get_field_index(name)
     is_held = position >= 0 and not pa.types.is_null(schema.field(position).type)
     return schema.field(position).type if is_held else None
+
+
+def _contradicts(part: Part, column: hive.PartitionColumn, spelled: str) -> bool:
+    """By its statistics, a part holds other values than its folder says."""
+    if not (_held_type(part.schema, column.name) and part.group_rows):
+        return False
+    with contextlib.suppress(ValueError), part.decoding():
+        (value,), bounds = comparable(column.value(spelled)), part.bounds(0, column.name)
+        return bounds.least is not None and not bounds.least == value == bounds.greatest
+    return False
 
 
 def _partition_value(part: Part, column: hive.PartitionColumn, spelled: str) -> pa.Array:

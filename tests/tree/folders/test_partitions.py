@@ -114,7 +114,10 @@ def test_null_is_a_null_among_text_only_if_an_early_duckdb_wrote_it(root, tree):
 def test_text_that_the_writer_declared_stays_text(root, tree):
     write(root / "held/id=007/0.parquet", {"id": ["007"]})
     write(root / "held/id=008/0.parquet", {"v": [1]})
-    assert tree.column("held", "id") == ["007", "008"]
+    assert (tree.column("held", "id"), tree.info("held")["notes"]) == (["007", "008"], [])
+    write(root / "held/id=9/0.parquet", {"id": ["009"]})
+    assert tree.column("held", "id")[-1] == "009"
+    assert tree.info("held")["notes"] == ["id is as the parts hold it, though their folders differ"]
     frame = pd.DataFrame({"v": [1], "zip": ["02134"], "day": [str(DAY)], "dose": [2.0]})
     frame.to_parquet(root / "t", partition_cols=["zip", "day", "dose"])
     assert tree.rows("t").to_pylist() == [{"v": 1, "zip": "02134", "day": DAY, "dose": 2}]
@@ -134,7 +137,7 @@ def test_time_spans_are_not_shown_as_their_counts(root, tree):
     ("existing", "cells", "added"),
     [
         (["01", "10", "NULL"], ["1", "10", "", "2"], {"02"}),
-        (["1.0", "1.0E20"], ["1", "1e20", "3", ""], {"3.0", NULL}),
+        (["1.0", "1.0E20"], ["1", "1e20", "3", "", "inf"], {"3.0", NULL, "Infinity"}),
         (["1", "2.5"], ["1.0", "3"], {"3"}),
         (["1.50"], ["1.5", "2"], {"2.00"}),
         (["True"], ["true", "false"], {"False"}),

@@ -262,5 +262,7 @@ def test_datasets_reads_a_mounts_splits_and_what_was_appended(root, mount, load)
     views = ("label_eq_cat", "label_eq_1", "label_ne_dog", "label_in_cat+1")
     files = {f"s{n}": str(data / f"train/where_{view}/data.arrow") for n, view in enumerate(views)}
     assert load("arrow", data_files=files) == {name: ["b", "d"] for name in files}
+    shutil.copyfile(root / f"{TEST}.parquet", saved := data / "dev-00000-of-00001.parquet")
+    assert set(os.listdir(data)) == {"info.json", "train", "test", "dev", saved.name}
     with pytest.raises(fsmount.UsageError, match="nor one of its classes: dog, cat"):
         fsmount.open(root, "data/test/where_label_eq_cow")
