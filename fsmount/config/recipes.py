@@ -13,9 +13,9 @@ from fsmount.errors import UsageError
 from fsmount.names import split_view
 
 _SETTINGS = {
-    "stack": ("axis", "position"),
-    "concat": ("axis",),
-    "overlay": ("offsets", "fill_value"),
+    "stack": ("axis", "position", "by_position"),
+    "concat": ("axis", "by_position"),
+    "overlay": ("offsets", "fill_value", "by_position"),
     "function": ("arguments", "input", "halo", "shape", "dtype", "axes", "chunks"),
 }
 KINDS = tuple(_SETTINGS)
@@ -51,6 +51,7 @@ _FORMS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "function": (_is_text, '"filters.py:smooth"'),
     "axis": (_is_text, '"z"'),
     "position": (lambda value: type(value) is int, "0"),
+    "by_position": (lambda value: isinstance(value, bool), "true"),
     "offsets": (_list_of(_list_of(_is_size)), "[[0, 0], [0, 512]]"),
     "fill_value": (lambda value: isinstance(value, int | float), "0"),
     "arguments": (lambda value: isinstance(value, dict), "{ sigma = 2 }"),

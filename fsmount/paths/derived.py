@@ -12,7 +12,8 @@ from pathlib import Path
 from fsmount.config.recipes import Recipe
 from fsmount.errors import UsageError
 from fsmount.store.arrays import Array
-from fsmount.store.arrays.views import computed, mosaic
+from fsmount.store.arrays.views import computed
+from fsmount.store.conventions.labelled import joining
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import JobLock, current_job
@@ -26,12 +27,13 @@ class Deriver:
 
     def derive(self, inputs: Sequence[Array], engine: Engine) -> Array:
         kind, get = self._recipe.kind, self._recipe.settings.get
+        how = {"by_position": get("by_position", False), "is_lazy": True}
         if kind == "stack":
-            return mosaic.stack(inputs, get("axis", ""), get("position", 0))
+            return joining.stack(inputs, get("axis", ""), get("position", 0), **how)
         if kind == "concat":
-            return mosaic.concat(inputs, get("axis", ""))
+            return joining.concat(inputs, get("axis", ""), **how)
         if kind == "overlay":
-            return mosaic.overlay(inputs, get("offsets"), get("fill_value"))
+            return joining.overlay(inputs, get("offsets"), get("fill_value"), **how)
         with self._loading:
             if self._loaded is None:
                 current_job().before_waiting()

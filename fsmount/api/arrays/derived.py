@@ -16,25 +16,33 @@ from fsmount.config.options import Options
 from fsmount.store.arrays import Description
 from fsmount.store.arrays import array as engine
 from fsmount.store.arrays.views import computed as views
-from fsmount.store.arrays.views import mosaic
+from fsmount.store.conventions.labelled import joining
 
 
-def stack(arrays: Iterable[Array], axis: str, position: int = 0) -> Array:
-    """Along a new axis called `axis`."""
-    return _combine("stack", mosaic.stack, arrays, axis, position)
+def stack(
+    arrays: Iterable[Array], axis: str, position: int = 0, *, by_position: bool = False
+) -> Array:
+    """Along a new axis called `axis`. Coordinates must agree, unless `by_position` drops them."""
+    return _combine("stack", joining.stack, arrays, axis, position, by_position)
 
 
-def concat(arrays: Iterable[Array], axis: int | str = 0) -> Array:
-    """End to end, along an axis that they have."""
-    return _combine("concat", mosaic.concat, arrays, axis)
+def concat(arrays: Iterable[Array], axis: int | str = 0, *, by_position: bool = False) -> Array:
+    """End to end, along an axis that they have. Its coordinates are joined too."""
+    return _combine("concat", joining.concat, arrays, axis, by_position)
 
 
 def overlay(
-    arrays: Iterable[Array], offsets: Iterable[Sequence[int]] | None = None, fill_value: Any = None
+    arrays: Iterable[Array],
+    offsets: Iterable[Sequence[int]] | None = None,
+    fill_value: Any = None,
+    *,
+    by_position: bool = False,
 ) -> Array:
-    """Each array at its offset, hiding those before it. Gaps hold `fill_value`, or zero."""
+    """Each array at its offset, hiding those before it. Gaps hold `fill_value`, else the missing
+    value, else zero.
+    """
     corners = None if offsets is None else [sizes(corner, "offsets") for corner in offsets]
-    return _combine("overlay", mosaic.overlay, arrays, corners, fill_value)
+    return _combine("overlay", joining.overlay, arrays, corners, fill_value, by_position)
 
 
 def computed(
