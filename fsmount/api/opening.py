@@ -9,9 +9,12 @@ from fsmount.api import session
 from fsmount.api.addresses import Address
 from fsmount.api.arrays.array import Array, array_at
 from fsmount.api.errors import DataError, NotFoundError, UsageError
-from fsmount.paths.base import ArrayPath, UnreadablePath
+from fsmount.api.per_process import PerProcess
+from fsmount.paths.base import ArrayPath, DatasetPath, UnreadablePath
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
+from fsmount.store.arrays.variables import Variables
+from fsmount.store.errors import ViewError
 
 if TYPE_CHECKING:
     from fsmount.api.tables.table import Table
@@ -34,6 +37,13 @@ class Group(Mapping[str, "Array | Table | Group"]):
         path = session.opened(self._path, str(self._address))
         group = path.group if isinstance(path, GroupPath | VariablesPath) else None
         return deepcopy(dict(group.attributes)) if group else {}
+
+    def to_xarray(self, **options: Any) -> Any:
+        """A lazy, decoded `xarray.Dataset`. The options are those of `xarray.open_dataset`."""
+        session.import_extra("xarray", "xarray")
+        from fsmount.api.arrays.xarrays import dataset_of
+
+        return dataset_of(PerProcess(_variables_at, self._path), str(self._address), options)
 
     def __getitem__(self, path: str) -> "Array | Table | Group":
         try:
@@ -62,6 +72,16 @@ class Group(Mapping[str, "Array | Table | Group"]):
     # A mapping's own would read every array.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+
+
+def _variables_at(path: DatasetPath) -> Variables:
+    found = path.as_variables() if isinstance(path, GroupPath) else path
+    if not isinstance(found, VariablesPath):
+        raise ViewError(
+            "it is no xarray group, whose arrays name their axes and agree on their sizes; "
+            "call to_xarray on one of its members"
+        )
+    return found.variables
 
 
 def open(source: str | os.PathLike[str], view: str = "", **options: Any) -> "Array | Table | Group":

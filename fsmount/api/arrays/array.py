@@ -12,17 +12,17 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fsmount.api import futures, session
 from fsmount.api.addresses import Address
-from fsmount.api.arrays import writing
+from fsmount.api.arrays import assigned, foreign, writing
+from fsmount.api.arrays.coordinates import with_those_of_its_group
 from fsmount.api.arrays.transactions import joined_writes
-from fsmount.api.errors import ReadOnlyError, UsageError
+from fsmount.api.errors import ReadOnlyError, UsageError, public_errors
 from fsmount.api.per_process import PerProcess
 from fsmount.names import split_view
 from fsmount.paths.array_views import apply_view
 from fsmount.paths.base import ArrayPath, DatasetPath
 from fsmount.store.arrays import Box, everything
 from fsmount.store.arrays import array as engine
-from fsmount.store.arrays.blocks import as_slices, spans_of_blocks
-from fsmount.store.arrays.casts import as_values
+from fsmount.store.arrays.blocks import spans_of_blocks
 from fsmount.store.arrays.chunked import ChunkedArray
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.views import index, numpy_index
@@ -30,6 +30,7 @@ from fsmount.store.arrays.views.points import Points
 from fsmount.store.arrays.views.reduced import ReducedView
 from fsmount.store.arrays.views.values import ValueView
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.labelled import labels
 from fsmount.store.errors import ConflictError, ViewError
 from fsmount.store.reading.served import read_whole
 from fsmount.store.runtime.engine import MIB
@@ -59,7 +60,7 @@ class Array:
         self._handle = handle
         self._name = name
         self._is_writable = is_writable
-        self._address = address
+        self._address = self._source = address
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -145,7 +146,7 @@ class Array:
         return float(self._only_element())
 
     def __setitem__(self, key: Any, value: "ArrayLike | Array") -> None:
-        """`value` broadcasts. If it has axis names, it is aligned by them."""
+        """`value` broadcasts. A labelled one is aligned by its labels, and packed as we are."""
         if writes := self[key]._stage(value):
             writes.commit()
 
@@ -184,6 +185,18 @@ class Array:
         name = f"fsmount-{uuid.uuid4().hex}"
         return dask_array.from_array(self, chunks, name=name, asarray=True, fancy=False, meta=meta)
 
+    def to_xarray(self, *, as_dataset: bool = False, **options: Any) -> Any:
+        """A lazy, decoded `xarray.DataArray`, or a `Dataset`, which can also hold bounds.
+
+        The options are those of `xarray.open_dataset`, such as `chunks` and `decode_times`.
+        """
+        session.import_extra("xarray", "xarray")
+        from fsmount.api.arrays.xarrays import dataset_of
+
+        handle = PerProcess(labels.with_labels, self._handle)
+        dataset = dataset_of(handle, self._name, options)
+        return dataset if as_dataset else dataset[labels.name_of(self._array)]
+
     @property
     def _array(self) -> engine.Array:
         return session.opened(self._handle, self._name)
@@ -194,7 +207,9 @@ class Array:
     def _then(self, make: Callable[..., engine.Array], *arguments: Any) -> "Array":
         handle = PerProcess(make, self._handle, *arguments)
         self._run(handle.get)
-        return Array(handle, self._name, is_writable=self._is_writable)
+        made = Array(handle, self._name, is_writable=self._is_writable)
+        made._source = self._source
+        return made
 
     def _read(self, box: Box) -> np.ndarray:
         array = self._array
@@ -215,45 +230,25 @@ class Array:
     def _stage(self, value: Any) -> writing.Writes | None:
         """Gives what is left to commit, unless a transaction will do that."""
         self._require_writable()
-        array, value_over, joined = self._array, self._broadcast(value), joined_writes(self._name)
+        array, joined = self._array, joined_writes(self._name)
         writes = joined or writing.Writes()
+        with public_errors(self._name):
+            is_ours = isinstance(value, Array)
+            given = foreign.Labelled(value._array) if is_ours else foreign.taken(value, array)
+
+        def locate() -> engine.Array:
+            return writes.coordinates.applied_to(with_those_of_its_group(array, self._source))
+
+        def stage() -> None:
+            writes.stage(array, assigned.values_for(array, given, locate), self._name)
+
         try:
-            self._run(lambda: writes.stage(array, value_over, self._name))
+            self._run(stage)
         except BaseException:
             if not joined:
                 writes.discard()
             raise
         return None if joined else writes
-
-    def _broadcast(self, value: Any) -> Callable[[Box], np.ndarray]:
-        """Gives `value` over any box of this array. An `Array` is read only as it is needed."""
-        names: Sequence[str] | None
-        if isinstance(value, Array):
-            names, given = value.axes, value.shape
-        else:
-            names, value = getattr(value, "dims", None), as_values(value, self.dtype)
-            given = value.shape
-        # For each of our axes, the value's axis along it.
-        along = [*range(len(given) - self.ndim, len(given))]
-        if names is not None:
-            along = [names.index(name) if name in names else -1 for name in self.axes]
-        lengths = [given[at] if at >= 0 else 1 for at in along]
-        spare = [at for at in range(len(given)) if at not in along]
-        pairs = zip(lengths, self.shape, strict=True)
-        if any(given[at] != 1 for at in spare) or any(n not in (1, size) for n, size in pairs):
-            theirs = dict(zip(names, given, strict=True)) if names else given
-            advice = "; np.asarray(value) would go by position" if names else ""
-            ours = dict(zip(self.axes, self.shape, strict=True))
-            raise UsageError(f"{self._name}: cannot write {theirs} values to {ours}{advice}")
-
-        def over(box: Box) -> np.ndarray:
-            part = tuple(box[along.index(at)] if n != 1 else range(1) for at, n in enumerate(given))
-            found = value._read(part) if isinstance(value, Array) else value[*as_slices(part), ...]
-            found = found.transpose([*(at for at in along if at >= 0), *spare])
-            found = found.reshape([len(part[at]) if at >= 0 else 1 for at in along])
-            return np.broadcast_to(found, tuple(map(len, box)))
-
-        return over
 
 
 def array_at(address: Address, path: PerProcess[DatasetPath]) -> Array:

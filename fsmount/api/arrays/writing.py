@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from fsmount.api import futures, session
+from fsmount.api.arrays.coordinates import StagedCoordinates
 from fsmount.api.errors import UsageError
 from fsmount.store.arrays import Array, Box, Patch
 from fsmount.store.arrays.blocks import blocks
@@ -31,6 +32,7 @@ class Writes:
         self._staged: tuple[Engine, Transaction] | None = None
         self._sources: set[Location] = set()
         self._names: list[str] = []
+        self.coordinates = StagedCoordinates()
         self._is_open = True
         self._failure: BaseException | None = None
         self._lock = threading.RLock()
@@ -52,6 +54,7 @@ class Writes:
                     patch = Patch(converted(values_of(box), array.dtype))
                     is_begun = True
                     array.write(staged, box, patch)
+                    self.coordinates.note(array, box, patch.values)
             except BaseException as error:
                 if is_begun:
                     self.spoil(error)

@@ -48,7 +48,7 @@ class _Empty(Array):
     """Other views cannot select nothing."""
 
     def __init__(self, base: Array, axes: Sequence[Axis]) -> None:
-        description = replace(base.description, axes=tuple(axes))
+        description = replace(base.description, axes=tuple(axes), companions={})
         super().__init__(description, base.origin, derive_key("empty", description.shape))
         self._base = base
 
@@ -208,11 +208,31 @@ def _with_lists(
             if len(np.unique(flat)) == len(flat):
                 array = index.take(array, at, flat)
             else:  # which only `Points` can write
-                axis = array.description.axes[at].select(flat)
-                array = _moved(Points(array, {at: flat}, [axis]), [0], at)
+                description = index.take(array, at, flat).description
+                points = Points(array, {at: flat}, [description.axes[at]])
+                array = index.redescribe(_moved(points, [0], at), description)
     else:
-        array = Points(array, lists, listed)
+        array = _at_points(array, lists, listed)
     return _moved(array, positions, place)
+
+
+def _at_points(array: Array, lists: Mapping[int, np.ndarray], listed: Sequence[Axis]) -> Array:
+    """The coordinates of the axes that are indexed become companions, as in xarray."""
+    old = array.description
+    by_name = {old.names[at]: item for at, item in lists.items()}
+    followers = dict(old.companions)
+    for axis in (old.axes[at] for at in lists):
+        if axis.coordinate:
+            stored = axis.coordinate.array
+            followers[axis.name] = index.with_names(
+                stored, {stored.description.names[0]: axis.name}
+            )
+    for name, each in followers.items():
+        names = enumerate(each.description.names)
+        if own := {at: by_name[axis] for at, axis in names if axis in by_name}:
+            followers[name] = _at_points(each, own, listed)
+    points = Points(array, lists, listed)
+    return index.redescribe(points, replace(points.description, companions=followers))
 
 
 def _moved(array: Array, positions: Sequence[int], place: int) -> Array:

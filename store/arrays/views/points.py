@@ -36,7 +36,8 @@ class Points(Array):
         spelled = [
             (at, item.shape, hashlib.blake2b(item.tobytes()).digest()) for at, item in lists.items()
         ]
-        super().__init__(description, base.origin, derive_key(base.key, "points", spelled))
+        key = derive_key(base.key, "points", spelled, description.shape)
+        super().__init__(description, base.origin, key)
         self.base = base
         self._rank = len(axes)
         shape = self.shape[: self._rank]
