@@ -16,10 +16,12 @@ from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
 from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import EngineError, ViewError
+from fsmount.store.runtime.jobs import current_job
 from fsmount.store.runtime.workers import Workers
 from fsmount.tree import outputs
 from fsmount.tree.arrays.contents import ArrayContents
 from fsmount.tree.arrays.files import ArrayFile
+from fsmount.tree.arrays.sheet import SHEETS
 from fsmount.tree.groups import GroupContents, VariablesContents, plain_file
 from fsmount.tree.nodes import (
     Contents,
@@ -54,7 +56,7 @@ class DatasetFolder(Folder):
 
     def child(self, name: str) -> Node:
         finders = [self.member, self.own.find][:: -1 if self.own.hides_members else 1]
-        for find in (*finders, self._output, self._alias):
+        for find in (*finders, self._sheet, self._output, self._alias):
             if node := find(name):
                 return node
         return DatasetFolder(self.path.view(name))
@@ -69,6 +71,15 @@ class DatasetFolder(Folder):
 
     def explain(self) -> dict[str, Any]:
         return self.own.explain()
+
+    def _sheet(self, name: str) -> Node | None:
+        """Our own contents have refused it already, if the array has none."""
+        if name not in SHEETS or not isinstance(self.path, ArrayPath):
+            return None
+        current_job().before_waiting()
+        from fsmount.tree.sheets import sheet_file
+
+        return sheet_file(self.path.source, self.path.array, name)
 
     def _output(self, name: str) -> Node | None:
         return outputs.find(self.path, name)

@@ -33,12 +33,16 @@ read them, and info.json describes it. Views are folders that `ls` does not show
 names, and chain as many as you like. They go by index (z_0-10), by name (c_DAPI) or by coordinate
 (at_x_10to20um, at_lon_-10to30, at_time_2020-02, bin_time_month). In a group that has dataset.nc,
 a view applies to every variable, and vars_a+b chooses some.
+
+An array of one or two axes, such as a point's time series, also has data.csv with its coordinates.
+`ls` does not show that either.
 """
 _AFTER_DATASETS = """
 
 Each array or table is a folder. Its data.* files hold the same values in different formats, and
 info.json describes it. Views are folders that `ls` does not show: type their names, such as
-z_0-10/bin_2/data.tif or rows_0-100/data.csv.
+z_0-10/bin_2/data.tif or rows_0-100/data.csv. An array of one or two axes also has an unlisted
+data.csv, with its coordinates.
 
 `fsmount explain PATH` says what a path holds and costs, or why it cannot be read.
 """

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsmount.errors import NoSuchPathError
-from fsmount.paths.base import Source
+from fsmount.paths.base import ArrayPath, Source
 from fsmount.paths.shelf import INSIDE, Shelf
 from fsmount.paths.stored import GroupPath
 from fsmount.store.conventions.ome.members import LABELS
@@ -13,11 +13,15 @@ from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import CancelledError, StoreError, ViewError
 from fsmount.store.kv.values import Listing, Stat
 from fsmount.store.location import OURS, join
+from fsmount.tree.arrays.sheet import SHEETS
 from fsmount.tree.folders import DatasetFolder
 from fsmount.tree.groups import plain_file
 from fsmount.tree.nodes import AppendFolder, File, Folder, Node
 
 log = logging.getLogger(__name__)
+
+_ONCE_FREE = frozenset({*SHEETS, "data.geo.tif"})
+"""Earlier versions stored ordinary files of these names in arrays. Such a file hides ours."""
 
 
 class OrdinaryFolder(Folder):
@@ -51,7 +55,11 @@ def file_on(shelf: Shelf, name: str, stat: Stat) -> File:
 
 
 def child_of(folder: Folder, name: str) -> Node:
-    """Ours come first, so that they cost no request and nothing can shadow them."""
+    """Ours come first, so that they cost no request and no new file can shadow them."""
+    if name in _ONCE_FREE and isinstance(getattr(folder, "path", None), ArrayPath):
+        shelf = shelf_of(folder)
+        if shelf and (stored := _listing_inside(shelf).files.get(name)):
+            return file_on(shelf, name, stored)
     try:
         node = folder.child(name)
     except (NoSuchPathError, ViewError):
@@ -73,6 +81,8 @@ def entries_of(folder: Folder) -> Iterator[tuple[str, Node]]:
     listing = _listing_inside(shelf)
     unseen = {name for name in (*listing.files, *listing.folders) if not name.startswith(OURS)}
     for name, node in folder.entries():
+        if name in _ONCE_FREE and name in unseen:
+            continue
         unseen.discard(name)
         if isinstance(node, File):
             _mark_if_ordinary(node, shelf, name)

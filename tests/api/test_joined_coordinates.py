@@ -199,7 +199,8 @@ def test_shuffled_pieces_join_and_are_written_as_in_xarray(tmp_path, seed):
     pieces = [whole.isel({along: slice(cut, None)}), whole.isel({along: slice(cut), **shuffled})]
     parts = []
     for number, (piece, packing) in enumerate(zip(pieces, (PACKED, COARSELY_PACKED), strict=True)):
-        units = f"{random.choice(['days', 'hours', 'seconds'])} since {random.integers(1900, 2100)}-01-01"
+        tick, year = random.choice(["days", "hours", "seconds"]), random.integers(1900, 2100)
+        units = f"{tick} since {year}-01-01"
         time = {"units": units, "dtype": random.choice(["i8", "f8"])}
         group = stored(
             tmp_path / str(number), piece, 2 + number, t=packing, time=time, time_bnds=time

@@ -13,6 +13,7 @@ from fsmount.formats.registry import FORMATS, formats_with, is_listed
 from fsmount.paths.base import Source
 from fsmount.store.arrays import Array
 from fsmount.store.errors import CancelledError, EngineError
+from fsmount.tree.arrays import sheet
 from fsmount.tree.arrays.advice import view_that_fits
 from fsmount.tree.arrays.facts import fetch_cost, info, summary
 from fsmount.tree.arrays.files import ArrayFile, PreviewFile
@@ -56,7 +57,12 @@ class ArrayContents(Contents):
 
     def find(self, name: str) -> Node | None:
         if name == "info.json":
-            return self._info(self._offers(self._names(), self._make))
+            sheets = sheet.SHEETS[:1] if len(self.array.shape) in (1, 2) else ()
+            return self._info(self._offers([*self._names(), *sheets], self._make))
+        if name in sheet.SHEETS:
+            with self._saying_why_not(name):
+                sheet.check(self.array)
+            return None  # the folder makes it
         stem, _, suffix = name.partition(".")
         if name in (PREVIEW, PLANES) or (stem == "data" and suffix in self.suffixes):
             with self._saying_why_not(name):
@@ -68,6 +74,10 @@ class ArrayContents(Contents):
         return facts | {"size": self.array.description.nbytes} | fetch_cost(self.array)
 
     def _make(self, name: str, array: Array) -> Node:
+        """A sheet is only checked, as making one reads its values."""
+        if name in sheet.SHEETS:
+            sheet.check(array)
+            return ListedFile()
         if name == PREVIEW:
             return PreviewFile(self.source, array, "png", preview.layout(array))
         if name == PLANES:
@@ -147,4 +157,6 @@ class ArrayContents(Contents):
         }
         offered = [name for name in offers if name.startswith("data.") and name not in refused]
         document = info(self.array) | {"formats": offered, "not_offered": refused}
+        if unlisted := [name for name in offered if name in sheet.SHEETS]:
+            document["unlisted"] = dict.fromkeys(unlisted, "open it by name: its size takes a read")
         return info_file(self.array, document, self.modified_ns)
