@@ -196,8 +196,8 @@ class StoredTable(Table):
             dtype = declared.numpy_dtype
             kind = pa.string() if dtype is None else pa.from_numpy_dtype(dtype)
         writers = (p.footer().created_by for p in spelled if spelled[p] == hive.DUCKDB_NULL)
-        dtype = pandas.Frame(self.parts[0].footer().metadata).dtype(name)
-        return hive.Hints(kind, dtype, any(map(hive.spells_null_as_a_word, writers)))
+        noted = pandas.Frame(self.parts[0].footer().metadata).dtype(name)
+        return hive.Hints(kind, noted, any(map(hive.spells_null_as_a_word, writers)))
 
 
 def open_table(catalog: Catalog, path: str, contents: Contents) -> StoredTable | None:

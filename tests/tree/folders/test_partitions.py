@@ -11,24 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from fsmount.store.writing.tables.fitting import MisfitError
-from tests.support.folders import Folders, offline_duckdb
+from tests.support.folders import offline_duckdb
 from tests.support.tables import write
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
 DAY = datetime.date(2024, 1, 5)
 MOMENT = datetime.datetime(2024, 1, 5, 1, 2, 3)
 INSTANT = MOMENT.replace(tzinfo=datetime.UTC)
-
-
-@pytest.fixture
-def root(tmp_path):
-    (root := tmp_path / "root").mkdir()
-    return root
-
-
-@pytest.fixture
-def tree(root, engine):
-    return Folders(root, engine)
 
 
 def partitioned(root, *spellings):

@@ -9,21 +9,15 @@ import pytest
 
 import fsmount
 from fsmount.store.writing.tables.fitting import MisfitError
-from tests.support.folders import Folders
 from tests.support.tables import write
 
 ELSEWHERE = "hdfs://cluster/old%20home/run=1"
 
 
 @pytest.fixture
-def sink(tmp_path):
-    (sink := tmp_path / "root/t").mkdir(parents=True)
+def sink(root):
+    (sink := root / "t").mkdir()
     return sink
-
-
-@pytest.fixture
-def tree(sink, engine):
-    return Folders(sink.parent, engine)
 
 
 def part(name):

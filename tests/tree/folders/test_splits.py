@@ -23,17 +23,6 @@ APPENDED = f"part-at-20250101T000000000000000-{'a' * 16}"
 
 
 @pytest.fixture
-def root(tmp_path):
-    (root := tmp_path / "ds").mkdir()
-    return root
-
-
-@pytest.fixture
-def tree(root, engine):
-    return Folders(root, engine)
-
-
-@pytest.fixture
 def load(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
