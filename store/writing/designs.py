@@ -63,23 +63,26 @@ def image(site: Site, description: Description) -> Design:
     # Whatever lies in a folder of that name is read as labels, which must not be averaged.
     is_label = site.path.rpartition("/")[2] == LABELS and description.dtype.kind in "iu"
     method = "mode" if is_label else "mean"
-    return _pyramid(site, levels, description.dtype, method, others, model=description)
+    own = [standing_alone(replace(description, axes=axes)) for axes in levels]
+    return _pyramid(site, levels, description.dtype, method, others, own)
 
 
 def label_image(
     site: Site, over: Array, first_level: int, flat_axes: Collection[int], dtype: np.dtype
 ) -> Design:
     """With an image's levels from `first_level` on, and a size of 1 along `flat_axes`."""
+    models = (over, *over.coarser_levels())[first_level:]
     levels = [
         tuple(
             replace(axis, size=1 if at in flat_axes else axis.size, channels=None)
             for at, axis in enumerate(model.description.axes)
         )
-        for model in (over, *over.coarser_levels())[first_level:]
+        for model in models
     ]
+    own = [standing_alone(replace(model.description, attributes={})) for model in models]
     ome = {"image-label": {"source": {"image": "../../"}}}
     within = labelled_image(site.catalog, site.path.rpartition("/")[0])
-    return _pyramid(site, levels, dtype, "mode", ome, within)
+    return _pyramid(site, levels, dtype, "mode", ome, own, within)
 
 
 def _pyramid(
@@ -88,10 +91,10 @@ def _pyramid(
     dtype: np.dtype,
     method: str,
     ome: dict[str, Any],
+    own: Sequence[Mapping[str, Any]],
     within: Image | None = None,
-    model: Description | None = None,
 ) -> Design:
-    """Levels that cannot be computed are left out. Each has the attributes and place of `model`."""
+    """Levels that cannot be computed are left out. `own` has each one's attributes."""
 
     def group_of(count: int) -> Group:
         multiscales = {"multiscales": [stating.multiscale(levels[:count], method)]}
@@ -104,12 +107,11 @@ def _pyramid(
     assert stated
     made: dict[str, Level] = {}
     nodes: dict[str, zarr.Documents] = {}
-    for name, axes in zip(stated.levels, levels, strict=True):
+    for name, axes, attributes in zip(stated.levels, levels, own, strict=True):
         path, shape = join(site.path, name), [axis.size for axis in axes]
         # The calibration is stated once, in `multiscales`.
         bare = [replace(axis, unit=None) for axis in axes]
-        own = standing_alone(replace(model, axes=tuple(axes))) if model else None
-        documents = zarr.array_documents(site.version, shape, dtype, bare, own)
+        documents = zarr.array_documents(site.version, shape, dtype, bare, attributes)
         if site.version == 2:  # as OME-Zarr has required since 0.2
             documents[".zarray"] |= {"dimension_separator": "/", "fill_value": 0}
         stored = zarr.open_new_array(site.catalog, path, documents)

@@ -130,6 +130,17 @@ def test_a_new_variable_shares_only_a_grid_that_is_its_own(saver, root):
             assert (file.crs.to_epsg(), file.transform) == (code, UTM)
 
 
+def test_labels_lie_where_their_map_does(saver):
+    values = np.arange(HEIGHT * 4, dtype="u2").reshape(1, HEIGHT, 4)
+    saver.save("image.tif", rasters.as_geotiff(values, SOUTH_UP))
+    saver.save("image/labels/fields.tif", north_up := saver.read("image/data.geo.tif"))
+    np.testing.assert_array_equal(saver.load("image/labels/fields"), values[0])
+    with rasters.opened(saver.read("image/labels/fields/data.geo.tif")) as file:
+        assert (file.crs.to_epsg(), file.transform) == (32633, UTM)
+    with pytest.raises(RefusedSaveError, match="its CRS is not the view's"):
+        saver.save("image/labels/other.tif", negated(north_up, crs="EPSG:32634"))
+
+
 def test_a_new_array_keeps_its_origin(saver):
     file = as_imagej_tiff(np.ones((3, 4), "u1"), "YX", 0.5, xorigin=-400, yorigin=-200)
     saver.save("new.tif", file)

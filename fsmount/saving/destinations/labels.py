@@ -12,6 +12,7 @@ from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray, SavedFile
 from fsmount.formats.spool import IncompleteError
 from fsmount.formats.stated import Measure, Stated
 from fsmount.paths.base import Source
+from fsmount.saving.destinations import maps
 from fsmount.saving.destinations.base import NotAnArrayError, Staged
 from fsmount.saving.destinations.named import NamedOutput, Plan
 from fsmount.saving.destinations.overlays import stage_first_overlay, stage_overlay
@@ -82,7 +83,8 @@ class LabelOutput(NamedOutput):
         for number, level in enumerate((image, *image.coarser_levels())):
             if (fit := _fit(saved, level)) and not (number and _has_pixels_of(saved, image)):
                 design = designs.label_image(site, image, number, fit.flat, _label_type(saved))
-                plan = Plan(saved, design, fit.matching, saved.form(design.array, fit.matching))
+                form = maps.form_over(level, saved, design.array, fit.matching)
+                plan = Plan(saved, design, fit.matching, form)
                 return self._stage_whole(transaction, site, file, [plan], as_read)
         return None
 
@@ -117,7 +119,7 @@ class LabelOutput(NamedOutput):
         part = placement.applied_to(labels, view)
         if (matching := _matching(saved, part)) is None:
             return None
-        form = saved.form(part, matching)
+        form = maps.form_over(view, saved, part, matching)
         if site.is_taken:
             stage_overlay(transaction, catalog, part, saved.stated.annotations, as_read)
         else:

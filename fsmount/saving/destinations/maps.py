@@ -10,7 +10,8 @@ import numpy as np
 
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.georeference import Fit, fit_on
-from fsmount.formats.saved_file import SavedArray
+from fsmount.formats.saved_file import Matching, SavedArray
+from fsmount.formats.skeleton import Form
 from fsmount.formats.stated import USUAL_SLACK, Stated
 from fsmount.formats.tiff.geo_bands import Bands
 from fsmount.formats.tiff.geotiff import nodata_of
@@ -50,6 +51,16 @@ def nodata_conversions(
     if np.array_equal(theirs, ours, equal_nan=True):
         return ()
     return (lambda v: np.where(np.isnan(v) if theirs != theirs else v == theirs, ours, v),)
+
+
+def form_over(image: Array, saved: SavedArray, labels: Array, matching: Matching) -> Form:
+    """Of `labels`, which have the axes of `image`, and lie where it does."""
+    place = saved.stated.georeference
+    if not (fit := place and fit_on(image.description, place, saved.plane_shape)):
+        return saved.form(labels, matching)
+    placed = {saved.letters.index("Y"): fit.rows, saved.letters.index("X"): fit.columns}
+    order = [placed.get(own, matching[own]) for own in sorted(matching)]
+    return saved.form_with(labels, [axis for axis in order if axis is not None], fit.flipped)
 
 
 def located(description: Description, saved: SavedArray, letters: Sequence[str]) -> Description:
