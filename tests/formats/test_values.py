@@ -115,7 +115,8 @@ def folder_of(path, engine):
 def test_any_range_of_bytes_agrees_with_the_whole(samples, engine):
     store(samples.root / "ranges", noise((6, 530, 300), "int16"), chunks=(2, 128, 128))
     folder, generator = folder_of(samples.root / "ranges", engine), np.random.default_rng(0)
-    for name in [*(f"data.{suffix}" for suffix in formats_with("layout")), "preview.png"]:
+    suffixes = formats_with("layout").keys() - {"geo.tif"}
+    for name in [*(f"data.{suffix}" for suffix in sorted(suffixes)), "preview.png"]:
         content = folder.child(name).content()
         whole = bytes(content.read(0, content.size, wait=True))
         assert len(whole) == content.size
@@ -128,7 +129,8 @@ def test_any_range_of_bytes_agrees_with_the_whole(samples, engine):
 @pytest.mark.parametrize("name", [*DTYPES, *SHAPES, *AWKWARD, "empty", "scalar"])
 def test_a_listing_has_just_the_files_that_can_be_looked_up(samples, name):
     folder = samples.mount / name
-    names = {"info.json", "preview.png", *(f"data.{suffix}" for suffix in formats_with("layout"))}
+    suffixes = [suffix for suffix in formats_with("layout") if FORMATS[suffix].is_listed]
+    names = {"info.json", "preview.png", *(f"data.{suffix}" for suffix in suffixes)}
     listed = {entry.name for entry in os.scandir(folder) if entry.is_file()}
     assert listed == {each for each in names if (folder / each).exists()}
     if "planes" in os.listdir(folder):

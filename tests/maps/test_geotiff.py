@@ -192,6 +192,14 @@ def test_uneven_coordinates_fail_the_read_unless_the_view_is_even(saver, root):
         assert rasters.misplacement(file, degrees=True).max() < 1e-9
 
 
+def test_attributes_of_the_array_itself(saver, root):
+    stated = {"crs": "+a=6371007.181 +b=6371007.181 +proj=sinu", "transform": [*UTM]}
+    rasters.store_with(root / "g", UTM, stated)
+    with geotiff(saver, "g/v/x_3-9") as file:
+        assert rasters.misplacement(file).max() < 1e-9
+        assert file.crs.to_dict()["proj"] == "sinu"
+
+
 def test_an_image_is_no_map(saver, root):
     zarr.create_array(root / "a", data=np.eye(3), attributes={"transform": [1, 0, 0, 0, 1, 0]})
     assert "geo" not in json.dumps(info(saver, "a")).replace(str(root), "")

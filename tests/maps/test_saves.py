@@ -90,13 +90,17 @@ def test_another_nodata_value_is_still_missing(saver, root):
 
 
 @pytest.mark.parametrize("projection", PROJECTIONS)
-def test_a_crs_with_no_code_survives_both_ways(saver, root, projection):
+def test_a_crs_with_no_code_survives_both_ways(saver, tmp_path, projection):
     crs = rasterio.CRS.from_proj4(f"+proj={projection}")
     transform = Affine(30, 0, 500_000, 0, -30, 700_000)
     saver.save("new.tif", rasters.as_geotiff(np.ones((1, 2, 2), "i2"), transform, crs))
     with rasters.opened(served := saver.read("new/data.geo.tif")) as file:
         place = rasterio.warp.transform(file.crs, "EPSG:4326", *zip(file.xy(0, 0), strict=True))
     meant = rasterio.warp.transform(crs, "EPSG:4326", [500_015], [699_985])
+    np.testing.assert_allclose(place, meant, rtol=0, atol=1e-9)
+    (tmp_path / "data.nc").write_bytes(saver.read("new/data.nc"))
+    with rasterio.open(tmp_path / "data.nc") as file:
+        place = rasterio.warp.transform(file.crs, "EPSG:4326", *zip(file.xy(0, 0), strict=True))
     np.testing.assert_allclose(place, meant, rtol=0, atol=1e-9)
     saver.save("new/data.geo.tif", negated(served))
     assert saver.load("new").max() == -1

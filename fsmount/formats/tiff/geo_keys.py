@@ -221,6 +221,9 @@ def _projected(keys: Keys, code: int | None) -> Any:
     named = systems.parse(f"EPSG:{code}") if code else None
     method = "tmerc" if named or _code(keys, 3074) else _method(keys, float(metres or 1))
     model = systems.parse(f"+proj={method} +datum=WGS84 +to_meter={metres!r}").to_json_dict()
+    model.pop(
+        "remarks", None
+    )  # the PROJ string, which readers would prefer, with its stand-in datum
     model["base_crs"] = (named.geodetic_crs if named else _geodetic(keys)).to_json_dict()  # type: ignore[union-attr]
     if named:
         model["conversion"] = named.to_json_dict()["conversion"]

@@ -105,7 +105,8 @@ class ArrayContents(Contents):
         return ListedFile()
 
     def _names(self) -> list[str]:
-        suited = (suffix for suffix in self.suffixes if FORMATS[suffix].is_for(self.array))
+        listed = (suffix for suffix in self.suffixes if FORMATS[suffix].is_listed)
+        suited = (suffix for suffix in listed if FORMATS[suffix].is_for(self.array))
         return [*(f"data.{suffix}" for suffix in suited), PREVIEW, PLANES]
 
     def _offers(

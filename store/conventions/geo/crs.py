@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -108,8 +107,13 @@ def name_of(text: str) -> str:
 @functools.lru_cache(64)
 def as_grid_mapping(text: str) -> Mapping[str, Any]:
     """CF's attributes, and the one that GDAL reads."""
-    with warnings.catch_warnings(action="ignore"):  # of parameters that only the WKT can hold
-        stated = parse(text).to_cf()
+    crs = parse(text)
+    conversion = horizontal(crs).coordinate_operation
+    units = {each.unit_name for each in conversion.params} if conversion else set()
+    # Readers prefer CF's parameters, which have no grads and no angle for a skewed grid.
+    is_skewed = conversion and "oblique mercator" in conversion.method_name.lower()
+    is_lossy = is_skewed or units - {"degree", "metre", "unity"}
+    stated = {"crs_wkt": crs.to_wkt()} if is_lossy else crs.to_cf()
     return stated | {"spatial_ref": stated["crs_wkt"]}
 
 

@@ -84,14 +84,13 @@ class Grid:
         found = self.transform()
         if self.stated.crs is None:
             return found
-        is_read = [each.coordinate and not self.is_rotated for each in (self.x, self.y)]
-        units = [
-            _unit(each) if read else None
-            for each, read in zip((self.x, self.y), is_read, strict=True)
-        ]
+        in_degrees = crs.parse(self.stated.crs).is_geographic
+        units = [None if self.is_rotated else _unit(each) for each in (self.x, self.y)]
+        if in_degrees and self.stated.transform:  # early rioxarray marked any coordinates as metres
+            units = [None if crs.metres_per(unit) else unit for unit in units]
         x, y = crs.factors_to(self.stated.crs, units)
         found = Transform(*(term * x for term in found[:3]), *(term * y for term in found[3:]))
-        if crs.parse(self.stated.crs).is_geographic and not self.is_rotated:
+        if in_degrees and not self.is_rotated:
             xs, ys = found.at(
                 np.array([0.5, self.x.size - 0.5]), np.array([0.5, self.y.size - 0.5])
             )
@@ -155,7 +154,7 @@ def _scattered(name: str) -> str:
 
 
 def _unit(lattice: Lattice) -> object:
-    return lattice.coordinate.array.description.attributes.get("units")
+    return lattice.coordinate and lattice.coordinate.array.description.attributes.get("units")
 
 
 def _read(array: Array) -> np.ndarray:

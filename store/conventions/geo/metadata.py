@@ -29,7 +29,9 @@ ABOUT_THE_GRID = frozenset(
 """The attributes that a view makes untrue."""
 ABOUT_THE_CRS = frozenset({*_CRS, "grid_mapping"})
 
-_LOOKS_LIKE_A_CRS = re.compile(r"\s*(\w+\[|\+?(proj|init)=|\{|[A-Za-z_0-9]+:\w+$|urn:|https?://)")
+_LOOKS_LIKE_A_CRS = re.compile(
+    r"\s*(\w+\[|\+\w+=|(proj|init)=|\{|[A-Za-z_0-9]+:\w+$|urn:|https?://)"
+)
 _IS_IN_DEGREES = re.compile(
     r'^GEOG(?!.*DERIVINGCONVERSION)|"latitude_longitude"|^EPSG:4326$|\+proj=longlat', re.I | re.S
 )
@@ -107,7 +109,7 @@ def crs_in(attributes: Attributes, unit: object = None) -> str | None:
 
 def _crs_text(name: str, value: Any) -> str | None:
     if name == "_CRS" and isinstance(value, dict):
-        value = value.get("wkt") or value.get("projjson") or value.get("url")
+        value = value.get("url") or value.get("wkt") or value.get("projjson")  # GDAL's order
     if isinstance(value, dict):
         return json.dumps(value) if "type" in value else None
     if type(value) is int and name in ("proj:epsg", "epsg_code", "crs"):
