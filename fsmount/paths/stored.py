@@ -14,7 +14,7 @@ from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.conventions.ome.members import LABELS, takes_labels
 from fsmount.store.conventions.xarray import open_variables
 from fsmount.store.drivers.blob import Blob
-from fsmount.store.drivers.lakes.discovery import LakeError, formats_at, refuse_writes_within
+from fsmount.store.drivers.lakes.discovery import LakeError, refuse_writes_within
 from fsmount.store.drivers.parquet.discovery import BrokenTableError, has_parquet_suffix
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import AccessDeniedError, MetadataError
@@ -62,9 +62,10 @@ def _dataset_at(source: Source, key: str) -> DatasetPath | None:
         return _StoredArrayPath(source, key, dataset)
     if dataset is None or isinstance(dataset, Group):
         return GroupPath(source, key, dataset) if dataset else None
-    from fsmount.paths.tables import TablePath  # loads pyarrow
+    from fsmount.paths.tables import TablePath  # these load pyarrow
+    from fsmount.store.drivers.lakes.table import LakeTable
 
-    if dataset.is_folder and formats_at(source.catalog, key):
+    if isinstance(dataset, LakeTable):
         files = LakeFiles(source, key, "it belongs to the table above it", _dataset_at)
         return as_top_of_lake(TablePath(source, dataset, files), source, key)
     return TablePath(source, dataset, GroupPath(source, key) if dataset.is_folder else None)

@@ -11,6 +11,7 @@ import pytest
 import fsmount
 from tests.support import lakes
 from tests.support.lakes import ids_in
+from tests.support.needs import IS_LONG
 from tests.support.saving import shell
 from tests.support.tables import info, read_arrow, read_csv, read_jsonl
 
@@ -76,7 +77,6 @@ def test_every_file_follows_another_programs_commit(lake, mounted):
     assert (facts["rows"], facts["version"]) == (2, second)
     lake.delete("id > 0")
     assert read_csv(folder / "data.csv") == [["id", "site"]]
-    shell('ls -lR "$1"', folder)
 
 
 def test_an_append_is_a_commit_that_can_be_undone(lake, mounted):
@@ -103,7 +103,8 @@ def test_nothing_else_reaches_the_tables_own_files(lake, mounted, source):
         return {file: file.is_file() and file.read_bytes() for file in files}
 
     before, folder = own_files(), mounted / lake.name
-    for path in before:
+    one_of_each_kind = {path.suffix: path for path in before}
+    for path in before if IS_LONG else (one_of_each_kind[""], one_of_each_kind[".json"]):
         shown = folder / path.relative_to(source / lake.name)
         assert shown.exists()
         attempts = 'echo x > "$1/9.json"; echo x > "$1"; mv "$1" "$1.old"; rm -rf "$1"'

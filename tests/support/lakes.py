@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyiceberg import manifest
 from pyiceberg.catalog.sql import SqlCatalog
-from pyiceberg.table.snapshots import Operation
+from pyiceberg.table.snapshots import Operation, Summary
 from pyiceberg.table.update.snapshot import _FastAppendFiles
 from pyroaring import BitMap64
 
@@ -131,12 +131,19 @@ class _DeleteManifest(manifest.ManifestWriterV2):
     def content(self):
         return manifest.ManifestContent.DELETES
 
+    def _with_partition(self, format_version):
+        return super()._with_partition(3)
+
     @property
     def _meta(self):
         return super()._meta | {"content": "deletes"}
 
 
 class _AddDeletes(_FastAppendFiles):
+    def _summary(self, *_):
+        """pyiceberg's own takes every new file for one of today's partitions."""
+        return Summary(Operation.DELETE)
+
     def new_manifest_writer(self, spec):
         schema, output = self._transaction.table_metadata.schema(), self.new_manifest_output()
         return _DeleteManifest(spec, schema, output, self._snapshot_id, self._compression)
@@ -153,17 +160,36 @@ class _AddDeletes(_FastAppendFiles):
 
 def delete_by_position(table, target, positions, content="POSITION_DELETES"):
     """`target` is one of the table's data files."""
-    path = f"{table.location()}/data/{uuid.uuid4().hex}-deletes.parquet"
     rows = pa.table({"file_path": [target.file_path] * len(positions), "pos": sorted(positions)})
-    with (output := table.io.new_output(path)).create() as stream:
-        pq.write_table(rows, stream)
+    pq.write_table(rows, sink := pa.BufferOutputStream())
+    _add_deletes(table, target, sink.getvalue().to_pybytes(), "PARQUET", content, len(rows))
+
+
+def delete_by_puffin(table, target, positions):
+    blob = framed(vector_bytes(positions))
+    about = {"type": "deletion-vector-v1", "fields": [], "snapshot-id": -1, "sequence-number": -1}
+    about |= {"offset": 4, "length": len(blob)}
+    about |= {"properties": {"referenced-data-file": target.file_path}}
+    footer = json.dumps({"blobs": [about]}).encode()
+    data = b"PFA1".join([b"", blob, footer + struct.pack("<II", len(footer), 0), b""])
+    place = {"content_offset": 4, "content_size_in_bytes": len(blob)}
+    place |= {"referenced_data_file": target.file_path}
+    _add_deletes(table, target, data, "PUFFIN", "POSITION_DELETES", len(positions), **place)
+
+
+def _add_deletes(table, target, data, format, content, count, **more):
+    path = f"{table.location()}/data/{uuid.uuid4().hex}-deletes.{format.lower()}"
+    with table.io.new_output(path).create() as stream:
+        stream.write(data)
     file = manifest.DataFile.from_args(
+        _table_format_version=3,
         content=manifest.DataFileContent[content],
         file_path=path,
-        file_format=manifest.FileFormat.PARQUET,
+        file_format=manifest.FileFormat[format],
         partition=target.partition,
-        record_count=len(rows),
-        file_size_in_bytes=len(output),
+        record_count=count,
+        file_size_in_bytes=len(data),
+        **more,
     )
     file.spec_id = target.spec_id
     with table.transaction() as change, _AddDeletes(Operation.DELETE, change, table.io) as deletes:

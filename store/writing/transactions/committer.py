@@ -95,12 +95,13 @@ class Committer:
         """
         if transaction.commit_first is None:
             return self._commit(transaction, about)
-        transaction.commit_first()
+        changed = frozenset(filter(None, [transaction.only_within]))
+        with self._holds.holding(Scope(changed)):
+            transaction.commit_first()
         try:
             return self._commit(transaction, about)
         except (EngineError, OSError) as error:  # to refuse now would have it saved twice
             log.warning("a commit was made, but may be missing from history: %s", error)
-            changed = frozenset(filter(None, [transaction.only_within]))
             self._announce(CommitEvent(changed, (about or {}).get("path")))
             return None
 

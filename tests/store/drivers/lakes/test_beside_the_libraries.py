@@ -16,7 +16,7 @@ from tests.support import lakes
 from tests.support.lakes import rows_of
 from tests.support.needs import IS_LONG
 
-SEEDS = range(40 if IS_LONG else 3)
+SEEDS = range(40 if IS_LONG else 2)
 STEPS = 14 if IS_LONG else 8
 POINT = pa.struct([("x", pa.int32()), ("tags", pa.list_(pa.string()))])
 SCHEMA = pa.schema(

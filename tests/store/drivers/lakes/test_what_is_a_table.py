@@ -8,6 +8,7 @@ import deltalake
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyiceberg.types import LongType
 
 import fsmount
 from tests.support import lakes
@@ -166,6 +167,22 @@ def test_vectors_apply_across_row_groups_and_are_checked(tmp_path):
     (vector,) = (tmp_path / "dv").iterdir()
     vector.write_bytes(vector.read_bytes()[:-6] + bytes(6))
     assert "fails its checksum" in why_refused(tmp_path)
+
+
+def test_iceberg_vectors_and_defaults(iceberg):
+    (task,) = iceberg.scan().plan_files()
+    iceberg.append(pa.table({"id": [4], "site": ["c"]}))
+    lakes.delete_by_puffin(iceberg, task.file, [0])
+    iceberg.update_schema().add_column("size", LongType(), default_value=7).commit()
+    assert ids_at(iceberg.folder, "where_size_eq_7") == [3, 4]
+    ours = fsmount.open(iceberg.folder).to_arrow()
+    assert lakes.rows_of(ours) == lakes.rows_of(iceberg.scan().to_arrow())
+
+
+def test_lake_tables_in_folders_named_like_partitions_are_not_merged(delta, tmp_path):
+    shutil.copytree(delta, tmp_path / "all/region=eu")
+    assert isinstance(fsmount.open(tmp_path / "all"), fsmount.Group)
+    assert ids_at(tmp_path / "all", "region=eu") == [1, 3]
 
 
 def test_equality_deletes_are_refused_but_not_the_versions_before(iceberg, tmp_path):
