@@ -104,7 +104,10 @@ def deleted_rows(catalog: Catalog, deletes: Sequence[Deletes]) -> BitMap64:
 
 
 def decode_z85(text: str) -> bytes:
-    return base64.b85decode(text.translate(_Z85_TO_BASE85))
+    """Rust's encoder starts a short last group with a `#` for each byte that it lacks."""
+    body, last = text[:-5], text[-5:].lstrip("#")
+    data = base64.b85decode((body + last.rjust(5, "0")).translate(_Z85_TO_BASE85))
+    return data[:-4] + data[-4:][5 - len(last) :]
 
 
 def _parse(data: bytes, count: int, address: str) -> BitMap64:

@@ -11,6 +11,7 @@ import pytest
 from pyiceberg.types import LongType
 
 import fsmount
+from fsmount.store.drivers.lakes.deletes import decode_z85
 from tests.support import lakes
 from tests.support.lakes import ids_in
 from tests.support.tables import write
@@ -167,6 +168,11 @@ def test_vectors_apply_across_row_groups_and_are_checked(tmp_path):
     (vector,) = (tmp_path / "dv").iterdir()
     vector.write_bytes(vector.read_bytes()[:-6] + bytes(6))
     assert "fails its checksum" in why_refused(tmp_path)
+
+
+def test_both_endings_of_z85():
+    assert decode_z85("HelloWorld") == bytes.fromhex("864fd26fb559f75b")
+    assert decode_z85("Hello##031") == bytes.fromhex("864fd26f0100")
 
 
 def test_iceberg_vectors_and_defaults(iceberg):
