@@ -33,6 +33,7 @@ def target(path):
 
 VALUES = {
     "array": lambda other: fsmount.open(other, "t"),
+    "opened by its own path": lambda other: fsmount.open(other / "t")[::-1].view("unpack"),
     "unpacked view": lambda other: fsmount.open(other, "t/unpack"),
     "to_xarray": lambda other: fsmount.open(other, "t").to_xarray(),
     "decoded": lambda other: reread(other).t,

@@ -94,6 +94,8 @@ def test_other_axes_are_put_in_order_and_writes_follow(tmp_path):
     b = stored(tmp_path / "b", turned, lat={"dtype": "f4"})["t"]
     joined = fsmount.concat([a, b], "time")
     assert_equal(joined.to_xarray(), xarray.concat([early.t, late.t], "time"))
+    alone = fsmount.concat([fsmount.open(tmp_path / name / "t") for name in "ab"], "time")
+    np.testing.assert_array_equal(alone, joined)
     joined[4, 0, 2] = 1
     assert reread(tmp_path / "b").t.sel(lat=10, lon=-180)[1] == 1
 

@@ -41,6 +41,9 @@ def test_groups_arrays_and_their_views_are_what_xarray_reads(tmp_path, seed):
         choices = [int(random.integers(3)), slice(None, None, -1), slice(1, 3), [2, 0, 0]]
         key = {name: choices[random.integers(4)] for name in theirs.t.dims if random.random() < 0.7}
         assert_identical(group["t"][key].to_xarray(), theirs.t.isel(key))
+        assert_identical(
+            fsmount.open(tmp_path / "a/t")[key].to_xarray().rename("t"), theirs.t.isel(key)
+        )
         assert_identical(group["t"].to_xarray().isel(key), theirs.t.isel(key))
     points = {"lat": xarray.Variable("points", [0, 2]), "lon": xarray.Variable("points", [1, 1])}
     assert_identical(group["t"][:, [0, 2], [1, 1]].to_xarray(), theirs.t.isel(points))

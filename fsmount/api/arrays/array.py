@@ -193,9 +193,10 @@ class Array:
         session.import_extra("xarray", "xarray")
         from fsmount.api.arrays.xarrays import dataset_of
 
-        handle = PerProcess(labels.with_labels, self._handle)
+        located = self._located()
+        handle = PerProcess(labels.with_labels, located._handle)
         dataset = dataset_of(handle, self._name, options)
-        return dataset if as_dataset else dataset[labels.name_of(self._array)]
+        return dataset if as_dataset else dataset[labels.name_of(located._array)]
 
     @property
     def _array(self) -> engine.Array:
@@ -210,6 +211,9 @@ class Array:
         made = Array(handle, self._name, is_writable=self._is_writable)
         made._source = self._source
         return made
+
+    def _located(self) -> "Array":
+        return self._then(with_those_of_its_group, self._source)
 
     def _read(self, box: Box) -> np.ndarray:
         array = self._array
@@ -234,7 +238,11 @@ class Array:
         writes = joined or writing.Writes()
         with public_errors(self._name):
             is_ours = isinstance(value, Array)
-            given = foreign.Labelled(value._array) if is_ours else foreign.taken(value, array)
+            given = (
+                foreign.Labelled(value._located()._array)
+                if is_ours
+                else foreign.taken(value, array)
+            )
 
         def locate() -> engine.Array:
             return writes.coordinates.applied_to(with_those_of_its_group(array, self._source))

@@ -1,8 +1,7 @@
-"""Coordinates that decide where a labelled value goes, though the target does not show them."""
+"""Coordinates that an array has, though its description does not show them."""
 
 import contextlib
 import posixpath
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +17,8 @@ from fsmount.store.conventions.labelled.labels import MOST_LABELS, is_coordinate
 from fsmount.store.errors import EngineError
 from fsmount.store.location import Location, derive_key
 
+_OF_A_VARIABLE = {"_ARRAY_DIMENSIONS", "_FillValue", "coordinates", "grid_mapping", "units"}
+
 
 class StagedCoordinates:
     """What a transaction has written to coordinates, which no read sees until it ends."""
@@ -31,7 +32,10 @@ class StagedCoordinates:
             self._written.setdefault(array.origin.sources, []).append((positions, values.copy()))
 
     def applied_to(self, target: Array) -> Array:
-        return target if is_coordinate(target) else _with_axes(target, self._as_written)
+        if is_coordinate(target):
+            return target
+        axes = tuple(map(self._as_written, target.description.axes))
+        return index.redescribe(target, replace(target.description, axes=axes))
 
     def _as_written(self, axis: Axis) -> Axis:
         old = axis.coordinate and axis.coordinate.array
@@ -45,29 +49,35 @@ class StagedCoordinates:
         return replace(axis, coordinate=CoordinateVariable(index.redescribe(new, old.description)))
 
 
-def with_those_of_its_group(target: Array, source: Address | None) -> Array:
+def with_those_of_its_group(array: Array, source: Address | None) -> Array:
     """A variable that was opened by its own path has its coordinates beside it, out of its view."""
-    is_the_source = [each.path for each in target.origin.generations] == [""]
-    if not (source and is_the_source and target.description.names_are_stated):
-        return target
+    old = array.description
+    own = {axis.name: axis for axis in (*old.axes, *old.dropped)}
+    whole = _in_its_group(array, source) if source else None
+    if whole is None or not own.keys() >= {*whole.description.names}:
+        return array
+    for name in whole.description.names:
+        at, voxels = whole.description.names.index(name), own[name].voxel_coordinates
+        is_merged = not len(voxels) or own[name].origin not in (None, voxels[0])
+        if is_merged or max(voxels[0], voxels[-1]) >= whole.shape[at]:
+            return array
+        whole = index.take(whole, at, voxels if name in old.names else int(voxels[0]))
+    found = whole.description
+    axes = tuple({a.name: a for a in found.axes}.get(axis.name, axis) for axis in old.axes)
+    described = replace(old, axes=axes, companions=found.companions, dropped=found.dropped)
+    return index.redescribe(array, replace(described, georeference=found.georeference))
+
+
+def _in_its_group(array: Array, source: Address) -> Array | None:
+    """Looked for only if its axes or its attributes are such as a variable has."""
+    old = array.description
+    is_the_source = [each.path for each in array.origin.generations] == [""]
+    is_variable = old.attributes.keys() & _OF_A_VARIABLE or not all(a.voxel_width for a in old.axes)
+    if not (is_the_source and old.names_are_stated and is_variable) or "?" in source.source:
+        return None
     above, name = posixpath.split(source.source.rstrip("/"))
     given = tuple(option for option in source.given if option[0] != "writable")
-    found = None
-    with contextlib.suppress(EngineError):  # there need be no group, nor any right to read one
+    with contextlib.suppress(EngineError, OSError):  # there need be no group, nor a right to it
         found = replace(source, source=above, steps=(name,), given=given).resolve()
-    if not isinstance(found, ArrayPath) or is_coordinate(found.array):
-        return target
-    stored = {axis.name: axis for axis in found.array.description.axes if axis.coordinate}
-
-    def with_coordinate(axis: Axis) -> Axis:
-        whole = stored.get(axis.name)
-        if not whole or not axis.size or as_array(axis.voxel_coordinates).max() >= whole.size:
-            return axis
-        return whole.select(axis.voxel_coordinates)
-
-    return _with_axes(target, with_coordinate)
-
-
-def _with_axes(array: Array, change: Callable[[Axis], Axis]) -> Array:
-    axes = tuple(map(change, array.description.axes))
-    return index.redescribe(array, replace(array.description, axes=axes))
+        return found.array if isinstance(found, ArrayPath) else None
+    return None

@@ -85,7 +85,7 @@ def map_chunks(
 def _combine(
     name: str, make: Callable[..., engine.Array], arrays: Iterable[Array], *settings: Any
 ) -> Array:
-    parts = _require_arrays(arrays)
+    parts = [part._located() for part in _require_arrays(arrays)]
     handle = PerProcess(_combined, make, settings, *(part._handle for part in parts))
     session.opened(handle, name)
     name = f"{name} of {parts[0]._name}" + f" and {len(parts) - 1} more" * (len(parts) > 1)

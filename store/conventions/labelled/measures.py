@@ -15,10 +15,7 @@ from fsmount.store.conventions.cf_times import Timeline, counts_time
 from fsmount.store.errors import ViewError
 
 DAY_SECONDS = 86400
-_TICKS = {
-    "Y": "years",
-    "M": "months",
-    "W": "weeks",
+TIME_UNITS = {
     "D": "days",
     "h": "hours",
     "m": "minutes",
@@ -27,6 +24,7 @@ _TICKS = {
     "us": "microseconds",
     "ns": "nanoseconds",
 }
+_TICKS = {"Y": "years", "M": "months", "W": "weeks", **TIME_UNITS}
 _EARTHLY_CALENDARS = ("standard", "proleptic_gregorian", "julian")
 _SYNONYMS = {
     "K": "kelvin|degk|deg_k|degrees?_?k(elvin)?",
