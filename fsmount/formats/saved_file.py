@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -120,17 +120,11 @@ class SavedArray(abc.ABC):
         dtype = np.dtype("<u2") if self.is_shifted else self.dtype
         return dtype.newbyteorder(">") if self.is_big_endian else dtype
 
-    def stage(
-        self,
-        array: Array,
-        form: Form,
-        transaction: Staging,
-        conversions: tuple[Callable[[np.ndarray], np.ndarray], ...] = (),
-    ) -> None:
+    def stage(self, array: Array, form: Form, transaction: Staging) -> None:
         """Set every element of `array`."""
         if math.prod(array.shape):
             as_saved = form.of(array)
-            patch = Patch(self.values().reshape(as_saved.shape), None, conversions)
+            patch = Patch(self.values().reshape(as_saved.shape))
             as_saved.write(transaction, everything(as_saved.shape), patch)
 
     def wrong_shape(self, array: Array) -> RefusedSaveError:

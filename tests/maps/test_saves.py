@@ -89,6 +89,16 @@ def test_another_nodata_value_is_still_missing(saver, root):
     np.testing.assert_array_equal(saver.load("g/v"), [[[5, np.nan]]])
 
 
+def test_codes_outside_the_valid_range_are_nodata_and_outlast_a_save(saver, root):
+    array = rasters.raster(values=np.array([[[7, 250, 251, 8]]], "u1"))
+    rasters.store(root / "g", array.assign_attrs(valid_range=[0, 100]))
+    with rasters.opened(saver.read("g/v/data.geo.tif")) as file:
+        assert file.read(1, masked=True).tolist() == [[7, None, None, 8]]
+        values = np.array([[[file.nodata, file.nodata, 3, 8]]], "u1")
+        saver.save("g/v/data.geo.tif", rasters.as_geotiff(values, nodata=file.nodata))
+    assert saver.load("g/v").tolist() == [[[255, 250, 3, 8]]]
+
+
 @pytest.mark.parametrize("projection", PROJECTIONS)
 def test_a_crs_with_no_code_survives_both_ways(saver, tmp_path, projection):
     crs = rasterio.CRS.from_proj4(f"+proj={projection}")

@@ -21,7 +21,7 @@ from fsmount.formats.tiff.ifd import ASCII, BIG, LONG, LONG8, SHORT, Tags, TagVa
 from fsmount.formats.tiff.tiled import Arrangement, Tiles
 from fsmount.store.arrays import Array, Box, Role
 from fsmount.store.arrays.georeference import Georeference, Transform
-from fsmount.store.arrays.views import index
+from fsmount.store.arrays.views import index, values
 from fsmount.store.conventions.geo.grid import Grid
 from fsmount.store.errors import MetadataError
 from fsmount.store.kv.values import Bytes
@@ -62,6 +62,7 @@ def grid_that_fits(array: Array) -> tuple[np.dtype, Grid]:
 
 def layout(array: Array) -> Layout:
     dtype, grid = grid_that_fits(array)
+    array = values.with_one_missing_value(array)
     full = _stack(array, grid)
     levels = [
         Tiles(_Level(level.stack, full, level.block), dtype)
@@ -200,7 +201,8 @@ class _Head:
 
 
 def nodata_of(array: Array) -> np.generic | None:
-    missing = array.description.missing_value
+    """All that CF counts as missing is shown as this."""
+    missing = values.with_one_missing_value(array).description.missing_value
     return np.float64("nan") if missing is None and array.dtype.kind == "f" else missing
 
 

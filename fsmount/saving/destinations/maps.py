@@ -1,8 +1,8 @@
-"""What a saved GeoTIFF means beside its pixels: its place, its nodata value and its packing."""
+"""What a saved GeoTIFF means beside its pixels: its place and its packing."""
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,6 @@ from fsmount.formats.saved_file import Matching, SavedArray
 from fsmount.formats.skeleton import Form
 from fsmount.formats.stated import USUAL_SLACK, Stated
 from fsmount.formats.tiff.geo_bands import Bands
-from fsmount.formats.tiff.geotiff import nodata_of
 from fsmount.saving.destinations.base import NotAnArrayError
 from fsmount.store.arrays import Array, Description, cf
 from fsmount.store.arrays.georeference import Lattice
@@ -39,18 +38,6 @@ def require_same_packing(stated: Stated, array: Array) -> None:
                 f"{ours[0]:g} and {ours[1]:g}; apply them with gdal_translate -unscale -ot "
                 "Float64, and save that over unpack/data.geo.tif"
             )
-
-
-def nodata_conversions(
-    saved: SavedArray, array: Array
-) -> tuple[Callable[[np.ndarray], np.ndarray], ...]:
-    """GDAL's tools often choose a nodata value of their own."""
-    theirs, ours = cf.missing_value(saved.stated.nodata, saved.dtype), nodata_of(array)
-    if theirs is None or ours is None or not array.description.georeference:
-        return ()
-    if np.array_equal(theirs, ours, equal_nan=True):
-        return ()
-    return (lambda v: np.where(np.isnan(v) if theirs != theirs else v == theirs, ours, v),)
 
 
 def form_over(image: Array, saved: SavedArray, labels: Array, matching: Matching) -> Form:

@@ -9,7 +9,7 @@ from fsmount.formats.registry import FORMATS, stated_by
 from fsmount.formats.saved_copy import SavedCopy, outline
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
-from fsmount.saving.destinations import maps
+from fsmount.saving.destinations import maps, nodata
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.destinations.calibration import stage_calibration
 from fsmount.saving.destinations.overlays import stage_overlay
@@ -37,14 +37,17 @@ class OverFile(Destination):
         # A GeoTIFF's bands are in the array's order, even if GDAL calls them red, green and blue.
         if "S" in saved.letters and saved.stated.channels and not saved.stated.georeference:
             array = in_rgb_order(array)
-        form, conversions = saved.form(array), maps.nodata_conversions(saved, array)
+        form, is_recoded = saved.form(array), nodata.needs_recoding(saved, array)
         maps.require_same_packing(saved.stated, array)
-        saved.stage(array, form, transaction, conversions)
+        if is_recoded:
+            nodata.stage_recoded(saved, array, form, transaction)
+        else:
+            saved.stage(array, form, transaction)
         if saved.stated.calibration or saved.stated.annotations is not None:
             catalog, before = self.source.catalog, stated_by(as_read) if as_read else None
             stage_calibration(transaction, catalog, file.as_stated, saved.stated, before)
             stage_overlay(transaction, catalog, self._array, saved.stated.annotations, before)
-        return Staged(file.array, None if conversions else whole.shown_from(saved, array, form))
+        return Staged(file.array, None if is_recoded else whole.shown_from(saved, array, form))
 
     def _outline(self, spool: Spool) -> Outline | None:
         if self._format.outline:

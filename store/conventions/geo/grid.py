@@ -75,7 +75,8 @@ class Grid:
             self.x.first + (1 - across) / 2, self.y.first + (1 - down) / 2, across, down
         )
         # As the view's own longitudes are made to run on: 350, 0, 10 as -10, 0, 10.
-        if self._is_longitude and max(found.at(np.array([0.5, self.x.size - 0.5]), 0)[0]) > 360:
+        ends = found.at(np.array([0.5, self.x.size - 0.5]), 0)[0]
+        if self.x.period and min(ends) >= FULL_CIRCLE / 2 and max(ends) >= FULL_CIRCLE:
             return found._replace(c=found.c - FULL_CIRCLE)
         return found
 
