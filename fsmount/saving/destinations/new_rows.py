@@ -11,14 +11,12 @@ from fsmount.formats.spool import IncompleteError, Spool
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.store.drivers.parquet.table import StoredTable
 from fsmount.store.errors import CorruptDataError
-from fsmount.store.location import OURS, derive_key, join
+from fsmount.store.location import APPENDED, derive_key, join
 from fsmount.store.writing.tables import incoming
 from fsmount.store.writing.tables.append import stage_rows
 from fsmount.store.writing.tables.parts import new_part_stem
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.nodes import AppendFolder
-
-_RECEIPTS = f"{OURS}-appended-v1"
 
 
 class NewRows(Destination):
@@ -78,7 +76,7 @@ class NewRows(Destination):
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         split = self._table.contents.split if isinstance(self._table, StoredTable) else ""
         receipt = derive_key(self._name, self._stated_ns, digest, *filter(None, [split]))
-        store, key = self.source.catalog.store, join(self._table.path, f"{_RECEIPTS}/{receipt}")
+        store, key = self.source.catalog.store, join(self._table.path, f"{APPENDED}/{receipt}")
         if is_new := store.stat(key) is None:
             transaction.put_document(store, key, b"")
         return is_new

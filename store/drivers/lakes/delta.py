@@ -88,7 +88,7 @@ class DeltaLog(Log):
                 stats = {name: stat_of(self.catalog, join(self.folder, name)) for name in names}
                 size = self._copy(stats, folder, size)
             current_job().note_progress(quiet_for=size / _SLOWEST_REPLAY_BYTES_PER_SECOND)
-            yield deltalake.DeltaTable(scratch), Path(scratch)
+            yield deltalake.DeltaTable(Path(scratch).as_uri()), Path(scratch)
 
     def describe(self, table: Any, key: str = "") -> Snapshot:
         return snapshot_of(
