@@ -15,7 +15,8 @@ from fsmount.api.arrays.array import Array
 from fsmount.api.arrays.creating import ChunkSizes, chunking
 from fsmount.api.errors import StoreError, UsageError, public_errors
 from fsmount.api.per_process import PerProcess
-from fsmount.store.arrays import Origin
+from fsmount.store.arrays import Description, Origin
+from fsmount.store.conventions.geo.metadata import grid_mapping_of
 from fsmount.store.drivers.blueprint import Choices
 from fsmount.store.drivers.registry import driver_named_by, driver_to_create
 from fsmount.store.kv.base import KeyValueStore
@@ -141,6 +142,17 @@ def copy_piece(
     return number
 
 
+def _warn_of_coordinates(description: Description) -> None:
+    """A lone array has no place for them. A map's own go on as its transform, if they are even."""
+    along = [axis.name for axis in description.axes if axis.coordinate and not axis.lattice]
+    others = [name for name in description.companions if name != grid_mapping_of(description)]
+    if names := along + others:
+        log.warning(
+            "the coordinates %s are not copied; to keep them, use to_xarray().to_zarr(DEST)",
+            ", ".join(names),
+        )
+
+
 def _plan(
     source: "Array | Table", address: Address, format: str | None, choices: Choices
 ) -> tuple[Origin, PerProcess[_Work]]:
@@ -150,6 +162,7 @@ def _plan(
         driver = driver_to_create(format, address.source)
         arranged = source._then(driver.arrange)
         blueprint = driver.create(arranged._array, choices)
+        _warn_of_coordinates(arranged._array.description)
         warn = functools.partial(log.warning, "the labels %r are not copied: %s")
         labels = source._run(lambda: label_copies.design(arranged._array, choices, blueprint, warn))
         work = PerProcess(ArrayCopy, arranged._handle, store, blueprint, labels)

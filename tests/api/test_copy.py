@@ -177,3 +177,11 @@ def test_a_copy_that_is_taken_over_while_it_reads_writes_nothing(tmp_path):
     with pytest.raises(fsmount.Error, match="taken over"):
         fsmount.copy(fsmount.computed(overtaken, 4, "u1"), tmp_path / "b")
     assert zarr.open_array(tmp_path / "b")[...].tolist() == [2] * 4
+
+
+def test_coordinates_that_are_left_behind_are_named(tmp_path, caplog):
+    xarray.Dataset({"v": ("level", [7, 8])}, {"level": [500, 850], "height": 2}).to_zarr(
+        tmp_path / "g", consolidated=False
+    )
+    fsmount.copy(fsmount.open(tmp_path / "g", "v"), tmp_path / "v.zarr")
+    assert "the coordinates level, height are not copied" in caplog.text
