@@ -6,7 +6,7 @@ from dataclasses import replace
 from fsmount import names
 from fsmount.paths.named_axes import NamedAxes, apply_named
 from fsmount.paths.reducing_views import Reduction, parse_bin, parse_projection
-from fsmount.store.arrays import Array, Axis, Indices, cf
+from fsmount.store.arrays import Array, Axis, Indices, bands, cf
 from fsmount.store.arrays.variables import Variables
 from fsmount.store.arrays.views import index, values
 from fsmount.store.errors import ViewError
@@ -31,6 +31,7 @@ def _unpacked(array: Array) -> Array:
     """A variable with nothing to unpack keeps its type, as large ids and flags need."""
     description = array.description
     is_packed = not description.attributes.keys().isdisjoint(("scale_factor", "add_offset"))
+    is_packed |= bands.are_packed_apart(description)
     is_coded = is_packed or cf.missing_values(description) or description.valid_range
     return values.unpack(array) if is_coded and array.dtype.kind in "iuf" else array
 

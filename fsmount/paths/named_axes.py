@@ -37,7 +37,7 @@ class NamedAxes:
     def at(self, text: str) -> tuple[Axis, Indices | int]:
         """What `at_` and then `text` selects."""
         if (found := names.split_name(text, self.by_name)) is None:
-            raise ViewError(f"it is spelled like at_x_3010-3040; the axes are {self}")
+            raise ViewError(f"at_ takes an axis, as in at_x_3010-3040, and the axes are {self}")
         axis = self.by_name[found[0]]
         return axis, positions_at(axis, found[1])
 

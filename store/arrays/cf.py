@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fsmount.store.arrays import bands
 from fsmount.store.arrays.casts import exact_cast
 from fsmount.store.arrays.description import Compass, Description
 from fsmount.store.errors import InexactValueError
@@ -201,6 +202,8 @@ def is_missing(values: np.ndarray, missing: Any) -> np.ndarray | None:
 def without(description: Description, untrue: Iterable[str], **changes: Any) -> Description:
     """`description` minus the attributes, and any display ranges, that a view made untrue."""
     dropped = set(untrue)
+    if dropped.issuperset(PACKING):
+        dropped |= bands.listed(description).keys() & bands.PACKING
     attributes = {name: v for name, v in description.attributes.items() if name not in dropped}
     if dropped.issuperset(MISSING):
         changes.setdefault("missing_value", None)

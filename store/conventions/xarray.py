@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fsmount.store.arrays import Array, Axis, Compass, Description, Role, StoredArray, cf
+from fsmount.store.arrays import Array, Axis, Compass, Description, Role, StoredArray, bands, cf
 from fsmount.store.arrays.variables import CoordinateVariable, Variables
 from fsmount.store.arrays.views import index, values
 from fsmount.store.catalog import Catalog
@@ -23,6 +23,7 @@ VOXEL_AXES = frozenset("tczyx")
 def with_coordinates(catalog: Catalog, path: str, description: Description) -> Description:
     if description.axes and not description.names_are_stated:
         return description
+    description = bands.with_names(description)
     axes = tuple(_with_coordinate(catalog, path, axis) for axis in description.axes)
     companions = _companions(catalog, path, description) | _bounds(catalog, path, description)
     axes = _with_compasses(replace(description, axes=axes, companions=companions))

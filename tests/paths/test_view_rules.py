@@ -89,7 +89,18 @@ def test_packed_values(tree_of):
     assert info(tree, "bin_2")["attributes"] == packing
     assert info(tree, "unpack")["attributes"] == {"units": "K", "by": "us"}
     assert info(tree, "window_0to9")["attributes"] == {"by": "us"}
-    assert info(tree, "project_x_sum")["attributes"] == {"_FillValue": -1, "by": "us"}
+    assert tree.load("project_x_sum") == 37
+    assert info(tree, "project_x_sum")["attributes"] == {"units": "K", "by": "us"}
+
+
+def test_the_greatest_of_values_that_are_packed_in_reverse(tree_of):
+    tree = tree_of([2, 8], "i2", attributes={"scale_factor": -0.5})
+    assert tree.load("project_x_max/unpack") == -1
+
+
+def test_no_sum_passes_for_missing(tree_of):
+    tree = tree_of([[200, 55], [255, 255]], "u1", attributes={"_FillValue": 255})
+    np.testing.assert_equal(tree.load("project_x_sum/unpack"), [255, NAN])
 
 
 def test_calibration_follows_the_views(tree_of):

@@ -240,14 +240,18 @@ def _project(draw, now):
     elif method == "sum":
         dtype = np.dtype({"b": "i8", "i": "i8", "u": "u8", "f": "f8", "c": "c16"}[dtype.kind])
     factors = [size if other == axis else 1 for other, size in enumerate(values.shape)]
+    missing = now.missing
+    if method == "sum" and dtype.kind in "iu" and missing:
+        missing = np.iinfo(dtype).max if dtype.kind == "u" else np.iinfo(dtype).min
+        values = np.where(values == now.missing, dtype.type(missing), values.astype(dtype))
     try:
-        result = reduce_by_hand(values, factors, method, dtype, now.missing)
+        result = reduce_by_hand(values, factors, method, dtype, missing)
     except OverflowError:
         raise DoesNotFitError(view) from None
     return view, now.without_axis(
         axis,
         result.squeeze(axis),
-        missing=_carried(now.missing, dtype),
+        missing=_carried(missing, dtype),
         is_approximate=dtype.kind in "fc" and method in ("mean", "sum"),
     )
 

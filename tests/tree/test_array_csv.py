@@ -146,3 +146,10 @@ def test_a_mount_follows_changes_and_keeps_a_stored_file(tmp_path, mount, option
             (mounted / "a/data.csv").write_text("x,a\n0,7\n1,7\n")
         (mounted / "b/data.csv").rename(mounted / "b/mine.csv")
         assert (mounted / "b/data.csv").read_text() == "x,b\n0,1\n1,1\n"
+
+
+def test_forecast_steps_are_durations(engine, tmp_path):
+    steps = pd.to_timedelta(["0h", "6h", "36h"])
+    xarray.Dataset({"v": ("step", [1, 2, 3])}, {"step": steps}).to_zarr(tmp_path / "g")
+    found = pd.read_csv(io.BytesIO(Tree(tmp_path / "g", engine).read("v/data.csv")))
+    assert pd.to_timedelta(found.step).tolist() == steps.tolist()

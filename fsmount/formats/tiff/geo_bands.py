@@ -10,7 +10,7 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Description, everything
+from fsmount.store.arrays import Array, Axis, Description, bands, everything
 from fsmount.store.arrays.views import values
 from fsmount.store.conventions.cf_times import Timeline, counts_time
 from fsmount.store.errors import EngineError
@@ -75,14 +75,8 @@ class Bands:
         return b"".join([b"<GDALMetadata>", *parts, b"</GDALMetadata>\0"])
 
     def _listed(self, name: str) -> list[Any] | None:
-        """rioxarray keeps what differs among a file's bands as a list, one for each stored band."""
-        stated = self._description.attributes.get(name)
-        every = (*self._description.axes, *self._description.dropped)
-        along = [axis for axis in every if axis.name == "band" and axis.voxel_width == 1]
-        if not (isinstance(stated, list) and along and along[0].size == self.count):
-            return None
-        stored = along[0].voxel_coordinates
-        return [stated[at] for at in stored] if max(stored) < len(stated) else None
+        found = bands.listed(self._description).get(name)
+        return found if found and len(found) == self.count else None
 
 
 def _escaped(text: str) -> bytes:

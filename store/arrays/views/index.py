@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fsmount.store.arrays import bands, cf
 from fsmount.store.arrays.array import Array, Cost, Patch, Staging
 from fsmount.store.arrays.description import Axis, Description, role_of
 from fsmount.store.arrays.selection import Indices, Selection, as_index, compose, shape_of, simplify
@@ -108,7 +109,9 @@ def take(array: Array, axis: int, indices: Indices | int) -> Array:
     parts[order[axis]] = compose(parts[order[axis]], chosen)
     axes[axis] = axes[axis].select(compose(range(axes[axis].size), chosen))
     companions = along(array.description.companions, axes[axis].name, _taking(indices))
-    dropped = array.description.dropped
+    attributes, dropped = array.description.attributes, array.description.dropped
+    if axes[axis].name == bands.AXIS:
+        attributes = bands.attributes_of(array.description, [*map(int, chosen)])
     if isinstance(indices, int):
         del order[axis]
         dropped += (gone := axes.pop(axis),)
@@ -116,7 +119,9 @@ def take(array: Array, axis: int, indices: Indices | int) -> Array:
             scalar = gone.coordinate.array
             companions[gone.name] = take(_named(scalar, gone.name), 0, 0)
     changes: Any = {"axes": tuple(axes), "companions": companions, "dropped": dropped}
-    return IndexView(base, parts, order, replace(array.description, **changes))
+    return IndexView(
+        base, parts, order, replace(array.description, attributes=attributes, **changes)
+    )
 
 
 def _taking(indices: Indices | int) -> Callable[[Array, int], Array]:
@@ -160,6 +165,10 @@ def rename(array: Array, names: Sequence[str]) -> Array:
 
     description = replace(array.description, axes=tuple(map(renamed, old_axes, names)))
     new_names = dict(zip(array.description.names, names, strict=True))
+    if new_names.get(bands.AXIS, bands.AXIS) != bands.AXIS:
+        if bands.are_packed_apart(array.description):
+            raise ViewError("its bands are packed differently, so put unpack first")
+        description = cf.without(description, bands.listed(array.description))
     return redescribe(array, _following_names(description, new_names))
 
 

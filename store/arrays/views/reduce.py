@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Description, cf
+from fsmount.store.arrays import Array, Description, bands, cf
 from fsmount.store.arrays.description import Blocks, Coordinate
 from fsmount.store.arrays.selection import simplify
 from fsmount.store.arrays.views import cells, index, longitudes, reduced, values
@@ -32,7 +32,7 @@ def downsample(array: Array, factors: Sequence[int], method: str | None = None) 
         for axis, factor in enumerate(factors):
             array = index.take(array, axis, range(0, array.shape[axis], factor))
         return array
-    array = _as_input(array)
+    array = _as_input(array, [at for at, factor in enumerate(factors) if factor > 1], method)
     return reduced.merged(array, factors, method, _describe(array.description, factors, method))
 
 
@@ -50,7 +50,7 @@ def group(
     method = method or usual_method(array.description)
     if method == "stride":
         return index.take(array, axis, simplify(edges[:-1]))
-    array = _as_input(array)
+    array = _as_input(array, [axis], method)
     blocks: list[Blocks] = [edges if other == axis else 1 for other in range(len(array.shape))]
     dtype = _projected_dtype(array.dtype, method) if method == "sum" else array.dtype
     description = _describe(array.description, blocks, method, dtype)
@@ -61,7 +61,7 @@ def group(
 
 def project(array: Array, axis: int, method: str) -> Array:
     """A coordinate of the axis stays as a scalar, whose bounds say what was merged."""
-    array = _as_input(array)
+    array = _as_input(array, [axis], method)
     old = array.description.axes[axis]
     factors = [size if other == axis else 1 for other, size in enumerate(array.shape)]
     dtype = _projected_dtype(array.dtype, method)
@@ -73,10 +73,46 @@ def project(array: Array, axis: int, method: str) -> Array:
     return index.take(reduced.memoized(view), axis, 0)
 
 
-def _as_input(array: Array) -> Array:
+def _as_input(array: Array, merged: Sequence[int], method: str) -> Array:
+    """Packed numbers are reduced as they are only where the result unpacks rightly."""
     if 0 in array.shape:
         raise ViewError("the array is empty")
+    description = array.description
+    listed, is_of_bands = (
+        bands.listed(description),
+        bands.AXIS in [description.names[at] for at in merged],
+    )
+    has_offset = description.attributes.get("add_offset") or "offsets" in listed
+    scales = np.ravel(listed.get("scales", description.attributes.get("scale_factor", 1)))
+    is_reversed = scales.dtype.kind in "if" and (scales < 0).any()
+    if array.dtype.kind in "iuf" and (
+        (method == "sum" and has_offset)
+        or (method in ("min", "max") and is_reversed)
+        or (is_of_bands and bands.are_packed_apart(description))
+    ):
+        array = values.unpack(array)
+    if is_of_bands and listed:
+        array = index.redescribe(array, cf.without(array.description, listed))
+    if method == "sum" and array.dtype.kind in "iu":
+        return _with_missing_beyond_sums(array)
     return values.with_one_missing_value(array)
+
+
+def _with_missing_beyond_sums(array: Array) -> Array:
+    """200 + 55 must not pass for missing because 255 does."""
+    single = values.with_one_missing_value(array)
+    missing, wide = single.description.missing_value, _projected_dtype(array.dtype, "sum")
+    if missing is None or (wide.kind == "u" and missing == 0):
+        return single
+    limits = np.iinfo(wide)
+    beyond = wide.type(limits.max if wide.kind == "u" else limits.min)
+    description = cf.without(single.description, cf.MISSING, dtype=wide, missing_value=beyond)
+    return values.ValueView(
+        single,
+        description,
+        ("missing beyond sums", repr(missing)),
+        lambda found: np.where(found == missing, beyond, found.astype(wide)),
+    )
 
 
 def _with_axis(description: Description, at: int, **changes: Any) -> Description:
@@ -98,8 +134,6 @@ def _describe(
         untrue += cf.FLAGS
     if method == "sum":
         untrue += cf.RANGES
-        if base.attributes.get("add_offset"):  # a sum would need it once for each value
-            untrue += cf.PACKING + cf.MEANING
     by_name = {
         axis.name: each
         for at, (axis, each) in enumerate(zip(base.axes, blocks, strict=True))

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Cost, Description, Patch, Selection, cf
+from fsmount.store.arrays import Array, Cost, Description, Patch, Selection, bands, cf
 from fsmount.store.arrays.array import Staging, first_element, is_uniform
 from fsmount.store.arrays.casts import NUMBER_KINDS, exact_cast, holds, saturating_cast
+from fsmount.store.arrays.selection import as_array
 from fsmount.store.arrays.views import pieces
 from fsmount.store.errors import InexactValueError, ViewError
 from fsmount.store.location import derive_key
@@ -237,7 +238,37 @@ def unpack(array: Array) -> Array:
         untrue += cf.FLAGS
     description = cf.without(array.description, untrue, dtype=FLOAT64)
     name = "unpack", scale, offset, repr(missing), *(valid or ())
-    return ValueView(array, description, name, convert)
+    unpacked = ValueView(array, description, name, convert)
+    is_apart = bands.are_packed_apart(array.description)
+    return _UnpackedBands(unpacked, array.description) if is_apart else unpacked
+
+
+class _UnpackedBands(Array):
+    """`base` has had whichever of a scale and an offset all bands share."""
+
+    def __init__(self, base: Array, packed: Description) -> None:
+        self.base, self._axis, listed = base, packed.names.index(bands.AXIS), bands.listed(packed)
+        count = base.shape[self._axis]
+        try:
+            self._scales = np.array(listed.get("scales", [1] * count), FLOAT64).reshape(count)
+            self._offsets = np.array(listed.get("offsets", [0] * count), FLOAT64).reshape(count)
+        except (TypeError, ValueError):
+            raise ViewError("scales and offsets must have a number for each band") from None
+        # A shared offset has been added already, and must not be scaled.
+        self._offsets += np.asarray(packed.attributes.get("add_offset", 0)) * (1 - self._scales)
+        key = derive_key(base.key, self._axis, self._scales.tolist(), self._offsets.tolist())
+        super().__init__(base.description, base.origin, key)
+
+    def read(self, selection: Selection) -> np.ndarray:
+        chosen = as_array(selection[self._axis]).reshape(
+            -1, *[1] * len(selection[self._axis + 1 :])
+        )
+        found = self.base.read(selection) * self._scales[chosen]
+        found += self._offsets[chosen]
+        return found
+
+    def cost(self, selection: Selection) -> Cost:
+        return self.base.cost(selection)
 
 
 def require_numbers(array: Array, kinds: str) -> None:

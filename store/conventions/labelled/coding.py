@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Description, Selection, cf
+from fsmount.store.arrays import Array, Description, Selection, bands, cf
 from fsmount.store.arrays.casts import converted
 from fsmount.store.arrays.views import values
 from fsmount.store.conventions.labelled.measures import Measure, MismatchError
@@ -21,6 +21,8 @@ _NOT_A_TIME = np.iinfo(_INT64).min
 def packing(description: Description) -> tuple[float, float] | None:
     """Its `scale_factor` and `add_offset`, unless they change nothing."""
     stated = description.attributes.get
+    if bands.are_packed_apart(description):
+        raise ViewError("its bands are packed differently; take one band, or the view unpack")
     try:
         scale = np.asarray(stated("scale_factor", 1), np.float64).item()
         offset = np.asarray(stated("add_offset", 0), np.float64).item()
@@ -40,7 +42,7 @@ def coding(description: Description) -> object:
 
 def physical(array: Array) -> Array:
     """Unpacked, with at most one missing value. Integers that are not packed stay exact."""
-    if packing(array.description):
+    if bands.are_packed_apart(array.description) or packing(array.description):
         return values.unpack(array)
     return values.with_one_missing_value(array)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Role
+from fsmount.store.arrays import Array, Axis, Role, bands
 from fsmount.store.arrays.casts import as_values, converted
 from fsmount.store.arrays.description import check_limits
 from fsmount.store.arrays.variables import CoordinateVariable
@@ -121,6 +121,8 @@ def _join(
         ),
         only_channel=first.only_channel if len(channels) == 1 else None,
     )
+    if along == bands.AXIS:
+        description = bands.joined(others, description)
     return Mosaic([part.layer() for part in parts], corners, description, fill)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from fsmount.store.arrays import Array, Origin, everything
+from fsmount.store.arrays.units import seconds_per
 from fsmount.store.conventions.cf_times import Timeline
 from fsmount.store.conventions.labelled import coding
 from fsmount.store.conventions.labelled.measures import DAY_SECONDS, Measure
@@ -171,7 +172,7 @@ class _Cells:
             np.ascontiguousarray(np.broadcast_to(each.reshape(-1, shape[1]), shape).T)
             for each in coding.read_physical(array, selection)
         )
-        return cls(found, is_missing, _timeline_of(array))
+        return cls(_as_durations(array, found, is_missing), is_missing, _timeline_of(array))
 
     def precision(self) -> int:
         if self.timeline is None:
@@ -224,6 +225,22 @@ class _Cells:
             clock.astype(f"datetime64[{unit}]").astype(str), "1970-01-01T", " "
         )
         return np.strings.add(spelled, times)
+
+
+def _as_durations(array: Array, counts: np.ndarray, is_missing: np.ndarray) -> np.ndarray:
+    """Where xarray would give them, as for a forecast's steps. Other numbers stay as they are."""
+    stated = str(array.description.attributes.get("dtype"))
+    is_duration = array.dtype.kind == "m" or stated.startswith("timedelta64")
+    tick = seconds_per(Measure.of(array.description).units)
+    if not (is_duration and tick and counts.dtype.kind in "iuf"):
+        return counts
+    known = np.where(is_missing, 0, counts).astype(np.longdouble)
+    unit = "ns" if abs(known).max() * tick < _SPELLED_BY_NUMPY[1] else "ms"
+    return (
+        np.rint(known * round(tick * 10**9) / (10**9 // _PER_SECOND[unit]))
+        .astype(np.int64)
+        .view(f"m8[{unit}]")
+    )
 
 
 def _timeline_of(array: Array) -> Timeline | None:
