@@ -155,6 +155,11 @@ class Table(abc.ABC):
         places[order] = np.arange(len(order))
         return pa.concat_tables(taken).take(places)
 
+    @property
+    def stored_row_limit(self) -> int:
+        """Of a stored table: every number that `stored_rows` gives is below this."""
+        return self.row_count
+
     def stored_rows(self, block: int) -> np.ndarray:
         """The number that each row of a block has in `stored`."""
         return np.arange(*self.starts()[block : block + 2])

@@ -1,6 +1,8 @@
 import multiprocessing
 import pickle
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import deltalake
@@ -59,6 +61,16 @@ def test_appends_to_delta_follow_its_rules(tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
     assert ids_in(lakes.read_delta(tmp_path)) == [1, 2, 3, 4, 5]
     assert list(tmp_path.glob("_delta_log/*.checkpoint.parquet"))
+
+
+def test_delta_with_a_state_dir_that_looks_like_a_url(tmp_path):
+    deltalake.write_deltalake(tmp_path / "t", ROWS, partition_by=["site"])
+    script = (
+        "import sys, fsmount; row = {'id': 4, 'site': 'c'}; schema = {'id': 'int64', 'site': str};"
+        "fsmount.write_table('t', [row], schema, append=True, state_dir=sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "a%20b[1]"], cwd=tmp_path, check=True)
+    assert ids_in(lakes.read_delta(tmp_path / "t")) == [1, 2, 3, 4]
 
 
 def test_racing_appends_to_delta_all_land(tmp_path):

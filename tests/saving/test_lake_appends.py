@@ -5,6 +5,7 @@ import tarfile
 
 import deltalake
 import duckdb
+import openpyxl
 import pyarrow as pa
 import pytest
 
@@ -95,6 +96,18 @@ def test_an_append_is_a_commit_that_can_be_undone(lake, mounted):
     with pytest.raises(fsmount.Error, match="has since rewritten or deleted"):
         fsmount.undo(mounted.path)
     assert lake.ids() == [1, 2, 3, 7]
+
+
+def test_every_kind_of_file_can_be_appended(lake, mounted, tmp_path):
+    folder, book = mounted / lake.name, openpyxl.Workbook()
+    for row in ["site", "id"], ["007", 6]:
+        book.active.append(row)
+    book.save(tmp_path / "new.xlsx")
+    (folder / "append/new.tsv").write_text("id\tsite\n4\tc, d\n")
+    (folder / "append/new.jsonl").write_text('{"site": null, "id": 5}\n')
+    (folder / "append/new.xlsx").write_bytes((tmp_path / "new.xlsx").read_bytes())
+    assert lake.ids() == [1, 2, 3, 4, 5, 6]
+    assert read_arrow(folder).sort_by("id")["site"].to_pylist()[3:] == ["c, d", None, "007"]
 
 
 def test_nothing_else_reaches_the_tables_own_files(lake, mounted, source):

@@ -34,7 +34,7 @@ class WebDataset(Renderer):
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self._digits = len(pad(0, table.stored.row_count))
+        self._digits = len(pad(0, table.stored.stored_row_limit))
         self._starts = table.starts()
         self._folder = _folder_of(min(table.origin.sources).url)
         self._templates = [self._template(name) for name in table.names]

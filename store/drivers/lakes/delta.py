@@ -36,6 +36,7 @@ _CHECKPOINT = re.compile(
     r"(?P<version>[0-9]{20})\.checkpoint"
     r"(\.[0-9]{10}\.(?P<parts>[0-9]{10})\.parquet|\.parquet|\.[0-9a-f-]{36}\.(json|parquet))"
 )
+_PLAIN_PATH = re.compile(r"[\w/ .,+=@-]+")
 _LARGEST_CACHED_BYTES = 4 * MIB
 _SLOWEST_REPLAY_BYTES_PER_SECOND = MIB
 
@@ -78,8 +79,10 @@ class DeltaLog(Log):
         current_job().before_waiting()
         import deltalake
 
-        engine, files = self.catalog.engine, self._segment(version)
-        with tempfile.TemporaryDirectory(dir=engine.spill.folder) as scratch:
+        files, spill = self._segment(version), self.catalog.engine.spill.folder.resolve()
+        # deltalake resolves links, and then misreads `%20` or `[` however the path was quoted.
+        parent = spill if _PLAIN_PATH.fullmatch(str(spill)) else None
+        with tempfile.TemporaryDirectory(prefix="fsmount-", dir=parent) as scratch:
             (folder := Path(scratch, FOLDER)).mkdir()
             size = self._copy(files, folder, 0)
             if sidecars := {name for file in files for name in _sidecars_in(folder / file)}:
@@ -88,7 +91,7 @@ class DeltaLog(Log):
                 stats = {name: stat_of(self.catalog, join(self.folder, name)) for name in names}
                 size = self._copy(stats, folder, size)
             current_job().note_progress(quiet_for=size / _SLOWEST_REPLAY_BYTES_PER_SECOND)
-            yield deltalake.DeltaTable(Path(scratch).as_uri()), Path(scratch)
+            yield deltalake.DeltaTable(scratch), Path(scratch)
 
     def describe(self, table: Any, key: str = "") -> Snapshot:
         return snapshot_of(

@@ -25,6 +25,7 @@ _READER_FEATURES = frozenset(
     | {"v2Checkpoint", "vacuumProtocolCheck", "variantShredding", "variantType"}
 )
 _ABSOLUTE = re.compile(r"/|[A-Za-z][A-Za-z0-9+.-]*:/")
+_ESCAPED_BYTES = re.compile(rb"(\\u00[0-9A-F]{2})+")
 _UUID_LETTERS = 20
 
 
@@ -92,23 +93,37 @@ def _files(
     actions: pa.Table, partitions: list[Column], store: KeyValueStore, path: str
 ) -> list[DataFile]:
     values = {
-        column.field.name: column.conform(whole(actions["partition"]).field(column.field.name))
+        column.field.name: _partition_values(actions, column)
         for column in (partitions if len(actions) else ())
     }
     has_vectors = "deletion_vector" in actions.column_names
     vectors = actions["deletion_vector"].to_pylist() if has_vectors else [None] * len(actions)
     shared: dict[tuple[pa.Scalar, ...], dict[str, pa.Array]] = {}
-    files = []
+    files, counts = [], actions["num_records"].to_pylist()
     for number, (uri, size, vector) in enumerate(
         zip(actions["path"].to_pylist(), actions["size_bytes"].to_pylist(), vectors, strict=True)
     ):
         if (partition := tuple(each[number] for each in values.values())) not in shared:
             shared[partition] = {name: each.take([number]) for name, each in values.items()}
         deletes = (_vector(vector, store, path),) if vector else ()
-        files.append(DataFile(_key_of(uri, store, path), size, shared[partition], deletes))
+        key = _key_of(uri, store, path)
+        files.append(DataFile(key, size, shared[partition], deletes, rows=counts[number]))
     if len({file.key for file in files}) < len(files):
         raise ValueError("its log adds one file twice")
     return files
+
+
+def _partition_values(actions: pa.Table, column: Column) -> pa.Array:
+    """deltalake writes each byte of a binary value as an escape, and reads that as it stands."""
+
+    def unescaped(value: bytes | None) -> bytes | None:
+        is_escaped = value is not None and _ESCAPED_BYTES.fullmatch(value)
+        return bytes.fromhex(value.decode().replace("\\u00", "")) if value and is_escaped else value
+
+    values = column.conform(whole(actions["partition"]).field(column.field.name))
+    if not types.is_binary(values.type):
+        return values
+    return pa.array(map(unescaped, values.to_pylist()), values.type)
 
 
 def _key_of(uri: str, store: KeyValueStore, path: str) -> str:

@@ -1,5 +1,6 @@
 """From the manifests that pyiceberg decodes to a snapshot."""
 
+import struct
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ import pyarrow as pa
 from pyarrow import types
 from pyiceberg import manifest as manifests
 from pyiceberg.avro.file import AvroFile
+from pyiceberg.avro.reader import DoubleReader
 from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.manifest import DataFileContent, FileFormat, ManifestEntry, ManifestFile
 from pyiceberg.partitioning import PartitionSpec
@@ -35,6 +37,15 @@ _MANIFESTS_AT_ONCE = 16
 _NARROW = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
 
 
+def _read_double(_: DoubleReader, decoder: Any) -> float:
+    return float(struct.unpack("<d", decoder.read(8))[0])
+
+
+# pyiceberg's compiled decoder rounds a double to a float. That would spoil the partition values
+# that we read, and those in the manifests that it rewrites during our commits.
+DoubleReader.read = _read_double  # type: ignore[method-assign, assignment]
+
+
 class _Entry(NamedTuple):
     """The little that we keep of a manifest's entry."""
 
@@ -42,6 +53,7 @@ class _Entry(NamedTuple):
     added_by: int | None
     path: str
     size: int
+    rows: int
     spec: int
     partition: tuple[Any, ...]
     extremes: tuple[tuple[bytes | None, bytes | None], ...] = ()
@@ -149,7 +161,8 @@ def _entries(
             kept = _Entry(
                 (manifest.sequence_number or 0) if sequence is None else sequence,
                 entry.snapshot_id or manifest.added_snapshot_id,
-                *(file.file_path, file.file_size_in_bytes, manifest.partition_spec_id),
+                *(file.file_path, file.file_size_in_bytes, file.record_count),
+                manifest.partition_spec_id,
                 tuple(file.partition[n] for n in range(len(file.partition))),
             )
             lower, upper = dict(file.lower_bounds or {}), dict(file.upper_bounds or {})
@@ -225,7 +238,7 @@ def _data_files(
         applied: list[Deletes] = [each.vector for each in later if each.vector]
         applied = applied or [PositionFile(files.key_of(each.path), entry.path) for each in later]
         yield partitions[key]._replace(
-            key=files.key_of(entry.path), size=entry.size, deletes=tuple(applied)
+            key=files.key_of(entry.path), size=entry.size, rows=entry.rows, deletes=tuple(applied)
         )
 
 

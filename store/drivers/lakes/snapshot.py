@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from fsmount.store.drivers.lakes.columns import Column
 from fsmount.store.drivers.lakes.deletes import Deletes
+from fsmount.store.drivers.lakes.discovery import ICEBERG
 from fsmount.store.location import derive_key
 from fsmount.store.tables.table import Bounds
 from fsmount.store.tables.values import bare_type, comparable
@@ -27,6 +28,8 @@ class DataFile(NamedTuple):
     deletes: tuple[Deletes, ...] = ()
     buckets: tuple[tuple[str, int, int], ...] = ()
     """A column, how many buckets Iceberg hashes it into, and which of them this file is in."""
+    rows: int | None = None
+    """Counting those that are deleted. A Delta log need not say."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,8 @@ class Snapshot:
     extremes: Mapping[str, tuple[pa.Array, pa.Array]] = field(default_factory=dict)
     """By column, the least and the greatest value that each file can have. Null if unknown."""
     notes: Sequence[str] = ()
+    narrowed_from: Sequence[DataFile] = ()
+    """All of the version's files, if a filter has left only some."""
 
     @property
     def nbytes(self) -> int:
@@ -59,7 +64,7 @@ class Snapshot:
 
         def could_match(file: DataFile, least: Any, greatest: Any) -> bool:
             if name in file.constants:
-                return condition.could_match(bounds_of_constant(file.constants[name]))
+                return condition.could_match(self.bounds_of_partition(file.constants[name]))
             is_known = least is not None and greatest is not None
             bounds = Bounds(least=least, greatest=greatest) if is_known else Bounds()
             return condition.could_match(bounds) and _could_be_in_bucket(file, condition, kind)
@@ -72,14 +77,19 @@ class Snapshot:
             key=derive_key(self.key, hashlib.sha256(kept.tobytes()).hexdigest()),
             files=[self.files[number] for number in kept.tolist()],
             extremes={n: (a.take(kept), b.take(kept)) for n, (a, b) in self.extremes.items()},
+            narrowed_from=self.narrowed_from or self.files,
         )
 
-
-def bounds_of_constant(constant: pa.Array) -> Bounds:
-    if not constant[0].is_valid:
-        return Bounds(may_have_values=False)
-    (value,) = comparable(constant)
-    return Bounds(False, True, value, value)
+    def bounds_of_partition(self, constant: pa.Array) -> Bounds:
+        if not constant[0].is_valid:
+            return Bounds(may_have_values=False)
+        (value,) = comparable(constant)
+        if self.format == ICEBERG and pa.types.is_float64(constant.type):
+            # pyiceberg rounds a double to a float whenever it rewrites a manifest.
+            with np.errstate(over="ignore", under="ignore"):
+                around = np.nextafter(np.float32(value), np.array([-np.inf, np.inf], np.float32))
+            return Bounds(False, True, *around.tolist())
+        return Bounds(False, True, value, value)
 
 
 def _could_be_in_bucket(file: DataFile, condition: Condition, kind: pa.DataType) -> bool:

@@ -13,8 +13,9 @@ from fsmount.store.arrays import Origin
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.lakes.columns import Column, id_of, repeated
 from fsmount.store.drivers.lakes.deletes import deleted_rows
+from fsmount.store.drivers.lakes.discovery import ICEBERG
 from fsmount.store.drivers.lakes.objects import stat_of
-from fsmount.store.drivers.lakes.snapshot import DataFile, Snapshot, bounds_of_constant
+from fsmount.store.drivers.lakes.snapshot import DataFile, Snapshot
 from fsmount.store.drivers.parquet.part import Part, open_part
 from fsmount.store.drivers.parquet.row_groups import RowGroup
 from fsmount.store.drivers.parquet.table import MOST_BLOCKS
@@ -27,6 +28,7 @@ from fsmount.store.tables.views.conditions import Condition
 from fsmount.store.tables.views.narrowing import IndexedTable
 
 _BYTES_PER_BLOCK = 500
+_BYTES_PER_SPAN = 150
 
 
 class _OpenFile(NamedTuple):
@@ -106,18 +108,26 @@ class LakeTable(IndexedTable):
             raise
         columns = [self._values(file, self._columns[name], held, len(rows)) for name in names]
         read = pa.Table.from_arrays(columns, schema=pa.schema(map(self.schema.field, names)))
-        if self.rows_in(block) == len(rows):
-            return read
-        deleted = deleted_rows(self.catalog, file.stated.deletes)
-        is_live = np.ones(len(rows), bool)
-        is_live[np.fromiter(deleted & type(deleted)(rows), np.int64) - rows.start] = False
-        return read.filter(is_live)
+        return read if self.rows_in(block) == len(rows) else read.filter(self._are_live(block))
+
+    @property
+    def stored_row_limit(self) -> int:
+        spans = self._spans()
+        return next(reversed(spans.values())).stop if spans else 0
+
+    def stored_rows(self, block: int) -> np.ndarray:
+        """Deleted rows keep their numbers, so that the log alone says where each file begins."""
+        file, *_, rows = self._layout.blocks[block]
+        if rows.stop > len(span := self._spans()[file.stated.key]):
+            raise CorruptDataError(f"{file.part.location} has more rows than its log's {len(span)}")
+        numbers = span.start + np.arange(rows.start, rows.stop)
+        return numbers[self._are_live(block)] if file.stated.deletes else numbers
 
     def bounds(self, block: int, name: str) -> Bounds:
         file, group, *_ = self._layout.blocks[block]
-        if name in file.stated.constants:
-            return bounds_of_constant(file.stated.constants[name])
         if (stored := file.stored_names.get(name)) is None:
+            if name in file.stated.constants:
+                return self.snapshot.bounds_of_partition(file.stated.constants[name])
             return Bounds(may_have_values=self._columns[name].default is not None)
         with file.part.decoding():
             bounds = file.part.bounds(group.number, stored)
@@ -146,6 +156,34 @@ class LakeTable(IndexedTable):
             "parts": parts,
         }
 
+    def _are_live(self, block: int) -> np.ndarray:
+        file, *_, rows = self._layout.blocks[block]
+        deleted = deleted_rows(self.catalog, file.stated.deletes)
+        are_live = np.ones(len(rows), bool)
+        are_live[np.fromiter(deleted & type(deleted)(rows), np.int64) - rows.start] = False
+        return are_live
+
+    def _spans(self) -> dict[str, range]:
+        """The numbers of each file's rows in the whole version, whatever a filter has left."""
+
+        def number() -> dict[str, range]:
+            files = self.snapshot.narrowed_from or self.snapshot.files
+            counts = {file.key: file.rows or 0 for file in files}
+
+            def count(key: str) -> None:
+                part = open_part(self.catalog, key, stat_of(self.catalog, key))
+                counts[key] = sum(part.group_rows)
+
+            if unstated := [key for key, rows in counts.items() if rows <= 0]:
+                current_job().before_waiting()
+                self.engine.workers.run_all(count, unstated, waits=self.origin.is_remote)
+            edges = itertools.pairwise(itertools.accumulate(counts.values(), initial=0))
+            return dict(zip(counts, itertools.starmap(range, edges), strict=True))
+
+        return self.engine.metadata.get(
+            (self.key, "spans"), number, size=lambda made: _BYTES_PER_SPAN * len(made)
+        )
+
     @property
     def _layout(self) -> _Layout:
         if self._opened is None:
@@ -173,7 +211,10 @@ class LakeTable(IndexedTable):
                 f"{part.location} has no field ids, and its table no schema.name-mapping.default"
             )
         for name, column in self._columns.items():
-            if name in file.constants:
+            # Iceberg takes a partition's value only for a file that has no field with that id.
+            if name in file.constants and not (
+                self.snapshot.format == ICEBERG and column.id in by_id
+            ):
                 continue
             likely = (
                 by_name.get(column.stored_names[0]) if column.id is None else by_id.get(column.id)
@@ -188,10 +229,9 @@ class LakeTable(IndexedTable):
         self, file: _OpenFile, column: Column, held: dict[str, pa.Array], rows: int
     ) -> pa.Array:
         name = column.field.name
-        if name in file.stated.constants:
-            return repeated(file.stated.constants[name], rows)
         if name not in file.stored_names:
-            return column.filled(rows)
+            constant = file.stated.constants.get(name)
+            return column.filled(rows) if constant is None else repeated(constant, rows)
         try:
             return column.conform(held[file.stored_names[name]])
         except pa.ArrowException as error:

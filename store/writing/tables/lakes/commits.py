@@ -65,7 +65,9 @@ def spool_rows(table: LakeTable, batches: Iterable[pa.Table]) -> pa.ipc.RecordBa
             writer.write_table(batch)
             current_job().note_progress()
     file.flush()
-    return pa.ipc.open_file(file)
+    # Rust's Arrow needs decimals at multiples of 16 bytes, and the file has them at multiples of 8.
+    aligned = pa.ipc.IpcReadOptions(ensure_alignment=pa.ipc.Alignment.At64Byte)
+    return pa.ipc.open_file(file, options=aligned)
 
 
 def stage_undo(catalog: Catalog, receipt: str, transaction: Transaction) -> None:

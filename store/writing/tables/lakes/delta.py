@@ -138,6 +138,11 @@ def _check_partitions(rows: pa.ipc.RecordBatchFileReader, names: list[str]) -> i
     for batch in batches_in(rows):
         size += batch.nbytes
         for name in names:
+            if pa.types.is_binary(batch[name].type) and batch[name].null_count < len(batch):
+                raise MisfitError(
+                    f"deltalake would not read back the bytes of the partition column {name!r}; "
+                    "append with the table's own writer"
+                )
             if (
                 can_be_empty(batch[name].type)
                 and pc.min(pc.binary_length(batch[name])).as_py() == 0

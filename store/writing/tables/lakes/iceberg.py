@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyiceberg.catalog import load_catalog
 from pyiceberg.catalog.noop import NoopCatalog
 from pyiceberg.exceptions import CommitFailedException, ValidationException
@@ -22,7 +23,11 @@ from fsmount.store.errors import ConflictError, EngineError, NotWritableError
 from fsmount.store.location import join, public_url
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.writing.tables.fitting import MisfitError
-from fsmount.store.writing.tables.lakes.limits import batches_in, require_few_partitions
+from fsmount.store.writing.tables.lakes.limits import (
+    batches_in,
+    require_few_partitions,
+    without_uuids,
+)
 from fsmount.store.writing.tables.lakes.publishing import claim, discard, in_doubt
 
 # As rows, sorted into partitions, and as Parquet.
@@ -45,7 +50,8 @@ class IcebergWriter:
 
         def stage(transaction: Transaction, table: Table) -> None:
             for piece in _pieces(rows, log.catalog.engine.working_memory // _COPIES_WHILE_WRITING):
-                transaction.append(piece)
+                _require_separable(piece, names)
+                transaction.append(without_uuids(piece))
 
         with log.explaining("refuses the rows", MisfitError):
             self._commit(stage)
@@ -177,6 +183,19 @@ def _why_not_writable(log: IcebergLog) -> str | None:
     if named := [name for name in _CODE_TO_LOAD if name in metadata.properties]:
         return f"its property {named[0]} names code to run"
     return None
+
+
+def _require_separable(rows: pa.Table, partitioned_by: set[str | None]) -> None:
+    """pyiceberg finds a partition's rows with `==`, so it would drop or repeat these."""
+    while any(pa.types.is_struct(field.type) for field in rows.schema):
+        rows = rows.flatten()
+    for name, values in zip(rows.column_names, rows.columns, strict=True):
+        if name in partitioned_by and pa.types.is_floating(values.type):
+            spelled = set(map(repr, pc.unique(values).to_pylist()))
+            if "nan" in spelled:
+                raise ValueError(f"pyiceberg cannot partition by NaN; write a null in {name!r}")
+            if {"0.0", "-0.0"} <= spelled:
+                raise ValueError(f"pyiceberg cannot part -0.0 from 0.0; write 0.0 in {name!r}")
 
 
 def _pieces(rows: pa.ipc.RecordBatchFileReader, most_bytes: int) -> Iterator[pa.Table]:

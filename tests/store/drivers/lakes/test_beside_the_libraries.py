@@ -28,6 +28,7 @@ SCHEMA = pa.schema(
         "price": pa.decimal128(9, 2),
         "at": pa.timestamp("us", "UTC"),
         "point": POINT,
+        "rate": pa.float64(),
         "marks": pa.map_(pa.string(), pa.int64()),
     }
 )
@@ -61,6 +62,8 @@ class Rows:
             return datetime.date(1969, 12, 30) + datetime.timedelta(number)
         if pa.types.is_timestamp(kind):
             return datetime.datetime(2024, 1, 1 + number, 23, 59, 59, 999_999, datetime.UTC)
+        if pa.types.is_floating(kind):
+            return [0.001, 0.1, 16777217.0, -2.0][number]
         if pa.types.is_decimal(kind):
             return decimal.Decimal(number * 101) / 100
         return number - 1 if pa.types.is_integer(kind) else ["a", "b c", "ü/%20=", "007"][number]
@@ -76,12 +79,15 @@ def check(ours, theirs, choose):
         f"where_id_gt_{number}/where_site_ne_a": (pc.field("id") > number)
         & (pc.field("site") != "a"),
         "where_site_in_a+007": pc.field("site").isin(["a", "007"]),
+        "where_rate_eq_0.001": pc.field("rate") == 0.001,
+        "where_rate_gt_16777216": pc.field("rate") > 16777216,
         "where_site_null": pc.field("site").is_null(),
         "where_day_le_19691231": pc.field("day") <= datetime.date(1969, 12, 31),
         "where_day_eq_19691230": pc.field("day") == datetime.date(1969, 12, 30),
         "where_at_ge_20240103": pc.field("at") >= pa.scalar(1704240000 * 10**6, SCHEMA[5].type),
     }
-    tested = theirs.select(["id", "site", "day", "at"]).cast(pa.schema([*SCHEMA][:3] + [SCHEMA[5]]))
+    names = ["id", "site", "day", "at", "rate"]
+    tested = theirs.select(names).cast(pa.schema(map(SCHEMA.field, names)))
     for view in choose.sample(sorted(filters), 3):
         assert lakes.ids_in(ours.view(view).to_arrow()) == lakes.ids_in(
             tested.filter(filters[view])
@@ -95,7 +101,7 @@ def test_delta(tmp_path, seed):
     deltalake.write_deltalake(
         tmp_path,
         rows.of(SCHEMA),
-        partition_by=choose.choice([None, ["site"], ["day", "site"], ["at"], ["price"]]),
+        partition_by=choose.choice([None, ["site"], ["day", "site"], ["at"], ["price"], ["rate"]]),
         configuration={"delta.columnMapping.mode": mode}
         | {"delta.enableDeletionVectors": str(has_vectors).lower()},
     )
@@ -150,6 +156,7 @@ def test_iceberg(tmp_path, seed):
     choose = rows.random
     partitions = [("site", transforms.IdentityTransform()), ("at", transforms.DayTransform())]
     partitions += [("id", transforms.BucketTransform(3)), ("day", transforms.BucketTransform(2))]
+    partitions += [("rate", transforms.IdentityTransform())]
     choose.shuffle(partitions)
     steps = ["append"] * 3 + ["delete", "overwrite", "partition", "partition", "rollback"]
     steps += ["rename", "replace", "widen", "nest"] + ["positions"] * 3 * (version == 2)
