@@ -81,6 +81,10 @@ class Stated:
     annotations: Annotations | None = None
     """None if the writer knows nothing of them, and so cannot have meant to remove any."""
     georeference: Georeference | None = None
+    descriptions: tuple[str, ...] = ()
+    """Of each band, if any has one."""
+    unit: str | None = None
+    """Of the values."""
     nodata: float | None = None
     packing: tuple[tuple[float, float], ...] = ()
     """Each band's scale and offset, if any has one."""

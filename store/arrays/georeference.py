@@ -1,6 +1,6 @@
 """What a description knows of an array's place on a map, with no coordinate read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -79,6 +79,8 @@ class Lattice:
     stored_size: int
     coordinate: Any = None
     """The stored axis's `CoordinateVariable`."""
+    crs: str | None = field(default=None, repr=False)
+    """Which has the unit of a coordinate that states none."""
     first: float = 0
     """The stored index at the centre of position 0."""
     step: int | None = 1
@@ -115,4 +117,4 @@ class Lattice:
     def over(self, coordinate: Any) -> "Lattice":
         """Of an axis that was put together anew, and has that coordinate."""
         (size,) = coordinate.array.shape
-        return Lattice(self.letter, size, size, coordinate)
+        return Lattice(self.letter, size, size, coordinate, self.crs)

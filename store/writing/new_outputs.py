@@ -21,7 +21,7 @@ from fsmount.store.writing.transactions.transaction import Transaction
 _SERIES_LAYOUT = {"bioformats2raw.layout": 3}
 _FROM_A_GEOTIFF = (
     *("proj:wkt2", "spatial:transform", "grid_mapping", "missing_value"),
-    *("scale_factor", "add_offset", "scales", "offsets"),
+    *("scale_factor", "add_offset", "scales", "offsets", "units", "long_name"),
 )
 
 

@@ -192,6 +192,18 @@ def test_uneven_coordinates_fail_the_read_unless_the_view_is_even(saver, root):
         assert rasters.misplacement(file, degrees=True).max() < 1e-9
 
 
+def test_bands_say_what_their_codes_mean(saver, root):
+    legend = {"flag_values": [1, 2], "flag_meanings": "water <snow>"}
+    rasters.store(root / "g", rasters.raster(values=np.ones((2, 1, 1), "u1")).assign_attrs(legend))
+    with geotiff(saver) as file:
+        assert file.tags(2) == legend | {"flag_values": "{1,2}"}
+
+
+def test_coordinates_with_no_unit_have_that_of_the_crs(saver, root):
+    rasters.store(root / "g", rasters.raster())
+    assert saver.load("g/v/at_x_500.03to500.09km")[0, 0].tolist() == [500_045, 500_075]
+
+
 def test_attributes_of_the_array_itself(saver, root):
     stated = {"crs": "+a=6371007.181 +b=6371007.181 +proj=sinu", "transform": [*UTM]}
     rasters.store_with(root / "g", UTM, stated)

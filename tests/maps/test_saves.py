@@ -9,6 +9,7 @@ import xarray as xr
 from rasterio import Affine
 
 from fsmount.errors import RefusedSaveError
+from fsmount.store.errors import InexactValueError
 from tests.support import rasters
 from tests.support.needs import IS_LONG
 from tests.support.rasters import HEIGHT, UTM
@@ -74,13 +75,56 @@ def test_a_tiff_with_no_place_is_taken_to_lie_as_the_file_that_it_replaces(saver
         ({"crs": "+proj=utm +zone=33 +ellps=clrk66"}, "its CRS is not the view's"),
         ({"transform": UTM @ Affine.translation(0.5, 0)}, "it covers x 500015 to 500735"),
         ({"transform": UTM @ Affine.rotation(1)}, "askew"),
-        ({"scales": (2, 2, 2)}, "its scale and offset are 2 and 0"),
+        ({"scales": (2, 3, 4)}, "differ among the bands"),
+        ({"descriptions": ("band=1", "a", "b")}, "is its band 1, but the view's band 2"),
     ],
 )
 def test_a_geotiff_that_means_something_else_is_refused(saver, root, changes, reason):
     rasters.store_with(root / "g", UTM, {"proj:code": "EPSG:32633", "spatial:transform": UTM[:6]})
     with pytest.raises(RefusedSaveError, match=reason):
         saver.save("g/v/data.geo.tif", negated(saver.read("g/v/data.geo.tif"), **changes))
+
+
+@pytest.mark.parametrize(
+    ("values", "scales", "stored"),
+    [
+        (np.array([261.0, 250.26, np.nan]), None, [22, 1, -9]),
+        (np.array([22, 1, -9], "i2"), None, [22, 1, -9]),
+        (np.array([2610, 2505, 2500], "i2"), (0.1,), [22, 1, 0]),
+    ],
+    ids=["floats", "stored numbers", "another scale"],
+)
+def test_physical_values_are_packed(saver, root, values, scales, stored):
+    packed = {"scale_factor": 0.5, "add_offset": 250.0, "_FillValue": -9}
+    rasters.store(root / "g", rasters.raster(values=np.zeros((1, 1, 3), "i2")).assign_attrs(packed))
+    saver.save("g/v/data.geo.tif", rasters.as_geotiff(values.reshape(1, 1, 3), scales=scales))
+    assert saver.load("g/v").ravel().tolist() == stored
+    for unfit in (1e6, 245.5):  # the second would be read as missing
+        with pytest.raises(InexactValueError, match="does not fit the array's int16"):
+            saver.save("g/v/data.geo.tif", rasters.as_geotiff(np.full((1, 1, 3), unfit)))
+
+
+def test_bands_go_by_their_descriptions(saver, root):
+    values = np.arange(3, dtype="u1").reshape(3, 1, 1)
+    array = rasters.raster(values=values * 0).assign_attrs(long_name=["blue", "red", "nir"])
+    rasters.store(root / "g", array)
+    file = rasters.as_geotiff(values, descriptions=("nir", "blue", "red"))
+    saver.save("g/v/data.geo.tif", file)
+    assert saver.load("g/v").ravel().tolist() == [1, 2, 0]
+    saver.save("g/new.tif", file)
+    with rasters.opened(saver.read("g/new/d2_1-3/data.geo.tif")) as file:
+        assert file.descriptions == ("blue", "red")
+
+
+def test_bands_take_only_the_dimension_that_they_name(saver, root):
+    along = {"time": np.arange(4), "level": [500, 850, 1000]}
+    array = rasters.in_degrees(GLOBAL)[0].expand_dims(along).assign_attrs(units="K")
+    rasters.store(root / "g", array)
+    saver.save("g/times.tif", saver.read("g/v/level_0/time_0-3/data.geo.tif"))
+    saver.save("g/levels.tif", saver.read("g/v/time_0/data.geo.tif"))
+    dataset = xr.open_zarr(root / "g", consolidated=False)
+    assert (dataset.times.dims[0], dataset.levels.dims[0]) == ("times_axis0_3", "level")
+    assert dataset.times.units == "K"
 
 
 def test_another_nodata_value_is_still_missing(saver, root):

@@ -126,9 +126,10 @@ def test_gdal_and_rioxarray_place_netcdf_files(tree, kind, tmp_path):
     for number, (steps, is_ragged) in enumerate(chains(tree, kind)):
         path = "/".join([kind, "v", *steps])
         facts = json.loads(tree.read(f"{path}/info.json"))
-        # With no CRS, the file is as xarray would write it, and GDAL has only its coordinates.
+        # With no CRS, the file has the order and the coordinates that xarray would give it.
         is_usual = facts["axes"] == ["band", "lat", "lon"] and min(facts["shape"]) > 1
-        is_usual = is_usual and not is_ragged
+        # GDAL takes any two coordinates for even, also if one is a short block's.
+        is_usual = is_usual and not (is_ragged and min(facts["shape"]) == 2)
         if len(facts["axes"]) < 3 or (is_plain and not is_usual):
             continue
         files = {"data": f"{path}/data.nc"}

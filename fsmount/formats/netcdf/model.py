@@ -21,20 +21,12 @@ from fsmount.store.arrays.variables import Variables
 from fsmount.store.arrays.views.values import FLOAT64, ValueView, exact
 from fsmount.store.conventions.cf_times import counts_time
 from fsmount.store.conventions.geo import variables as geo
+from fsmount.store.conventions.labelled.measures import TIME_UNITS
 from fsmount.store.errors import InexactValueError
 
 # Without CDF-5's small unsigned types: widened, they are open to every reader.
 _DTYPES = ("int8", "int16", "int32", "float32", "float64", "int64", "uint64")
 _INT32, _INT64, _CHAR = np.dtype("<i4"), np.dtype("<i8"), np.dtype("S1")
-_TIME_UNITS = {
-    "D": "days",
-    "h": "hours",
-    "m": "minutes",
-    "s": "seconds",
-    "ms": "milliseconds",
-    "us": "microseconds",
-    "ns": "nanoseconds",
-}
 _IN_THE_VARIABLES_TYPE = ("missing_value", *cf.RANGES, "flag_values", "flag_masks")
 _NOT_IN_NAMES = re.compile(r"^[^A-Za-z0-9_\x80-\U0010ffff]|[\x00-\x1f\x7f/\ud800-\udfff]| \Z")
 _LONGEST_NAME_BYTES = 240
@@ -217,9 +209,9 @@ def _as_characters(array: Array) -> Array:
 def _as_counts(array: Array) -> Array:
     """Times and durations the CF way: numbers, with their unit in an attribute."""
     code, multiple = np.datetime_data(array.dtype)
-    if code not in _TIME_UNITS or multiple != 1:
+    if code not in TIME_UNITS or multiple != 1:
         raise NotOfferedError(f"NetCDF has no unit for {array.dtype} values")
-    stated = {**array.description.attributes, "units": _TIME_UNITS[code]}
+    stated = {**array.description.attributes, "units": TIME_UNITS[code]}
     if array.dtype.kind == "M":
         stated["units"] += " since 1970-01-01"
         stated["calendar"] = "proleptic_gregorian"

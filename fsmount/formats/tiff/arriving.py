@@ -17,6 +17,7 @@ from fsmount.formats.saved_file import wrong_shape
 from fsmount.formats.spool import IncompleteError, Spool
 from fsmount.formats.tiff import saved_header
 from fsmount.formats.tiff.chain import directories, require_signature
+from fsmount.formats.tiff.geotiff import GDAL_METADATA, GDAL_NODATA
 from fsmount.formats.tiff.opening import opened
 from fsmount.formats.tiff.saved_series import is_by_libtiff, is_shifted, stack_of, usual_orders
 from fsmount.store.arrays import Array
@@ -41,7 +42,7 @@ def outline(spool: Spool, array: Array) -> Outline | None:
             dtype, values = np.dtype(page.dtype).newbyteorder(tiff.byteorder), range(0)
             if is_shifted(fields, dtype.newbyteorder("<")):
                 dtype = np.dtype("i2")
-            elif page.is_final and page.dataoffsets[0]:
+            elif page.is_final and page.dataoffsets[0] and not _may_be_recoded(page, array):
                 size = page.nbytes * (math.prod(planes) if _is_one_run(tiff, fields) else 1)
                 values = range(page.dataoffsets[0], page.dataoffsets[0] + size)
             return Outline(directory, dtype, values)
@@ -88,6 +89,18 @@ def _may_be_map(page: Any, array: Array) -> bool:
     sides = [axis.size for axis in (*described.axes, *described.dropped) if axis.lattice]
     is_alike = sorted(sides) == sorted((page.imagelength, page.imagewidth))
     return is_alike and page.size in (math.prod(sides), math.prod(array.shape))
+
+
+def _may_be_recoded(page: Any, array: Array) -> bool:
+    """Then its numbers are not those that will be stored."""
+    packing = {
+        "scale_factor",
+        "add_offset",
+        "scales",
+        "offsets",
+    } & array.description.attributes.keys()
+    is_marked = packing or GDAL_NODATA in page.tags or GDAL_METADATA in page.tags
+    return bool(array.description.georeference and is_marked)
 
 
 def _may_fit(page: Any, shape: list[int], stack: Hyperstack, is_final: bool) -> bool:

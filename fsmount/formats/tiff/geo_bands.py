@@ -1,6 +1,7 @@
 """What GDAL is told of each band: its description, unit, scale and offset."""
 
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -15,7 +16,8 @@ from fsmount.store.arrays.views import values
 from fsmount.store.conventions.cf_times import Timeline, counts_time
 from fsmount.store.errors import EngineError
 
-_LONGEST_TEXT = 200
+MOST_BANDS = 65535
+_LONGEST_TEXT, _MOST_LEGEND_BYTES = 200, 16 << 20
 _ITEM_BYTES, _LONGEST_NUMBER = 64, 24
 _NOT_IN_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 _PACKING = {"scale": ("scale_factor", "scales"), "offset": ("add_offset", "offsets")}
@@ -40,6 +42,7 @@ class Bands:
         """Of `document`."""
         numbers = sum(bool(self.packing(role)) for role in _PACKING)
         unit = _ITEM_BYTES + len(_escaped(self._unit)) if isinstance(self._unit, str) else 0
+        unit += sum(map(len, self._flags(MOST_BANDS)))
         each = _ITEM_BYTES + _LONGEST_TEXT + unit + numbers * (_ITEM_BYTES + _LONGEST_NUMBER)
         return _ITEM_BYTES + self.count * each
 
@@ -56,7 +59,7 @@ class Bands:
         """Reads their coordinates."""
         if listed := self._listed("long_name"):
             return [str(name or "") for name in listed]
-        labels = [_labels(axis, is_alone=len(self._named) == 1) for axis in self._named]
+        labels = [labels_of(axis, is_alone=len(self._named) == 1) for axis in self._named]
         if labels and (self.count > 1 or any(a.coordinate or a.channels for a in self._named)):
             return [" ".join(parts) for parts in itertools.product(*labels)]
         only, name = self._description.only_channel, self._description.attributes.get("long_name")
@@ -72,7 +75,29 @@ class Bands:
         units = [self._unit] * self.count if isinstance(self._unit, str) else None
         parts = [*items("description", descriptions), *items("unittype", units)]
         parts += [item for role in _PACKING for item in items(role, self.packing(role))]
+        parts += [item for band in range(self.count) for item in self._flags(band)]
         return b"".join([b"<GDALMetadata>", *parts, b"</GDALMetadata>\0"])
+
+    def _flags(self, band: int) -> list[bytes]:
+        return [
+            f'<Item name="{name}" sample="{band}">'.encode() + text for name, text in self._legend
+        ]
+
+    @functools.cached_property
+    def _legend(self) -> list[tuple[str, bytes]]:
+        """What its codes mean, as GDAL spells a NetCDF file's."""
+        stated, found = self._description.attributes, []
+        for name in ("flag_values", "flag_masks", "flag_meanings"):
+            if (value := stated.get(name)) is not None:
+                text = (
+                    "{" + ",".join(map(str, value)) + "}" if isinstance(value, list) else str(value)
+                )
+                found.append(
+                    (name, escape(escape(_NOT_IN_XML.sub(" ", text))).encode() + b"</Item>")
+                )
+        return (
+            found if self.count * sum(len(text) for _, text in found) <= _MOST_LEGEND_BYTES else []
+        )
 
     def _listed(self, name: str) -> list[Any] | None:
         found = bands.listed(self._description).get(name)
@@ -87,7 +112,7 @@ def _escaped(text: str) -> bytes:
     return found
 
 
-def _labels(axis: Axis, *, is_alone: bool) -> list[str]:
+def labels_of(axis: Axis, *, is_alone: bool) -> list[str]:
     """A name stands by itself, and a number after its axis's name."""
     names = [channel.name for channel in axis.channels or ()]
     if names and all(names):

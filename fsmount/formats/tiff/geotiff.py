@@ -16,7 +16,7 @@ from fsmount.formats import limits
 from fsmount.formats.hyperstack import Hyperstack
 from fsmount.formats.layout import Content, Layout, Literal, NotOfferedError, round_up
 from fsmount.formats.tiff import geo_keys, ifd, pyramid
-from fsmount.formats.tiff.geo_bands import Bands
+from fsmount.formats.tiff.geo_bands import MOST_BANDS, Bands
 from fsmount.formats.tiff.ifd import ASCII, BIG, LONG, LONG8, SHORT, Tags, TagValues
 from fsmount.formats.tiff.tiled import Arrangement, Tiles
 from fsmount.store.arrays import Array, Box, Role
@@ -30,7 +30,7 @@ from fsmount.store.location import derive_key
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
 # GDAL before 3.7 reads int8 as unsigned.
 _DTYPES = ("uint8", "int16", "uint16", "int32", "uint32", "float32", "float64", "int64", "uint64")
-_MOST_BANDS, _MOST_TILES = 65535, 2**28 - 1
+_MOST_TILES = 2**28 - 1
 _SUGGESTED_EDGE = 1 << 16
 _COLOURS = (["red", "green", "blue"], ["band=1", "band=2", "band=3"])
 
@@ -49,10 +49,10 @@ def grid_that_fits(array: Array) -> tuple[np.dtype, Grid]:
         raise NotOfferedError("it has a transform, but no CRS")
     dtype = limits.file_dtype(array, (*_DTYPES, "complex64", "complex128"), "GeoTIFF")
     limits.require_lengths([*grid.axes.values()], limits.INT32_MAX, "GeoTIFF")
-    if (bands := Bands(array.description)).count > _MOST_BANDS:
+    if (bands := Bands(array.description)).count > MOST_BANDS:
         longest = max(bands.axes, key=lambda axis: axis.size)
-        view = limits.crops([longest], max(1, _MOST_BANDS * longest.size // bands.count))
-        raise NotOfferedError(f"GeoTIFF has at most {_MOST_BANDS} bands", view)
+        view = limits.crops([longest], max(1, MOST_BANDS * longest.size // bands.count))
+        raise NotOfferedError(f"GeoTIFF has at most {MOST_BANDS} bands", view)
     stack = _stack(array, grid)
     if Tiles(_Level(stack, stack), dtype).count > _MOST_TILES:
         view = limits.crops(stack.axes("YX"), _SUGGESTED_EDGE)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fsmount.paths.rulers.base import Ruler
-from fsmount.paths.rulers.quantities import QUANTITY, parse_quantity
+from fsmount.paths.rulers.quantities import QUANTITY, parse_quantity, unit_of
 from fsmount.store.arrays import Axis, Indices
 from fsmount.store.conventions.cf_times import DATE, Timeline
+from fsmount.store.conventions.geo import crs
 
 UNEVENNESS = 0.1
 
@@ -48,7 +49,10 @@ class Numbers(Ruler):
         return str(coordinate)
 
     def _value(self, text: str) -> Fraction:
-        return parse_quantity(text, self._unit, self.axis.name)
+        unit, lattice = self._unit, self.axis.lattice
+        if not unit and unit_of(text) and lattice and lattice.crs:
+            unit = crs.unit_of(lattice.crs)
+        return parse_quantity(text, unit, self.axis.name)
 
     def _cell(self, centres: np.ndarray, offsets: np.ndarray) -> Indices:
         """On an even grid of floats, the cell that holds the point that `offsets` count from."""

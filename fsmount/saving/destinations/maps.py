@@ -1,43 +1,24 @@
-"""What a saved GeoTIFF means beside its pixels: its place and its packing."""
+"""What a GeoTIFF that is saved under a new name says of its place and its bands."""
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.georeference import Fit, fit_on
 from fsmount.formats.saved_file import Matching, SavedArray
 from fsmount.formats.skeleton import Form
-from fsmount.formats.stated import USUAL_SLACK, Stated
-from fsmount.formats.tiff.geo_bands import Bands
+from fsmount.formats.tiff.geo_bands import labels_of
 from fsmount.saving.destinations.base import NotAnArrayError
-from fsmount.store.arrays import Array, Description, cf
+from fsmount.store.arrays import Array, Axis, Description, bands, cf
 from fsmount.store.arrays.georeference import Lattice
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions import xarray
 from fsmount.store.conventions.geo.metadata import grid_mapping_of
 from fsmount.store.conventions.geo.stating import standing_alone
 from fsmount.store.group import Group
-
-
-def require_same_packing(stated: Stated, array: Array) -> None:
-    """A file that states none is taken to hold stored values, as rasterio's profile drops it."""
-    if not (stated.packing and array.description.georeference):
-        return
-    bands = Bands(array.description)
-    scales, offsets = bands.packing("scale") or [1.0], bands.packing("offset") or [0.0]
-    for band, theirs in enumerate(stated.packing):
-        ours = scales[band % len(scales)], offsets[band % len(offsets)]
-        if not np.allclose(theirs, ours, rtol=USUAL_SLACK, atol=0):
-            raise RefusedSaveError(
-                f"its scale and offset are {theirs[0]:g} and {theirs[1]:g}, but the view's are "
-                f"{ours[0]:g} and {ours[1]:g}; apply them with gdal_translate -unscale -ot "
-                "Float64, and save that over unpack/data.geo.tif"
-            )
 
 
 def form_over(image: Array, saved: SavedArray, labels: Array, matching: Matching) -> Form:
@@ -65,9 +46,12 @@ def located(description: Description, saved: SavedArray, letters: Sequence[str])
     if missing is not None and math.isfinite(missing):
         attributes["missing_value"] = missing.item()
     if len(set(stated.packing)) > 1:
+        if bands.AXIS not in description.names:
+            raise NotAnArrayError("its bands have different scales or offsets")
         attributes["scales"], attributes["offsets"] = map(list, zip(*stated.packing, strict=True))
     elif stated.packing:
         attributes["scale_factor"], attributes["add_offset"] = stated.packing[0]
+    attributes |= {"units": stated.unit} if stated.unit else {}
     changes: Any = {"axes": tuple(axes), "attributes": attributes}
     return replace(description, georeference=stated.georeference, **changes)
 
@@ -94,6 +78,28 @@ def grid_under(saved: SavedArray, maps: Sequence[Description]) -> tuple[Descript
             if fit := place and fit_on(each, place, saved.plane_shape):
                 return each, fit
     return None
+
+
+def band_dimension(
+    saved: SavedArray, axes: Mapping[str, Axis], maps: Sequence[Description]
+) -> str | None:
+    """Bands that are described take only a dimension whose positions are described alike."""
+    described = list(saved.stated.descriptions)
+    listed = (axis for each in maps for axis in each.axes if axis.channels)
+    for axis in (*listed, *axes.values()):
+        is_candidate = axis.size == len(described) and axis.name in axes and not axis.lattice
+        if is_candidate and labels_of(axis, is_alone=True) == described:
+            return axis.name
+    return None
+
+
+def band_names(saved: SavedArray, axes: Sequence[Axis], letters: Sequence[str]) -> dict[str, Any]:
+    """As rioxarray states them, unless they only repeat a coordinate."""
+    along = axes[letters.index("S")] if "S" in letters else None
+    names = (
+        [] if along and along.coordinate and not along.channels else [*saved.stated.descriptions]
+    )
+    return {"long_name": names if len(names) > 1 else names[0]} if any(names) else {}
 
 
 def attributes_beside(own: Description, neighbour: Description) -> dict[str, Any]:

@@ -66,11 +66,15 @@ def _plan(site: Site, saved: SavedArray, dimensions: Dimensions | None) -> Plan:
         taken.discard(site.path.rpartition("/")[2])  # so that the clash of names is still seen
         free = {name: axis for name, axis in dimensions.axes.items() if name not in taken}
         dimensions = replace(dimensions, axes=free)
-    axes = _as_variable(site, saved, dimensions, beside) if dimensions else _plain_axes(saved)
+    axes = (
+        _as_variable(site, saved, dimensions, others, beside) if dimensions else _plain_axes(saved)
+    )
     attributes = {}
     if saved.stated.georeference:
         axes = axes or make_axes(shape, shape, [each.lower() for each in letters])
-        own = maps.located(Description(axes, saved.dtype), saved, letters)
+        own = maps.located(
+            Description(axes, saved.dtype, maps.band_names(saved, axes, letters)), saved, letters
+        )
         attributes = maps.attributes_beside(own, beside[0]) if beside else standing_alone(own)
     try:
         design = designs.plain_array(site, shape, saved.dtype, axes, attributes)
@@ -166,7 +170,11 @@ def _plain_axes(saved: SavedArray) -> tuple[Axis, ...] | None:
 
 
 def _as_variable(
-    site: Site, saved: SavedArray, dimensions: Dimensions, beside: tuple[Description, Fit] | None
+    site: Site,
+    saved: SavedArray,
+    dimensions: Dimensions,
+    others: list[Description],
+    beside: tuple[Description, Fit] | None,
 ) -> tuple[Axis, ...]:
     stem = site.path.rpartition("/")[2]
     letters = [saved.letters[own] for own in saved.upright]
@@ -186,6 +194,9 @@ def _as_variable(
         _agrees(saved.stated, letters[at], dimensions.axes[str(names[at])]) for at in on_map
     ):
         names = [None if at in on_map else name for at, name in enumerate(names)]
+    if saved.stated.descriptions and "S" in letters:
+        at = letters.index("S")
+        names[at] = maps.band_dimension(saved, dimensions.axes, others)
     if stem in dimensions.axes:  # xarray would take it for that dimension's coordinate
         if shape != [dimensions.axes[stem].size]:
             raise NotAnArrayError(f"{stem} is a dimension of the group, and has another shape")

@@ -9,10 +9,10 @@ from fsmount.formats.registry import FORMATS, stated_by
 from fsmount.formats.saved_copy import SavedCopy, outline
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
-from fsmount.saving.destinations import maps, nodata
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.destinations.calibration import stage_calibration
 from fsmount.saving.destinations.overlays import stage_overlay
+from fsmount.saving.destinations.recoding import Recoding, in_order_of
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.arrays.files import ArrayFile
 
@@ -37,17 +37,17 @@ class OverFile(Destination):
         # A GeoTIFF's bands are in the array's order, even if GDAL calls them red, green and blue.
         if "S" in saved.letters and saved.stated.channels and not saved.stated.georeference:
             array = in_rgb_order(array)
-        form, is_recoded = saved.form(array), nodata.needs_recoding(saved, array)
-        maps.require_same_packing(saved.stated, array)
-        if is_recoded:
-            nodata.stage_recoded(saved, array, form, transaction)
+        array = in_order_of(saved, array)
+        form, recoding = saved.form(array), Recoding.of(saved, array)
+        if recoding:
+            recoding.stage(form, transaction)
         else:
             saved.stage(array, form, transaction)
         if saved.stated.calibration or saved.stated.annotations is not None:
             catalog, before = self.source.catalog, stated_by(as_read) if as_read else None
             stage_calibration(transaction, catalog, file.as_stated, saved.stated, before)
             stage_overlay(transaction, catalog, self._array, saved.stated.annotations, before)
-        return Staged(file.array, None if is_recoded else whole.shown_from(saved, array, form))
+        return Staged(file.array, None if recoding else whole.shown_from(saved, array, form))
 
     def _outline(self, spool: Spool) -> Outline | None:
         if self._format.outline:

@@ -1,5 +1,6 @@
 """Coordinate reference systems. A description holds only their text, as pyproj loads slowly."""
 
+import contextlib
 import functools
 import json
 import re
@@ -115,6 +116,13 @@ def as_grid_mapping(text: str) -> Mapping[str, Any]:
     is_lossy = is_skewed or units - {"degree", "metre", "unity"}
     stated = {"crs_wkt": crs.to_wkt()} if is_lossy else crs.to_cf()
     return stated | {"spatial_ref": stated["crs_wkt"]}
+
+
+def unit_of(text: str) -> str | None:
+    """Of its x and y."""
+    with contextlib.suppress(MetadataError, IndexError):
+        return horizontal(parse(text)).axis_info[0].unit_name
+    return None
 
 
 def metres_per(unit: object) -> float | None:

@@ -111,10 +111,10 @@ class Grid:
         if period and abs(abs(period * stored.a) - FULL_CIRCLE) > abs(stored.a) / 20:
             raise MetadataError(_scattered(self.axes["x"].name))
         # Two neighbours across the seam pass for one long step.
-        if self._is_longitude and self.x.size == 2 and abs(step * stored.a) > FULL_CIRCLE / 2:
-            turn = FULL_CIRCLE / abs(stored.a)
-            if abs(turn - round(turn)) < 0.05 and abs(step) < round(turn):
-                return step - int(math.copysign(round(turn), step))
+        turn = FULL_CIRCLE / abs(stored.a)
+        is_pair = self._is_longitude and self.x.size == 2 and not self.x.is_ragged
+        if is_pair and abs(step) > 1 and abs(turn - abs(step) - 1) < 0.05:
+            return -1 if step > 0 else 1
         return step
 
     def _ruler(self, lattice: Lattice, stated: tuple[float, float] | None) -> tuple[float, float]:

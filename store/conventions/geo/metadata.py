@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fsmount.store.arrays import Array, Axis, Description, Role
+from fsmount.store.arrays import Array, Axis, Channel, Description, Role
 from fsmount.store.arrays.description import Compass
 from fsmount.store.arrays.georeference import Georeference, Lattice, Transform
 from fsmount.store.arrays.variables import CoordinateVariable
@@ -62,8 +62,9 @@ def describe(description: Description, groups: Iterable[tuple[Attributes, str]])
         return description
     placed = list(description.axes)
     if axes:
-        placed[axes[0]] = _on_lattice(placed[axes[0]], "y")
-        placed[axes[1]] = _on_lattice(placed[axes[1]], "x")
+        placed[axes[0]] = _on_lattice(placed[axes[0]], "y", found.crs)
+        placed[axes[1]] = _on_lattice(placed[axes[1]], "x", found.crs)
+        placed = _with_band_names(placed, own.get("long_name"))
     return replace(description, axes=tuple(placed), georeference=found)
 
 
@@ -258,7 +259,16 @@ def _centres(description: Description, y: Axis, x: Axis) -> tuple[Any, Any] | No
     return (CoordinateVariable(arrays[0]), CoordinateVariable(arrays[1])) if arrays[1:] else None
 
 
-def _on_lattice(axis: Axis, letter: Any) -> Axis:
+def _with_band_names(axes: list[Axis], names: Any) -> list[Axis]:
+    """rioxarray's list, also where the only other axis is not called `band`."""
+    others = [axis for axis in axes if not axis.lattice]
+    if len(others) != 1 or not isinstance(names, list) or len(names) != others[0].size:
+        return axes
+    channels = tuple(Channel(name if name and isinstance(name, str) else None) for name in names)
+    return [a if a.lattice or a.channels else replace(a, channels=channels) for a in axes]
+
+
+def _on_lattice(axis: Axis, letter: Any, crs: str | None) -> Axis:
     is_numeric = axis.coordinate and axis.coordinate.array.dtype.kind in "iuf"
-    lattice = Lattice(letter, axis.size, axis.size, axis.coordinate if is_numeric else None)
+    lattice = Lattice(letter, axis.size, axis.size, axis.coordinate if is_numeric else None, crs)
     return replace(axis, lattice=lattice)

@@ -38,7 +38,7 @@ def placed(dataset: Variables, spell: Callable[[Grid], object] = geo_transform) 
     for name, array in maps.items():
         described, grid = array.description, _grid(array.description)
         stated = {k: v for k, v in described.attributes.items() if k not in ABOUT_THE_GRID}
-        if not (mapping := grid_mapping_of(described)) and _states_crs(described):
+        if not (mapping := grid_mapping_of(described)) and _takes_mapping(described, grid):
             if (place := _place(described)) not in made:
                 names = (f"{_USUAL_NAME}{n or ''}" for n in itertools.count())
                 made[place] = next(n for n in names if n not in arrays and n not in dataset.axes)
@@ -85,9 +85,17 @@ def _place(description: Description) -> object:
 
 
 def _states_crs(description: Description) -> bool:
-    """Plain latitudes and longitudes are left as xarray would write them."""
     stated = description.georeference
     return bool(stated and stated.crs and not stated.is_crs_assumed)
+
+
+def _takes_mapping(description: Description, grid: Grid | None) -> bool:
+    """Plain latitudes and longitudes need none, until a short block makes them uneven to GDAL."""
+    last = len(description.axes) - 1
+    if _states_crs(description) or not grid or grid.positions != {"y": last - 1, "x": last}:
+        return _states_crs(description)
+    is_ragged = grid.y.is_ragged or grid.x.is_ragged
+    return bool(grid.stated.crs) and is_ragged and min(grid.y.size, grid.x.size) > 1
 
 
 def _needs_transform(grid: Grid) -> bool:
