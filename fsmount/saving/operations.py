@@ -120,6 +120,8 @@ class Saving:
                 raise errors.NoSuchPathError("it was unlinked, and will be back in a moment")
             case Drafting():
                 return override.draft
+            case Appended() if rules.may_be_renamed(name):  # by `mv`, which is another process
+                return override.draft
             case Appended() if time.monotonic() < override.visible_until:
                 current_job().before_waiting()
                 if self._mounted.writer_of(caller) == override.draft.save.writer:

@@ -31,6 +31,12 @@ _MARKED_TEMPORARY = re.compile(
 )
 _MARKED_IN_AN_ARRAY = re.compile(r"(^|[._-])(tmp|temp)([^a-z]|$)")  # in a group, `temp` may be data
 _AFTER_A_DATA_FILE = re.compile(r"\.(npy|tiff?|raw|csv|parquet|arrow)\.\w{6,}$")
+_UNFINISHED_ROWS = re.compile(  # of mktemp, downloaders and Hadoop; none has a suffix of rows
+    r"^tmp\.\w{8,}$|\.(csv|tsv|jsonl|xlsx|parquet|arrow)[._-]+(new|\d+|[\w-]{5,})$(?<!\.jsonl)"
+    r"(?<!\.arrow)(?<!\.parquet)(?<!\.snappy)",
+    re.IGNORECASE,
+)
+_MAY_BE_RENAMED = re.compile(r"^te?mp|[._-]te?mp([^a-z]|$)|^_", re.IGNORECASE)
 
 
 def why_read_only(node: Node) -> str | None:
@@ -172,10 +178,15 @@ def _require_writable_source(source: Source) -> Source:
     return source
 
 
+def may_be_renamed(name: str) -> bool:
+    """Of an appended file. `tmp.csv` is as likely a name for good, so its rows do not wait."""
+    return bool(_MAY_BE_RENAMED.search(name))
+
+
 def looks_temporary(folder: Folder, name: str) -> bool:
     """Whether a new name could be a rename-style save's, such as `.data.npy.Xq3f`."""
     if _MARKED_TEMPORARY.search(name) or _AFTER_A_DATA_FILE.search(name):
         return True
     if isinstance(folder, AppendFolder):
-        return "." not in name
+        return "." not in name or bool(_UNFINISHED_ROWS.search(name))
     return not group_shown_by(folder) and bool(_MARKED_IN_AN_ARRAY.search(name))

@@ -15,7 +15,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from fsmount.store.tables.text import as_text
-from fsmount.store.tables.values import can_be_empty, is_bytes, parse_value
+from fsmount.store.tables.values import can_be_empty, is_bytes, is_number, is_text, parse_value
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
 DUCKDB_NULL = "NULL"
@@ -27,6 +27,7 @@ _INTEGER = re.compile(r"-?[0-9]{1,38}")
 # Writers give an exponent a sign or a point, so `12e3` is somebody's id.
 _FLOAT = re.compile(r"-?[0-9]+(\.[0-9]+([eE][-+]?[0-9]{1,3})?|[eE][-+][0-9]{1,3})?")
 _NOT_FINITE = frozenset({"nan", "-nan", "inf", "-inf", "NaN", "Infinity", "-Infinity"})
+_PLAIN_NUMBER = re.compile(r"([-+]?)([0-9]+)(?:\.([0-9]*))?")
 _DECIMAL = re.compile(r"-?[0-9]+\.([0-9]+)")
 _CLOCK = r"[0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:\.(?P<fraction>[0-9]{1,9}))?)?"
 _MOMENT = re.compile(
@@ -65,6 +66,32 @@ class PartitionColumn:
         if self.hints.pandas_dtype == "str" and (values != texts or not _is_kept(values, kind)):
             return pa.string()
         return kind if kind and all(_parses(text, kind) for text in values) else pa.string()
+
+    @property
+    def holds_text(self) -> bool:
+        """Though it may be shown as integers, for as long as all its values are such."""
+        is_noted = self.hints.pandas_dtype == "str" and types.is_integer(self.type)
+        return is_noted or is_text(self.type)
+
+    def altered(self, text: str) -> str | None:
+        """What `text` would become, if as a number it loses what tells ids or versions apart."""
+        is_stated = self.hints.pandas_dtype.lower().startswith(("int", "uint", "float"))
+        number = _PLAIN_NUMBER.fullmatch(text.strip())
+        if is_stated or not number or not is_number(self.type):
+            return None
+        sign, digits, fraction = number.groups("")
+        try:
+            bare = sign.strip("+") + digits + f".{fraction}".rstrip("0").rstrip(".")
+            spelled = self._text(parse_value(bare, self.type))
+        except ValueError:
+            return None
+        if types.is_decimal(self.type):
+            is_other_fraction = len(fraction) not in (0, self.type.scale) and fraction != "0"
+        else:
+            is_other_fraction = len(fraction) > 1 and fraction.endswith("0")
+        is_padded = len(digits) > 1 and digits.startswith("0")
+        is_telling = sign == "+" or is_padded or is_other_fraction
+        return spelled if is_telling and spelled != number[0] else None
 
     def value(self, spelled: str) -> pa.Array:
         """An array of one. Raises `ValueError` if it is not of the column's type."""

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from fsmount.store.tables.table import Table
+from fsmount.store.tables.values import is_list
 
 KEY = b"huggingface"
 _LISTS = ("List", "LargeList", "Sequence")
@@ -60,9 +61,27 @@ def features_in_card(listed: Any) -> Features:
 def class_names(table: Table, name: str) -> list[str]:
     """A ClassLabel's names, by their numbers. Empty for any other column."""
     feature = read_features(table.stored.schema.metadata).get(name)
-    is_label = _type_of(feature) == "ClassLabel" and pa.types.is_integer(table.field(name).type)
-    names = feature.get("names") if feature and is_label else None
-    return [str(label) for label in names] if isinstance(names, list) else []
+    return _classes(feature, table.field(name).type)
+
+
+def classes_by_leaf(feature: Any, kind: pa.DataType) -> list[list[str]]:
+    """The same for each of Parquet's columns within one of `kind`."""
+    is_listed = _type_of(feature) in _LISTS or (isinstance(feature, list) and len(feature) == 1)
+    item = (
+        (feature[0] if isinstance(feature, list) else feature.get("feature")) if is_listed else {}
+    )
+    if is_list(kind):
+        return classes_by_leaf(item, kind.value_type)
+    if pa.types.is_struct(kind):  # before 4.0, a Sequence of dicts was stored as a dict of lists
+        members = item if is_listed else feature
+        found = [members.get(f.name) if isinstance(members, dict) else None for f in kind]
+        pairs = zip(found, kind, strict=True)
+        return [c for m, f in pairs for c in classes_by_leaf([m] if is_listed else m, f.type)]
+    if isinstance(kind, pa.BaseExtensionType):
+        return classes_by_leaf(None, kind.storage_type)
+    if pa.types.is_map(kind):
+        return classes_by_leaf(None, kind.field(0).type)
+    return [_classes(feature, kind)]
 
 
 def image_mode(feature: Any) -> str | None:
@@ -83,6 +102,12 @@ def features_of(table: Table) -> Features:
         return {"feature": inner, "length": kind.list_size, "_type": "List"}
 
     return {f.name: as_viewed(f.name, f.type) for f in table.schema if f.name in stored}
+
+
+def _classes(feature: Any, kind: pa.DataType) -> list[str]:
+    is_label = _type_of(feature) == "ClassLabel" and pa.types.is_integer(kind)
+    names = feature.get("names") if is_label else None
+    return [str(label) for label in names] if isinstance(names, list) else []
 
 
 def _type_of(feature: Any) -> Any:

@@ -71,6 +71,8 @@ class Frame:
     def dtype(self, name: str) -> str:
         """As pandas names it, and `str` for any text."""
         dtype = str(self._columns.get(name, {}).get("numpy_type", ""))
+        if self.pandas_type(name) == "categorical":  # NumPy's type is that of its codes
+            return "category"
         return "str" if self.pandas_type(name) == "unicode" or dtype.startswith("str") else dtype
 
     def meant_type(self, field: pa.Field) -> pa.DataType:

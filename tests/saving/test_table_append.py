@@ -18,6 +18,7 @@ import pytest
 
 from fsmount.store.conventions import petastorm
 from tests.support import corpus, volumes
+from tests.support.folders import offline_duckdb
 from tests.support.tables import encode, every_type, read_arrow, read_jsonl, why_absent, write
 
 SEED = {
@@ -209,6 +210,34 @@ def test_programs_that_rename_or_sync_append_once(sample):
         file.flush()
         os.fsync(file.fileno())
     assert sample.added() == ADDED * 2
+
+
+def test_duckdb_copies_to_one_name_again_and_again(sample):
+    sample.seed({"id": [0]})
+    with offline_duckdb() as database:
+        for number, suffix in enumerate(["csv", "csv", "csv", "parquet", "parquet"], 1):
+            database.execute(f"copy (select {number} id) to '{sample.folder}/append/new.{suffix}'")
+    assert sample.added() == [{"id": number} for number in range(1, 6)]
+    assert os.listdir(sample.folder / "append") == []
+
+
+@pytest.mark.parametrize(
+    "name", ["tmp_a.csv", "a_temp.csv", "tmp.Xq3fXq3fXq", "a.csv.new", "a.tsv._COPYING_"]
+)
+def test_a_file_that_another_process_renames_is_appended_once(sample, name):
+    sample.seed().append(CLEAN, name)
+    subprocess.run(["mv", name, "a.csv"], cwd=sample.folder / "append", check=True)
+    assert (sample.added(), os.listdir(sample.folder / "append")) == (ADDED, [])
+
+
+def test_a_file_that_is_synced_and_renamed_while_open_is_appended_once(sample):
+    sample.seed()
+    with (staged := sample.folder / "append/staged.parquet").open("wb") as file:
+        pq.write_table(pa.Table.from_pylist(ADDED), file)
+        file.flush()
+        os.fsync(file.fileno())
+        staged.rename(staged.with_name("new.parquet"))
+    assert (sample.added(), os.listdir(sample.folder / "append")) == (ADDED, [])
 
 
 COPIERS = {

@@ -26,10 +26,12 @@ class Folders(Saver):
     def info(self, folder):
         return json.loads(self.read(f"{folder}/info.json"))
 
-    def append(self, folder, rows, stated_ns=None):
-        """CSV text, or columns."""
+    def append(self, folder, rows, stated_ns=None, name="new.csv"):
+        """Text, a function that writes a file, or columns."""
         if isinstance(rows, str):
-            name, data = "new.csv", rows.encode()
+            data = rows.encode()
+        elif callable(rows):
+            data = written_by(rows)
         else:
             name, data = "new.parquet", written_by(lambda to: pq.write_table(pa.table(rows), to))
         spool = self.spool(data)

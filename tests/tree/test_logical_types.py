@@ -134,8 +134,8 @@ def test_a_frame_comes_back_from_arrow_a_copy_and_python(stored, shown, tmp_path
 
 
 def test_a_frame_is_spelled_as_pandas_does_and_appends_back(stored, shown):
-    (frame := every_pandas_type()).to_parquet(stored / "part-0.parquet")
-    assert read_csv(shown / "data.csv")[0] == ["year", *frame.columns]
+    (frame := every_pandas_type()).to_parquet(stored / "part-0.parquet", index=True)
+    assert read_csv(shown / "data.csv")[0] == [*frame.columns, "year"]
     assert column(shown, "bin") == ["[0, 1.5)", "", "[1.5, inf)"]
     assert column(shown, "wait") == list(map(str, frame["wait"]))
     assert column(shown / "where_wait_gt_90min", "year") == ["2020"]

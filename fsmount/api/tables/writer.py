@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from fsmount.api.addresses import Address, open_destination
-from fsmount.api.errors import ConflictError, Error, UsageError
+from fsmount.api.errors import ConflictError, Error, UsageError, public_errors
 from fsmount.api.tables.lakes import append_to_lake, lake_at
 from fsmount.api.tables.schema import ColumnWriter, Schema, column_writers, size_of
 from fsmount.api.tables.table import Table, table_at
@@ -25,7 +25,8 @@ from fsmount.store.kv.values import Listing
 from fsmount.store.kv.walking import require_listing
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.tables.declared import SCHEMA_KEY, Declared, dump_schema
-from fsmount.store.tables.table import MOST_BLOCK_ROWS, PART_BYTES
+from fsmount.store.tables.table import MOST_BLOCK_ROWS, PART_BYTES, whole
+from fsmount.store.writing.tables.labels import labels_of
 from fsmount.store.writing.tables.parts import PartWriter, new_part_stem
 
 _BYTES_PER_TASK = MIB
@@ -54,19 +55,26 @@ def write_table(
     listing = address.run(lambda: require_listing(store, ""))
     has_log = not listing.folders.isdisjoint(LOG_FOLDERS.values())
     lake = lake_at(_afresh(address)) if append and has_log else None
-    exists = bool(lake) or _check_destination(address, listing, columns, append)
+    table = None if lake else _check_destination(address, listing, columns, append)
+    labels = labels_of(table) if table else {}
     declared = dump_schema({name: c.declared for name, c in columns.items()})
     arrow_schema = pa.schema([c.field for c in columns.values()], {SCHEMA_KEY: declared})
 
     def encode(task: list[list[Any]]) -> pa.Table:
         values = zip(columns.values(), zip(*task, strict=True), strict=True)
-        return pa.table([column.encode(cells) for column, cells in values], schema=arrow_schema)
+        piece = pa.table([column.encode(cells) for column, cells in values], schema=arrow_schema)
+        with public_errors(str(address)):
+            for name, classes in labels.items():
+                classes.numbered(whole(piece[name]))
+        return piece
 
     pieces = ahead(encode, _accepted(rows, columns, address), THREADS)
     if lake:
         append_to_lake(address, lake, pieces)
     else:
-        parts = _parts(pieces, partial(PartWriter, arrow_schema, most_rows), may_be_none=exists)
+        parts = _parts(
+            pieces, partial(PartWriter, arrow_schema, most_rows), may_be_none=bool(table)
+        )
         _publish(parts, address, store, declared)
     address = _afresh(address)
     return table_at(address, address.path())
@@ -77,8 +85,10 @@ def _afresh(address: Address) -> Address:
     return replace(address.reopened(), given=(*address.given, ("ttl", 0.0)))
 
 
-def _check_destination(address: Address, listing: Listing, columns: _Columns, append: bool) -> bool:
-    """Whether it holds a table."""
+def _check_destination(
+    address: Address, listing: Listing, columns: _Columns, append: bool
+) -> StoredTable | None:
+    """The table that it holds."""
     names = {name for name in (*listing.files, *listing.folders) if not name.startswith(".")}
     unfinished = (UNFINISHED, *unfinished_prefixes(listing))
     finished = any(not name.startswith(unfinished) for name in names)
@@ -86,7 +96,7 @@ def _check_destination(address: Address, listing: Listing, columns: _Columns, ap
         what = "is not empty" if finished else "holds a write that is running or was killed"
         raise ConflictError(f"{address} {what}; delete it, or give append=True")
     if not finished:
-        return False
+        return None
     found = address.run(_afresh(address).resolve)
     table = found.table if isinstance(found, TablePath) else None
     if not isinstance(table, StoredTable) or table.common or table.partition_names:
@@ -97,7 +107,7 @@ def _check_destination(address: Address, listing: Listing, columns: _Columns, ap
             raise ConflictError(f"{address}: column {name!r} was not written by write_table")
         if old != new:
             raise UsageError(f"{address}: column {name!r} is {_spell(old)}, not {_spell(new)}")
-    return True
+    return table
 
 
 def _spell(declared: Declared | None) -> str:

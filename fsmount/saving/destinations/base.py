@@ -35,6 +35,8 @@ class Destination(abc.ABC):
     """Whether it holds elements, of which only those that the writer changed are set."""
     judges_empty_files = False
     """Whether an empty file is staged at its close, rather than left for its program to reopen."""
+    has_appended = False
+    """Whether it has committed what a save under another name would add a second time."""
 
     def check(self, spool: Spool, written: range) -> None:
         """After each write. Raises `RefusedSaveError` if no later write could make it fit."""

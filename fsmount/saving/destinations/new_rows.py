@@ -60,7 +60,7 @@ class NewRows(Destination):
 
     def note_committed(self) -> None:
         self._rows, self._size = self._staged_rows, self._staged_size
-        self._part_name, self._stated_ns = "", None
+        self._part_name, self._stated_ns, self.has_appended = "", None, True
 
     def _new_rows(self, spool: Spool) -> Iterator[pa.Table]:
         """`>>` adds lines to a file whose first ones are in the table already."""

@@ -56,14 +56,14 @@ class Renaming:
             raise errors.ProtectedError(_PROTECTED)
         if draft.save.state is State.SPOILED:
             draft.save.raise_refusal()
-        if draft.handles:
+        if draft.destination and draft.destination.has_appended:
+            self._rename_appended(draft, old, new)
+        elif draft.handles:
             self._redirect(draft, new, self._leaving(stored, old, new))
         elif stored and draft.save.state is State.SAVED:
             assert isinstance(stored, File)
             self._rename_stored(stored, old, new, writer)
             self._names.retire(draft)
-        elif draft.save.state is State.SAVED:
-            raise errors.ProtectedError("its rows have been appended")
         else:
             # The program that wrote it is the one that may have read what it replaces.
             author, leave = draft.save.writer, self._leaving(stored, old, new)
@@ -74,6 +74,16 @@ class Renaming:
                 raise
             draft.save.note(Event.UNLINK)
             self._names.retire(draft)
+
+    def _rename_appended(self, draft: Draft, old: Place, new: Place) -> None:
+        """No name says for sure that it is temporary, so the rows went in under the old one."""
+        if old[0].path != new[0].path:
+            raise errors.ProtectedError("its rows have been appended")
+        self._names.retire(draft)
+        self._displace(new)
+        self._names.show(*new, draft)
+        if not draft.handles:
+            self._names.closed(draft)
 
     def _redirect(self, draft: Draft, new: Place, leave: Stage | None) -> None:
         """It is still open. A stored file moves now, if it is whole, and any other at its close."""

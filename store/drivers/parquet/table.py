@@ -11,7 +11,13 @@ import pyarrow as pa
 from fsmount.store.arrays import Origin
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions import hive, huggingface, pandas, petastorm
-from fsmount.store.drivers.parquet.discovery import COMMON_METADATA, BrokenTableError, Contents
+from fsmount.store.drivers.parquet.above import places_from
+from fsmount.store.drivers.parquet.discovery import (
+    COMMON_METADATA,
+    BrokenTableError,
+    Contents,
+    is_partition,
+)
 from fsmount.store.drivers.parquet.part import Part, open_part
 from fsmount.store.drivers.parquet.row_groups import RowGroup
 from fsmount.store.drivers.parquet.schema import unify
@@ -147,6 +153,20 @@ class StoredTable(Table):
 
     def relative(self, key: str) -> str:
         return key.removeprefix(self.path).lstrip("/")
+
+    def enclosing_partitions(self) -> dict[str, hive.PartitionColumn]:
+        """Those that the table's own folder is in, even above the source, and its rows are too."""
+        ways = (place.way_down for place in places_from(self.catalog, self.path))
+        *_, way = itertools.takewhile(lambda way: not way or is_partition(way.split("/")[0]), ways)
+        first, found = self.parts[0], {}
+        for name, spelled in hive.partition_of(f"{way}/").items():
+            hints = self._hints_for(name, {first: spelled}, self.schema)
+            column = hive.PartitionColumn(name, (spelled,), hints)
+            with contextlib.suppress(ValueError):
+                column.value(spelled)
+                if name not in self.partitions and not _contradicts(first, column, spelled):
+                    found[name] = column
+        return found
 
     def _read_declared(self) -> dict[str, Declared]:
         metadata = (self.common or self.parts[0]).footer().metadata or {}

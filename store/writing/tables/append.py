@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
+from fsmount.store.conventions.pandas import UNNAMED_INDEX
 from fsmount.store.conventions.petastorm import ROW_GROUPS_KEY
 from fsmount.store.drivers.lakes.table import LakeTable
 from fsmount.store.drivers.parquet.exported import first_categories, schema_like_parts
@@ -15,6 +16,7 @@ from fsmount.store.writing.tables.fitting import MisfitError
 from fsmount.store.writing.tables.lakes.commits import stage_commit
 from fsmount.store.writing.tables.parts import MOST_PARTITIONS, PartWriter
 from fsmount.store.writing.tables.placing import Placer
+from fsmount.store.writing.tables.untyped import leading_key, untyped_names
 from fsmount.store.writing.transactions.amendments import Amendment
 from fsmount.store.writing.transactions.transaction import Transaction
 
@@ -22,7 +24,7 @@ from fsmount.store.writing.transactions.transaction import Transaction
 def stage_rows(
     table: StoredTable | LakeTable, batches: Iterable[pa.Table], name: str, transaction: Transaction
 ) -> None:
-    """A part called `name` in each partition that gains rows. `batches` have the table's schema."""
+    """A part called `name` in each partition that gains rows. `batches` are from `read_rows`."""
     if isinstance(table, LakeTable):
         stage_commit(table, batches, transaction)
         return
@@ -32,7 +34,13 @@ def stage_rows(
     categories = first_categories(table)
     uses_int96 = bool(table.parts[0].int96_names)  # Spark cannot read nanoseconds in any other form
     placer, parts = Placer(table), dict[str, PartWriter]()
+    _require_stored_index(table)
+    untyped, newly_typed = untyped_names(table), []
     for batch in batches:
+        for field in map(batch.field, untyped):
+            if field.type != schema.field(field.name).type:
+                schema = schema.set(schema.get_field_index(field.name), field)
+                newly_typed.append(field.name)
         for folder, rows in placer.by_folder(batch):
             if folder not in parts:
                 if len(parts) == MOST_PARTITIONS:
@@ -55,8 +63,21 @@ def stage_rows(
         key = join(folder, name)
         written[key] = part.finish()
         row_groups.append((key, part.row_groups))
+    if newly_typed:
+        empty = PartWriter(schema, use_deprecated_int96_timestamps=uses_int96)
+        written[leading_key(table, name, newly_typed[0])] = empty.finish()
     if written and table.common and ROW_GROUPS_KEY in (table.common.footer().metadata or {}):
         # First: Petastorm fails on a part that its index lacks, but ignores an entry with no part.
         transaction.amend(store, Amendment(table.common.object_key, "row groups", row_groups))
     for key, data in written.items():
         transaction.put_document(store, join(table.path, key), data)
+
+
+def _require_stored_index(table: StoredTable) -> None:
+    """pandas takes a range from one footer, and only if it is as long as the whole table."""
+    for name, labels in table.parts[0].labels.items():
+        if name != UNNAMED_INDEX or labels != range(len(labels)):
+            raise MisfitError(
+                f"pandas noted the index {name!r} as a range, and would lose it if the table grew; "
+                "store it first, with `fsmount copy` or with to_parquet(index=True)"
+            )

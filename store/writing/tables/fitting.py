@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import math
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from fsmount.store.tables.logical.base import LogicalType
 from fsmount.store.tables.logical.spans import parse_durations
 from fsmount.store.tables.text import as_json
 from fsmount.store.tables.values import bare_type, is_bytes, is_list, is_number, is_text
+from fsmount.store.writing.tables.printed import read_cell
 
 _FAILURES = (ValueError, TypeError, OverflowError, RecursionError, pa.ArrowException)
 _MOST_CHARACTERS_SHOWN = 60
@@ -55,12 +57,16 @@ def from_typed(values: pa.Array, field: pa.Field, first_row: int) -> pa.Array:
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), field.type)
-    if not _is_same_family(values.type, field.type):
+    if not is_same_family(values.type, field.type):
         raise MisfitError(f"column {field.name!r} is {values.type}, but the table has {field.type}")
 
     def cast(given: pa.Array) -> pa.Array:
         result = given.cast(field.type)
-        if not as_json(result.cast(given.type)).equals(as_json(given)):
+        try:
+            back = result.cast(given.type)
+        except pa.ArrowNotImplementedError:  # to `null`, which lists that are all empty hold
+            back = result
+        if not as_json(back).equals(as_json(given)):
             raise ValueError
         return result
 
@@ -113,16 +119,18 @@ def _naming_the_row(
     shown = as_json(values[start:stop])[0].as_py()[:_MOST_CHARACTERS_SHOWN]
     raise MisfitError(
         f"column {field.name!r}, data row {first_row + start + 1}: "
-        f"{shown} is not a value of type {field.type}{_hint(field.type)}"
+        f"{shown} is not a value of type {field.type}{_hint(field.type, values.type)}"
     )
 
 
-def _hint(kind: pa.DataType) -> str:
+def _hint(kind: pa.DataType, given: pa.DataType) -> str:
     if types.is_timestamp(kind):
         zone = "Z, with a zone" if kind.tz else ", with no zone"
         return f" (write it like 2017-01-16 01:02:05{zone} and with the year in full)"
     if types.is_date(kind):
         return " (write it like 2017-01-16, with the year in full and no time of day)"
+    if types.is_nested(kind) and is_text(given):
+        return " (write it as JSON, or append Parquet: NumPy prints arrays rounded and cut short)"
     return " (a null is an empty cell; numbers are like 1234.5)" if is_number(kind) else ""
 
 
@@ -142,7 +150,7 @@ def _parse(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     if texts.null_count == len(texts):
         return pa.nulls(len(texts), kind)
     if types.is_nested(kind):
-        documents = [text and json.loads(text, parse_float=str) for text in texts.to_pylist()]
+        documents = [text and read_cell(text) for text in texts.to_pylist()]
         return _from_json(documents, kind)
     if types.is_duration(kind):
         return parse_durations(texts, kind)
@@ -180,6 +188,10 @@ def _from_json(items: list[Any], kind: pa.DataType) -> pa.Array:
     if not types.is_nested(kind):
         if any(isinstance(item, list | dict) for item in items):
             raise TypeError
+        if not types.is_floating(kind):  # pandas has NaN for a missing value of any type
+            items = [
+                None if isinstance(item, float) and math.isnan(item) else item for item in items
+            ]
         spelled = [
             item if item is None or isinstance(item, str) else json.dumps(item) for item in items
         ]
@@ -205,7 +217,7 @@ def _each(texts: pa.Array, parse: Callable[[str], bytes], kind: pa.DataType) -> 
     return pa.array([None if text is None else parse(text) for text in texts.to_pylist()], kind)
 
 
-def _is_same_family(given: pa.DataType, wanted: pa.DataType) -> bool:
+def is_same_family(given: pa.DataType, wanted: pa.DataType) -> bool:
     """Arrow would also cast text to numbers, or a local time to UTC."""
     if any(isinstance(kind, LogicalType) for kind in (given, wanted)):
         return (
@@ -217,13 +229,13 @@ def _is_same_family(given: pa.DataType, wanted: pa.DataType) -> bool:
     if types.is_null(given) or given == wanted:
         return True
     if is_list(given) and is_list(wanted):
-        return _is_same_family(given.value_type, wanted.value_type)
+        return is_same_family(given.value_type, wanted.value_type)
     if types.is_map(given) and types.is_map(wanted):
         pairs = ((given.key_type, wanted.key_type), (given.item_type, wanted.item_type))
-        return all(_is_same_family(*pair) for pair in pairs)
+        return all(is_same_family(*pair) for pair in pairs)
     if types.is_struct(given) and types.is_struct(wanted):
         return sorted(given.names) == sorted(wanted.names) and all(
-            _is_same_family(field.type, wanted.field(field.name).type) for field in given
+            is_same_family(field.type, wanted.field(field.name).type) for field in given
         )
     if types.is_timestamp(given) and types.is_timestamp(wanted):
         return bool(given.tz) == bool(wanted.tz)

@@ -8,20 +8,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fsmount.store.conventions.pandas import UNNAMED_INDEX
-from fsmount.store.writing.tables import fitting
 from fsmount.store.writing.tables.fitting import MisfitError
+from fsmount.store.writing.tables.target import Target
 
 _MOST_TITLE_ROWS = 20
 _ROW_LABELS = ("", "Unnamed: 0", UNNAMED_INDEX)  # the second, once pandas has read the first back
 
 
-def rows_to_search(names: Sequence[str]) -> int:
+def rows_to_search(target: Target) -> int:
     """With one column, a row that happens to hold its name would pass for the header."""
-    return _MOST_TITLE_ROWS if len(names) > 1 else 1
+    return _MOST_TITLE_ROWS if len(target.names) - len(target.optional) > 1 else 1
 
 
 class Header:
-    def __init__(self, cells: Sequence[str], expected: Sequence[str]) -> None:
+    def __init__(self, cells: Sequence[str], target: Target) -> None:
+        self._target, expected = target, target.names
         self._expected, known = expected, set(expected)
         counts = Counter(map(_folded, expected))
         spellings = {_folded(n): n for n in expected if _folded(n) and counts[_folded(n)] == 1}
@@ -38,7 +39,7 @@ class Header:
 
     def check(self) -> None:
         named = [name for name in self.names[self._labels :] if name or name in self._expected]
-        fitting.check_names(named, self._expected)
+        self._target.check_names(named)
 
     def select(self, columns: Sequence[pa.Array]) -> pa.Table:
         """The table's columns among those under this header. Others may hold nothing of value."""

@@ -17,10 +17,10 @@ import pyarrow.csv
 
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.runtime.engine import MIB
-from fsmount.store.tables.table import Table
 from fsmount.store.writing.tables.fitting import EMPTY, MisfitError
 from fsmount.store.writing.tables.header import Header, is_blank, rows_to_search
 from fsmount.store.writing.tables.spellings import Cells, respelt
+from fsmount.store.writing.tables.target import Target
 
 _DELIMITERS = ",;\t|"
 _BLOCK_BYTES = 16 * MIB
@@ -35,10 +35,10 @@ class _Dialect:
     """A pattern for a delimiter with the spaces around it, if the header has such."""
 
 
-def read_csv(path: Path, table: Table, usual_delimiter: str = ",") -> Iterator[pa.Table]:
+def read_csv(path: Path, target: Target, usual_delimiter: str = ",") -> Iterator[pa.Table]:
     """With one column, only `usual_delimiter` says what separates cells."""
     with path.open(encoding="utf-8-sig", newline="") as file:
-        dialects = _possible_dialects(file, table.names, usual_delimiter + _DELIMITERS)
+        dialects = _possible_dialects(file, target, usual_delimiter + _DELIMITERS)
         dialect = max(dialects, key=lambda dialect: dialect.header.score, default=None)
         if dialect is None:
             raise MisfitError(EMPTY)
@@ -50,23 +50,24 @@ def read_csv(path: Path, table: Table, usual_delimiter: str = ",") -> Iterator[p
             path = Path(f"/proc/self/fd/{copy.fileno()}")
         has_quoting = _has_quoting(path, dialect.delimiter)
         usual_mark = "," if dialect.delimiter == ";" else "."
-        yield from respelt(lambda: _batches(path, dialect, has_quoting), table.schema, usual_mark)
+        yield from respelt(lambda: _batches(path, dialect, has_quoting), target, usual_mark)
 
 
-def _possible_dialects(file: TextIO, names: list[str], delimiters: str) -> Iterator[_Dialect]:
+def _possible_dialects(file: TextIO, target: Target, delimiters: str) -> Iterator[_Dialect]:
     for delimiter in dict.fromkeys(delimiters):
         file.seek(0)
-        lines, above, left = csv.reader(file, delimiter=delimiter), 0, rows_to_search(names)
+        lines, above, left = csv.reader(file, delimiter=delimiter), 0, rows_to_search(target)
         with contextlib.suppress(csv.Error):  # a cell too long to be a name
             for cells in lines:
                 if "".join(cells).strip():
-                    yield _dialect(cells, names, delimiter, above)
+                    yield _dialect(cells, target, delimiter, above)
                     if not (left := left - 1):
                         break
                 above = lines.line_num
 
 
-def _dialect(cells: list[str], names: list[str], delimiter: str, above: int) -> _Dialect:
+def _dialect(cells: list[str], target: Target, delimiter: str, above: int) -> _Dialect:
+    names = target.names
     later, earlier = ([c for c in part if c.strip()] for part in (cells[1:], cells[:-1]))
     pads_after = bool(later) and all(c[0] == " " and c not in names for c in later)
     pads_before = any(c[-1] == " " and c not in names for c in earlier)
@@ -76,7 +77,7 @@ def _dialect(cells: list[str], names: list[str], delimiter: str, above: int) -> 
     )
     if pads_after:  # which hid the quotes from the reader
         cells = [re.sub(r'^ +"(.*)" *$', r"\1", cell) for cell in cells]
-    return _Dialect(Header(cells, names), delimiter, above, padding if pads_after else b"")
+    return _Dialect(Header(cells, target), delimiter, above, padding if pads_after else b"")
 
 
 def _has_quoting(path: Path, delimiter: str) -> bool:

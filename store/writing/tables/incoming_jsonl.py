@@ -10,11 +10,11 @@ from pyarrow import types
 
 from fsmount.store.errors import CorruptDataError
 from fsmount.store.runtime.engine import MIB
-from fsmount.store.tables.table import Table
 from fsmount.store.tables.values import bare_type, is_bytes
 from fsmount.store.writing.tables import fitting
 from fsmount.store.writing.tables.fitting import MisfitError
 from fsmount.store.writing.tables.spellings import Cells, respelt
+from fsmount.store.writing.tables.target import Target
 
 _ADVICE = "write each row as an object on a line of its own"
 _BATCH_CHARACTERS = 4 * MIB
@@ -27,27 +27,27 @@ class _Number(str):
     __slots__ = ()
 
 
-def read_jsonl(path: Path, table: Table) -> Iterator[pa.Table]:
-    return respelt(lambda: _batches(path, table), table.schema)
+def read_jsonl(path: Path, target: Target) -> Iterator[pa.Table]:
+    return respelt(lambda: _batches(path, target), target)
 
 
-def _batches(path: Path, table: Table) -> Iterator[Cells]:
+def _batches(path: Path, target: Target) -> Iterator[Cells]:
     """A key that a line lacks is null, but one that every line lacks is more likely a mistake."""
-    known, seen = set(table.names), set[str]()
+    known, seen = set(target.names), set[str]()
     rows: list[dict[str, Any]] = []
     size = 0
     for row, length in _rows(path):
         if not row.keys() <= known:
-            fitting.check_names([*known | row.keys()], table.names)
+            target.check_names([*known | row.keys()])
         seen.update(row)
         rows.append(row)
         if (size := size + length) >= _BATCH_CHARACTERS:
-            yield _cells(rows, table.schema)
+            yield _cells(rows, target)
             rows, size = [], 0
     if not seen:
         raise MisfitError(fitting.EMPTY)
-    fitting.check_names([*seen], table.names)
-    yield _cells(rows, table.schema)
+    target.check_names([*seen])
+    yield _cells(rows, target)
 
 
 def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
@@ -77,9 +77,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _cells(rows: list[dict[str, Any]], schema: pa.Schema) -> Cells:
+def _cells(rows: list[dict[str, Any]], target: Target) -> Cells:
     spelt, exact = {}, {}
-    for field in schema:
+    for field in target.schema:
+        if field.name in target.optional and not any(field.name in row for row in rows):
+            continue
         values = [row.get(field.name) for row in rows]
         if isinstance(field.type, pa.JsonType):
             values = [None if value is None else _as_json(value) for value in values]

@@ -15,36 +15,37 @@ from pyarrow import types
 from fsmount.store.errors import CorruptDataError, EngineError
 from fsmount.store.runtime.engine import MIB
 from fsmount.store.runtime.jobs import current_job
-from fsmount.store.tables.table import Table
 from fsmount.store.tables.values import bare_type, can_be_empty
 from fsmount.store.writing.tables.fitting import EMPTY, MisfitError
 from fsmount.store.writing.tables.header import Header, is_blank, rows_to_search
 from fsmount.store.writing.tables.spellings import Cells, respelt
+from fsmount.store.writing.tables.target import Target
 
 MOST_CELLS = 20_000_000
 _MOST_EXACT = 10**15  # Excel keeps 15 digits
+_MOST_DAYS_IN_MICROSECONDS = 10_000  # beyond these, a cell's 16 digits do not reach them
 _BATCH_CELLS = 1 << 16
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_")
 _MERGED_ROWS = re.compile(rb'mergeCell ref="([A-Z]+(\d+):[A-Z]+(\d+))"')
 _IS_UNCOMPUTED = re.compile(rb'fullCalcOnLoad="(1|true)"')
 
 
-def read_xlsx(path: Path, table: Table) -> Iterator[pa.Table]:
+def read_xlsx(path: Path, target: Target) -> Iterator[pa.Table]:
     try:
         with path.open("rb") as file:
-            batches = list(_Workbook(file, table).batches())
+            batches = list(_Workbook(file, target).batches())
     except EngineError:
         raise
     except Exception as error:  # openpyxl raises every kind for a damaged file
         raise CorruptDataError(f"it cannot be read as a .xlsx file: {error!s:.300}") from None
-    return respelt(lambda: batches, table.schema)
+    return respelt(lambda: batches, target)
 
 
 class _Workbook:
-    def __init__(self, file: IO[bytes], table: Table) -> None:
-        self._file, self._table, self._cells_seen = file, table, 0
+    def __init__(self, file: IO[bytes], target: Target) -> None:
+        self._file, self._target, self._cells_seen = file, target, 0
         self._archive = zipfile.ZipFile(file)
-        limit = table.engine.working_memory // 2  # its shared text is held as Python's strings
+        limit = target.engine.working_memory // 2  # its shared text is held as Python's strings
         if sum(member.file_size for member in self._archive.infolist()) > limit:
             raise MisfitError(
                 f"unzipped, it is over the limit of {limit // MIB} MiB, an eighth of `memory`; "
@@ -56,7 +57,7 @@ class _Workbook:
     def batches(self) -> Iterator[Cells]:
         sheet, header, header_row = self._find_rows()
         self._refuse_merged_rows(sheet, header_row)
-        fields = {field.name: field for field in self._table.schema}
+        fields = {field.name: field for field in self._target.schema}
         kinds = [fields[name].type if name in fields else pa.string() for name in header.names]
         rows = self._computed_rows(sheet, header_row)
         while batch := list(itertools.islice(rows, 1 + _BATCH_CELLS // len(kinds))):
@@ -67,11 +68,19 @@ class _Workbook:
             for position, kind in enumerate(kinds):
                 cells = [row[position] if position < len(row) else None for row in batch]
                 spelt.append(pa.array(map(_text, cells), pa.string()))
-                exact.append(pa.array([_exact(cell, kind) for cell in cells], pa.string()))
+                exact.append(pa.array([self._exact(c, kind) for c in cells], pa.string()))
             has_values = pc.invert(is_blank([*spelt, *exact]))
             yield Cells(
                 *(header.select([c.filter(has_values) for c in both]) for both in (spelt, exact))
             )
+
+    def _exact(self, cell: Any, kind: pa.DataType) -> str | None:
+        """pandas writes a timedelta as a number of days, in the format `0`."""
+        may_be_days = cell is not None and types.is_duration(kind) and not self._has_results
+        if may_be_days and type(cell.value) in (int, float) and cell.number_format == "0":
+            digits = 0 if abs(cell.value) < _MOST_DAYS_IN_MICROSECONDS else -3
+            return f"{round(cell.value * 86_400e6, digits):.0f} us"
+        return _exact(cell, kind)
 
     def _sheets(self, *, with_results: bool) -> list[Any]:
         import openpyxl
@@ -91,14 +100,14 @@ class _Workbook:
 
     def _find_rows(self) -> tuple[Any, Header, int]:
         """The one sheet with the table's columns, its header, and the number of that row."""
-        names, found = self._table.names, []
+        target, found = self._target, []
         for sheet in self._sheets(with_results=False):
             texts = (
                 ["" if c.value is None else str(c.value) for c in r] for r in self._rows(sheet)
             )
             filled = ((n, row) for n, row in enumerate(texts, 1) if "".join(row).strip())
-            first_rows = itertools.islice(filled, rows_to_search(names))
-            if headers := [(sheet, Header(row, names), number) for number, row in first_rows]:
+            first_rows = itertools.islice(filled, rows_to_search(target))
+            if headers := [(sheet, Header(row, target), number) for number, row in first_rows]:
                 found.append(max(headers, key=lambda each: each[1].score))
         if not found:
             raise MisfitError(EMPTY)
@@ -166,6 +175,11 @@ def _exact(cell: Any, kind: pa.DataType) -> str | None:
 
 def _number(cell: Any, kind: pa.DataType) -> str:
     value, is_for_text = cell.value, can_be_empty(kind)
+    if types.is_duration(kind):
+        raise MisfitError(
+            f"cell {cell.coordinate} has the number {value}; format it as [h]:mm:ss, "
+            "or type its unit too, as in 90 min"
+        )
     if types.is_temporal(kind):
         raise MisfitError(
             f"cell {cell.coordinate} has the number {value}; format it as a date or time"

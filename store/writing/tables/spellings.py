@@ -15,6 +15,7 @@ from fsmount.store.runtime.jobs import current_job
 from fsmount.store.tables.table import whole
 from fsmount.store.tables.values import is_number
 from fsmount.store.writing.tables.fitting import MisfitError
+from fsmount.store.writing.tables.target import Target
 
 _NULLS = ("na", "n/a", "#n/a", "<na>", "null", "none", "nat", "\\n")
 _SPACERS = "[ '\u2019\u00a0\u202f]"
@@ -38,37 +39,40 @@ class Cells(NamedTuple):
 
 
 class _Numbers:
-    def __init__(self, field: pa.Field, usual_mark: str) -> None:
-        self._field, self._usual_mark = field, usual_mark
-        self._marks: set[str] = set()
+    def __init__(self, field: pa.Field) -> None:
+        self._field = field
+        self.usual_mark = "."
+        """The decimal mark that the rest of the file suggests."""
+        self.marks: set[str] = set()
         """Decimal marks that some value needs."""
         self._doubts: dict[str, str] = {}
         """For each mark, a value in which it may part thousands or decimals."""
-        self._has_thousands = False
+        self._not_integers: set[str] = set()
+        """Marks that would leave a fraction in such a value, if they parted decimals."""
 
     def note(self, texts: pa.Array, first_row: int) -> None:
         is_dotted, is_commaed = (_matches(texts, _number_with(mark)) for mark in ".,")
         if pc.and_not(is_dotted, is_commaed).true_count:
-            self._marks.add(".")
+            self.marks.add(".")
         if pc.and_not(is_commaed, is_dotted).true_count:
-            self._marks.add(",")
+            self.marks.add(",")
         for mark in ".,":
             is_doubtful = _matches(texts, _MAY_BE_THOUSANDS.replace("MARK", mark))
             if is_doubtful.true_count:
                 self._doubts.setdefault(mark, _example(texts, is_doubtful, first_row))
-                is_no_integer = pc.ends_with(texts.filter(is_doubtful), "000").false_count > 0
-                self._has_thousands |= is_no_integer and mark != self._usual_mark
+                if pc.ends_with(texts.filter(is_doubtful), "000").false_count:
+                    self._not_integers.add(mark)
 
     @functools.cached_property
     def _mark(self) -> str:
-        if self._marks:
-            return "." if "." in self._marks else ","
-        if self._has_thousands and types.is_integer(self._field.type):
-            return self._usual_mark
-        if doubt := self._doubts.get(",") or (self._usual_mark == "," and self._doubts.get(".")):
+        if self.marks:
+            return "." if "." in self.marks else ","
+        if self._not_integers - {self.usual_mark} and types.is_integer(self._field.type):
+            return self.usual_mark
+        if doubt := self._doubts.get(",") or (self.usual_mark == "," and self._doubts.get(".")):
             raise MisfitError(
                 f"column {self._field.name!r}: the mark in {doubt} may part decimals or "
-                "thousands; write numbers like 1234.5, and separate the cells with commas"
+                "thousands; write all numbers like 1234.5, and separate the cells with commas"
             )
         return "."
 
@@ -109,31 +113,37 @@ class _Dates:
 
 
 def respelt(
-    read: Callable[[], Iterable[Cells]], schema: pa.Schema, usual_mark: str = "."
+    read: Callable[[], Iterable[Cells]], target: Target, usual_mark: str = "."
 ) -> Iterator[pa.Table]:
     """`usual_mark` is the decimal mark that goes with the file's separator."""
+    schema = target.schema
     customs: dict[str, _Numbers | _Dates] = {
-        field.name: _Numbers(field, usual_mark) if is_number(field.type) else _Dates(field)
+        field.name: _Numbers(field) if is_number(field.type) else _Dates(field)
         for field in schema
         if is_number(field.type) or types.is_date(field.type) or types.is_timestamp(field.type)
     }
     first_row = 0
     for cells in read() if customs else ():
         for name in customs.keys() & cells.spelt.column_names:
-            texts = _with_usual_words(whole(cells.spelt[name]), schema.field(name).type)
+            texts = with_usual_words(whole(cells.spelt[name]), schema.field(name).type)
             customs[name].note(texts, first_row)
         first_row += len(cells.spelt)
         current_job().note_progress()
+    numbers = [custom for custom in customs.values() if isinstance(custom, _Numbers)]
+    has_decimal_commas = any(column.marks == {","} for column in numbers)
+    for column in numbers:
+        column.usual_mark = "," if has_decimal_commas else usual_mark
     for spelt, exact in read():
         columns = {}
         for name in spelt.column_names:
-            texts = _with_usual_words(whole(spelt[name]), schema.field(name).type)
+            texts = with_usual_words(whole(spelt[name]), schema.field(name).type)
             texts = customs[name].respell(texts) if name in customs else texts
+            target.check_spellings(name, texts)
             columns[name] = texts if exact is None else pc.coalesce(whole(exact[name]), texts)
         yield pa.table(columns)
 
 
-def _with_usual_words(texts: pa.Array, kind: pa.DataType) -> pa.Array:
+def with_usual_words(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     """In a column of text every word stays, since NA may be Namibia."""
     if not (is_number(kind) or types.is_temporal(kind) or types.is_boolean(kind)):
         return texts

@@ -168,6 +168,28 @@ def test_a_column_that_cannot(read_column, kind, texts, reason):
         read_column(kind, texts)
 
 
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [("int64", "3.000", None), ("double", "1.234", None), ("int64", "1,250", None),
+     ("int64", "1.234", 1234), ("double", "1.25", 1.25)],
+)  # fmt: skip
+def test_a_decimal_comma_in_one_column_speaks_for_the_others(read, kind, text, expected):
+    arguments = f"n\tf\n{text}\t1,5\n", "tsv", {"n": kind, "f": "double"}
+    if expected:
+        assert read(*arguments) == [(expected, 1.5)]
+    else:
+        with pytest.raises(EngineError, match="may part decimals or thousands"):
+            read(*arguments)
+
+
+@pytest.mark.parametrize(
+    "text", ["[1. 2. ... 9.]", "[0.33333333 1.]", "[1, 2 3]", "[1-2]", "[a, b]", "[1. 2.", "[1.] 2"]
+)
+def test_printed_lists_that_are_not_whole_or_plain(read_column, text):
+    with pytest.raises(EngineError, match="write it as JSON, or append Parquet"):
+        read_column(pa.list_(pa.float64()), [text])
+
+
 def test_the_last_rows_of_a_long_file_settle_its_first(read_column, monkeypatch):
     monkeypatch.setattr(incoming_csv, "_BLOCK_BYTES", 256)
     assert read_column("date32", ["2/1/2024"] * 99 + ["1/13/2024"]) == [OTHER_DAY] * 99 + [DAY]

@@ -128,7 +128,7 @@ def test_time_spans_are_not_shown_as_their_counts(root, tree):
         (["01", "10", "NULL"], ["1", "10", "", "2"], {"02"}),
         (["1.0", "1.0E20"], ["1", "1e20", "3", "", "inf"], {"3.0", NULL, "Infinity"}),
         (["1", "2.5"], ["1.0", "3"], {"3"}),
-        (["1.50"], ["1.5", "2"], {"2.00"}),
+        (["1.50"], ["1.50", "2"], {"2.00"}),
         (["True"], ["true", "false"], {"False"}),
         (["2024-01-05"], ["2024-01-05", "2024-02-01"], {"2024-02-01"}),
         (["2024-01-05 01%3A02%3A03"], [str(MOMENT), "2024-01-06 00:00:00.5"],
@@ -164,6 +164,55 @@ def test_a_value_that_would_be_read_back_as_another_is_refused(root, tree):
     with pytest.raises(MisfitError, match="'007' became '7'"):
         tree.append("t", "v,k\n1,007\n")
     assert folders(root) == {NULL}
+
+
+@pytest.mark.parametrize(
+    ("existing", "text", "changed"),
+    [
+        (["3.8", "3.9"], "3.10", "3.1"),
+        (["3.10", "3.11"], "3.1", "3.10"),
+        (["12"], "007", "7"),
+        (["01", "12"], "007", "07"),
+        (["12"], "+49", "49"),
+    ],
+)
+def test_an_id_or_a_version_does_not_become_a_number(root, tree, existing, text, changed):
+    partitioned(root, *existing)
+    for rows, name in (
+        (f'v,k\n3,"{text}"\n', "a.csv"),
+        (f'{{"v": 3, "k": "{text}"}}', "a.jsonl"),
+        ({"v": [3], "k": [text]}, "a.parquet"),
+    ):
+        with pytest.raises(MisfitError) as refusal:
+            tree.append("t", rows, name=name)
+        assert f"'{text}' would become {changed}," in str(refusal.value)
+    assert folders(root) == set(existing)
+
+
+def test_what_pandas_noted_says_whether_a_value_is_text(root, tree):
+    frame = pd.DataFrame({"v": [0], "k": ["12"], "dose": [2.5]})
+    frame.to_parquet(root / "t", partition_cols=["k", "dose"])
+    tree.append("t", {"v": [1], "k": [13], "dose": [2.5]})
+    tree.append("t", "v,k,dose\n2,007,2.50\n3,A7,2.50\n4,12,2.50\n")
+    rows = tree.rows("t").sort_by("v").to_pydict()
+    assert (rows["k"], rows["dose"]) == (["12", "13", "007", "A7", "12"], [2.5] * 5)
+
+
+def test_a_partition_takes_rows_that_say_they_belong_to_it(root, tree):
+    write(root / "t/k=b/month=01/0.parquet", {"v": [0]})
+    folder = "t/k=b/month=01"
+    tree.append(folder, "v,k,month\n1,b,1\n")
+    tree.append(folder, {"v": [2], "k": ["b"]})
+    tree.append(folder, '{"v": 3}', name="a.jsonl")
+    tree.append("t/k=b", '{"v": 4, "k": "b", "month": 1}', name="a.jsonl")
+    for rows in ("v,k\n5,a\n", "v,k\n5,\n", {"v": [5], "month": [2]}):
+        with pytest.raises(MisfitError, match="append to the whole table"):
+            tree.append(folder, rows)
+    assert tree.rows("t").to_pylist() == [{"v": v, "k": "b", "month": 1} for v in range(5)]
+    assert {tuple(pq.read_schema(part).names) for part in (root / folder).iterdir()} == {("v",)}
+    write(root / "held/k=b/0.parquet", {"k": ["b"]})
+    with pytest.raises(MisfitError, match="this folder is k=b"):
+        tree.append("held/k=b", "k\na\n")
 
 
 @pytest.mark.parametrize(
