@@ -32,13 +32,14 @@ PROJECTIONS = [
     "sinu +lon_0=11 +R=6371007.181",
 ]
 if IS_LONG:
-    CENTRED = "laea aeqd cass gnom mill ortho poly robin vandg somerc"
+    CENTRED = "laea aeqd cass gnom ortho poly robin somerc"
     PROJECTIONS += [f"{name} +lon_0=11 +lat_0=3 +datum=WGS84" for name in CENTRED.split()]
     PROJECTIONS += [f"{name} +lon_0=11 +lat_ts=20 +datum=WGS84" for name in ("merc", "cea", "eqc")]
     PROJECTIONS += [f"{name} +lat_0=3 +lat_1=20 +lat_2=30 +ellps=GRS80" for name in ("aea", "eqdc")]
     PROJECTIONS += [f"{name} +lat_0=30 +k=0.9 +datum=WGS84" for name in ("stere", "sterea")]
     PROJECTIONS += [f"omerc {o} +lonc=9 +lat_0=3 +alpha=30 +gamma=20" for o in ("", "+no_uoff")]
     PROJECTIONS += ["lcc +lat_0=20 +lat_1=20 +k_0=0.9", "stere +lat_0=90 +k=0.9", "merc +k=0.9"]
+    PROJECTIONS += [f"{name} +R_A +lon_0=11" for name in ("mill", "vandg")]  # as GeoTIFF has them
     PROJECTIONS += ["geos +h=35786023 +sweep=x +ellps=GRS80", "tmerc +ellps=clrk80 +pm=paris"]
 
 
