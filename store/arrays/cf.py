@@ -12,7 +12,7 @@ import numpy as np
 
 from fsmount.store.arrays import bands
 from fsmount.store.arrays.casts import exact_cast
-from fsmount.store.arrays.description import Compass, Description
+from fsmount.store.arrays.description import Axis, Compass, Description
 from fsmount.store.errors import InexactValueError
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
@@ -210,12 +210,15 @@ def without(description: Description, untrue: Iterable[str], **changes: Any) -> 
     axes = changes.pop("axes", description.axes)
     if dropped.issuperset(RANGES):
         changes.setdefault("valid_range", None)
-        axes = tuple(
-            replace(axis, channels=tuple(replace(c, display_range=None) for c in axis.channels))
-            if axis.channels
-            else axis
-            for axis in axes
-        )
+        axes = tuple(map(_without_display_ranges, axes))
+        gone = changes.get("dropped", description.dropped)
+        changes["dropped"] = tuple(map(_without_display_ranges, gone))
         if description.only_channel:
             changes["only_channel"] = replace(description.only_channel, display_range=None)
     return replace(description, attributes=attributes, axes=axes, **changes)
+
+
+def _without_display_ranges(axis: Axis) -> Axis:
+    if not axis.channels:
+        return axis
+    return replace(axis, channels=tuple(replace(c, display_range=None) for c in axis.channels))
