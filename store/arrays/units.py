@@ -1,4 +1,4 @@
-"""Units of length and time, as metadata spells them."""
+"""Units of length, time and pressure, as metadata spells them."""
 
 _PREFIXES = {
     ("pico", "p"): 1e-12,
@@ -33,6 +33,14 @@ _SECONDS = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
     **dict.fromkeys(("d", "day", "days"), 86400.0),
 }
+_PASCALS = {
+    **dict.fromkeys(("pa", "pascal", "pascals"), 1.0),
+    **dict.fromkeys(("hpa", "hectopascal", "hectopascals"), 100.0),
+    **dict.fromkeys(("mb", "mbar", "millibar", "millibars"), 100.0),
+    **dict.fromkeys(("kpa", "kilopascal", "kilopascals"), 1e3),
+    **dict.fromkeys(("dbar", "decibar", "decibars"), 1e4),
+    **dict.fromkeys(("bar", "bars"), 1e5),
+}
 
 
 def microns_per(unit: str | None) -> float | None:
@@ -41,6 +49,10 @@ def microns_per(unit: str | None) -> float | None:
 
 def seconds_per(unit: str | None) -> float | None:
     return _SECONDS.get(_spelling(unit))
+
+
+def pascals_per(unit: str) -> float | None:
+    return _PASCALS.get(unit.lower())
 
 
 def _spelling(unit: str | None) -> str:

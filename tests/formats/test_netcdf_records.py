@@ -86,6 +86,14 @@ def test_ncra_ncrcat_and_cdo(served, tmp_path):
     assert dates == [f"2020-0{month}-15" for month in range(1, 7)]
 
 
+def test_cdo_finds_a_level_that_an_index_has_dropped(engine, tmp_path):
+    levels = xarray.DataArray([500, 850], dims="level", attrs={"units": "millibars"})
+    heat = months().heat.expand_dims(level=2, axis=1).assign_coords(level=levels)
+    heat.to_zarr(tmp_path / "g")
+    file = copied(Tree(tmp_path / "g", engine), "heat/at_level_850/data.nc", tmp_path)
+    assert run("cdo", "-s", "showlevel", file).split() == ["850"]
+
+
 def test_opening_a_huge_file_does_not_cross_its_records(engine, tmp_path):
     xarray.Dataset(coords={"time": pd.date_range("2020", periods=400)}).to_zarr(
         tmp_path / "g", consolidated=False

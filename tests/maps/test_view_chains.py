@@ -126,14 +126,16 @@ def test_gdal_and_rioxarray_place_netcdf_files(tree, kind, tmp_path):
     for number, (steps, is_ragged) in enumerate(chains(tree, kind)):
         path = "/".join([kind, "v", *steps])
         facts = json.loads(tree.read(f"{path}/info.json"))
-        # With no CRS, the file has the order and the coordinates that xarray would give it.
-        is_usual = facts["axes"] == ["band", "lat", "lon"] and min(facts["shape"]) > 1
+        # With no CRS, a file has xarray's coordinates, and any order that was asked for.
+        is_in_order = facts["axes"] == ["band", "lat", "lon"]
+        is_transposed = any(step.startswith("transpose") for step in steps)
+        is_usual = (is_in_order or not is_transposed) and min(facts["shape"]) > 1
         # GDAL takes any two coordinates for even, also if one is a short block's.
         is_usual = is_usual and not (is_ragged and min(facts["shape"]) == 2)
         if len(facts["axes"]) < 3 or (is_plain and not is_usual):
             continue
         files = {"data": f"{path}/data.nc"}
-        if not any(step.startswith("transpose") for step in steps):
+        if not is_transposed and (is_in_order or not is_plain):
             files["v"] = "/".join([kind, *steps, "dataset.nc"])
         for name, each in files.items():
             (saved := tmp_path / f"{number}{name}.nc").write_bytes(tree.read(each))

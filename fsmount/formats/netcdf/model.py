@@ -17,7 +17,9 @@ from fsmount.formats.layout import NotOfferedError, round_up
 from fsmount.formats.netcdf.transforms import LateTransform
 from fsmount.store.arrays import Array, Axis, Description, Role, cf, variables
 from fsmount.store.arrays.casts import exact_cast, saturating_cast
+from fsmount.store.arrays.units import pascals_per
 from fsmount.store.arrays.variables import Variables
+from fsmount.store.arrays.views import index
 from fsmount.store.arrays.views.values import FLOAT64, ValueView, exact
 from fsmount.store.conventions.cf_times import counts_time
 from fsmount.store.conventions.geo import variables as geo
@@ -79,7 +81,8 @@ def of_array(array: Array) -> Model:
     """The array comes last, as `data`, after the coordinates that it has."""
     description = array.description
     name = _unused("data", [*description.names, *description.companions])
-    dataset = _for_readers(variables.of_array(array, name))
+    dataset = variables.of_array(_with_level_marked(array), name)
+    dataset = _for_readers(dataset, None if description.is_resliced else name)
     builder = _Builder(dataset)
     for other, helper in dataset.arrays.items():
         if other != name:
@@ -115,9 +118,20 @@ def of_dataset(dataset: Variables) -> Model:
     return builder.finish(dataset.attributes)
 
 
-def _for_readers(dataset: Variables) -> Variables:
-    dataset = geo.placed(dataset.with_monotonic_longitudes(), LateTransform)
-    return geo.with_rows_and_columns_last(dataset)
+def _for_readers(dataset: Variables, reordered: str | None = None) -> Variables:
+    dataset = geo.with_rows_and_columns_last(dataset.with_monotonic_longitudes(), also=reordered)
+    return geo.placed(dataset, LateTransform)
+
+
+def _with_level_marked(array: Array) -> Array:
+    """CF knows a vertical axis by its unit of pressure, but for CDO a scalar one must say so."""
+    companions = dict(array.description.companions)
+    for name in companions.keys() & {axis.name for axis in array.description.dropped}:
+        own = companions[name].description
+        if pascals_per(str(own.attributes.get("units"))):
+            marked = replace(own, attributes={"axis": "Z", **own.attributes})
+            companions[name] = index.redescribe(companions[name], marked)
+    return index.redescribe(array, replace(array.description, companions=companions))
 
 
 class _Builder:

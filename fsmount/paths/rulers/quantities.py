@@ -6,21 +6,13 @@ from fractions import Fraction
 
 from fsmount import names
 from fsmount.paths.rulers.base import parse_decimal
-from fsmount.store.arrays.units import microns_per, seconds_per
+from fsmount.store.arrays.units import microns_per, pascals_per, seconds_per
 from fsmount.store.errors import ViewError
 
 UNIT = r"(?!to(?![a-z]))(?:[^\W\d_]|%[0-9A-Fa-f]{2})+?"
 QUANTITY = rf"{names.NUMBER}(?:{UNIT})?"
 _WITH_UNIT = re.compile(rf"({names.NUMBER})({UNIT})")
 
-_PASCALS = {
-    **dict.fromkeys(("pa", "pascal", "pascals"), 1.0),
-    **dict.fromkeys(("hpa", "hectopascal", "hectopascals"), 100.0),
-    **dict.fromkeys(("mb", "mbar", "millibar", "millibars"), 100.0),
-    **dict.fromkeys(("kpa", "kilopascal", "kilopascals"), 1e3),
-    **dict.fromkeys(("dbar", "decibar", "decibars"), 1e4),
-    **dict.fromkeys(("bar", "bars"), 1e5),
-}
 _DEGREES = re.compile(r"deg|\N{DEGREE SIGN}|degrees?([_ ]?(east|north|e|n))?", re.IGNORECASE)
 
 
@@ -31,7 +23,7 @@ def is_in_degrees(unit: str) -> bool:
 _MEASURES: tuple[Callable[[str], float | None], ...] = (
     microns_per,
     seconds_per,
-    lambda unit: _PASCALS.get(unit.lower()),
+    pascals_per,
     lambda unit: 1.0 if is_in_degrees(unit) else None,
 )
 

@@ -60,17 +60,20 @@ def placed(dataset: Variables, spell: Callable[[Grid], object] = geo_transform) 
     return replace(dataset, arrays=arrays, attributes=attributes)
 
 
-def with_rows_and_columns_last(dataset: Variables) -> Variables:
-    """GDAL takes a variable's last axes for y and x, and would misplace one that has a CRS."""
+def with_rows_and_columns_last(dataset: Variables, *, also: str | None = None) -> Variables:
+    """GDAL takes a variable's last axes for y and x, and would misplace one that has a CRS.
 
-    def ordered(array: Array) -> Array:
+    The variable `also` is reordered even if it has only a latitude and a longitude.
+    """
+
+    def ordered(name: str, array: Array) -> Array:
         axes = array.description.axes
         ranks = [" yx".index(axis.lattice.letter) if axis.lattice else 0 for axis in axes]
-        if not _states_crs(array.description) or ranks == sorted(ranks):
+        if not (name == also or _states_crs(array.description)) or ranks == sorted(ranks):
             return array
         return index.transpose(array, sorted(range(len(axes)), key=ranks.__getitem__))
 
-    return replace(dataset, arrays={name: ordered(a) for name, a in dataset.arrays.items()})
+    return replace(dataset, arrays={name: ordered(name, a) for name, a in dataset.arrays.items()})
 
 
 def _grid(description: Description) -> Grid | None:
