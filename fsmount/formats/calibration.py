@@ -1,9 +1,9 @@
 """Pixel sizes and positions in the units that headers want."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from fsmount.store.arrays import Axis, Role
+from fsmount.store.arrays import Axis, Role, picture
 from fsmount.store.arrays.units import microns_per, seconds_per
 
 MICRONS, SECONDS = "um", "s"
@@ -32,6 +32,8 @@ def spacing(axis: Axis | None) -> Spacing | None:
 
 
 def spacing_in(unit: str, axis: Axis | None) -> Spacing | None:
-    """For headers that have only one unit."""
+    """For headers that have only one unit, and only positive steps."""
+    if axis and axis.scale:
+        axis = replace(axis, scale=abs(axis.scale), origin=picture.lowest_position(axis))
     found = spacing(axis)
     return found if found and found.unit == unit else None

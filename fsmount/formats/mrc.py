@@ -32,8 +32,8 @@ def layout(array: Array) -> Layout:
     has_depth = stack.axis("Z") and (cell[2] > 1 or not stacked)
     space_group = (_VOLUMES if stacked else _VOLUME) if has_depth else _IMAGES
     space = [spacing_in(MICRONS, stack.axis(role)) or Spacing(step=0.0) for role in "XYZ"]
-    lengths = [abs(s.step) * n * _ANGSTROMS_PER_MICRON for s, n in zip(space, cell, strict=True)]
-    origin = [s.origin * _ANGSTROMS_PER_MICRON if s.step > 0 else 0.0 for s in space]
+    lengths = [s.step * n * _ANGSTROMS_PER_MICRON for s, n in zip(space, cell, strict=True)]
+    origin = [s.origin * _ANGSTROMS_PER_MICRON for s in space]
     if max(map(abs, (*lengths, *origin))) > _LARGEST_FLOAT:
         raise NotOfferedError("MRC cannot hold so large a pixel size or origin")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from fsmount.store.arrays import Axis, Channel
+from fsmount.store.arrays import Axis, Channel, picture
 from fsmount.store.arrays.georeference import Georeference
 from fsmount.store.arrays.units import microns_per, seconds_per
 
@@ -32,7 +32,7 @@ class Measure:
     def of(cls, axis: Axis) -> "Measure":
         unit = None if axis.unit in NO_UNITS else axis.unit
         is_stated = axis.scale and (unit or axis.scale != 1)
-        return cls(abs(axis.scale or 1) if is_stated else None, unit, axis.origin)
+        return cls(abs(axis.scale or 1) if is_stated else None, unit, picture.lowest_position(axis))
 
     @property
     def origin_in_steps(self) -> float | None:

@@ -1,11 +1,14 @@
 """Which of an array's axes a picture takes for z, y and x, and which channels for its colours."""
 
+import math
+
 from fsmount.store.arrays.description import Axis, Channel, Description, Role
 
 RGB = (Channel("red", (255, 0, 0)), Channel("green", (0, 255, 0)), Channel("blue", (0, 0, 255)))
 _PRIMARY_BY_COLOUR = {channel.colour: at for at, channel in enumerate(RGB)}
 _PRIMARY_BY_NAME = {name: at % 3 for at, name in enumerate(["red", "green", "blue", *"rgb"])}
 _WHITE = 255, 255, 255
+_SURE_DIGITS = 14
 
 
 def space_order(description: Description) -> list[int]:
@@ -55,6 +58,16 @@ def primaries(axis: Axis) -> list[int] | None:
     if sorted(found) != [0, 1, 2] or (has_stains and found != [0, 1, 2]):
         return None
     return [*map(found.index, range(3))]
+
+
+def lowest_position(axis: Axis) -> float | None:
+    """The origin for formats that know only positive sizes: a flipped axis keeps its extent."""
+    if axis.origin is None or not axis.scale or axis.scale > 0:
+        return axis.origin
+    length = (axis.size - 1) * axis.scale
+    if not 0 < (largest := max(abs(axis.origin), -length)) < math.inf:
+        return axis.origin
+    return round(axis.origin + length, _SURE_DIGITS - math.ceil(math.log10(largest))) + 0.0
 
 
 def _space(description: Description) -> list[int]:

@@ -95,7 +95,12 @@ def portable_attributes(description: Description) -> dict[str, Any]:
 
 def pixel_size(axis: Axis) -> tuple[float, str | None]:
     """Formats know only positive sizes, and an uneven axis has none."""
-    return (abs(axis.scale), axis.unit) if axis.scale else (1.0, None)
+    return (abs(axis.scale or 1), axis.unit) if _has_steps(axis) else (1.0, None)
+
+
+def _has_steps(axis: Axis) -> bool:
+    """Channels 0 and 2 are not twice as far apart as 0 and 1."""
+    return bool(axis.scale and (axis.unit or axis.role is not Role.CHANNEL))
 
 
 def with_calibration_restated(description: Description) -> Description:
@@ -110,9 +115,9 @@ def with_calibration_restated(description: Description) -> Description:
 
 
 def calibrated(axis: Axis) -> Axis:
-    """A flipped or uneven axis starts again from 0."""
+    """A flipped axis keeps its extent, and an uneven one starts again from 0."""
     scale, unit = pixel_size(axis)
-    origin = (axis.origin or 0.0) if scale == axis.scale else 0.0
+    origin = (picture.lowest_position(axis) or 0.0) if _has_steps(axis) else 0.0
     return replace(axis, scale=scale, unit=unit, origin=origin, coordinate=None)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fsmount.formats.hyperstack import Hyperstack
 from fsmount.formats.stated import Annotations
 from fsmount.formats.tiff.ifd import BYTE, LONG, Tags
-from fsmount.store.arrays import Axis
+from fsmount.store.arrays import Axis, picture
 from fsmount.store.arrays.units import microns_per, seconds_per
 
 BLOCK_LENGTHS, BLOCKS = 50838, 50839
@@ -107,8 +107,9 @@ def _space_fields(stack: Hyperstack) -> dict[str, object]:
             fields["spacing"] = sizes["Z"][0]
     for role, (_, unit) in sizes.items():
         axis = stack.axis(role)
-        if axis and axis.origin and axis.scale and axis.scale > 0 and (unit or axis.scale == 1):
-            fields[f"{role.lower()}origin"] = -axis.origin / axis.scale
+        origin, step = axis and picture.lowest_position(axis), axis and abs(axis.scale or 0)
+        if origin and step and (unit or step == 1):
+            fields[f"{role.lower()}origin"] = -origin / step
     return fields
 
 

@@ -118,7 +118,7 @@ def _level_tags(tiles: Tiles, dtype: np.dtype) -> Tags:
 def _pixels_per_centimetre(stack: Hyperstack, role: str) -> tuple[int, int] | None:
     """For readers that know TIFF but not OME."""
     found = spacing_in(MICRONS, stack.axis(role))
-    density = _MICRONS_PER_CENTIMETRE / abs(found.step) if found else 0.0
+    density = _MICRONS_PER_CENTIMETRE / found.step if found else 0.0
     if not 1e-6 < density < limits.INT32_MAX:
         return None
     fraction = Fraction(density).limit_denominator(int(limits.INT32_MAX / max(density, 1)))

@@ -35,10 +35,10 @@ def document(stack: Hyperstack, dtype: np.dtype) -> bytes:
     sizes = {role: stack.size(role) for role in "XYZTC"} | {"C": stack.size("C") * stack.size("S")}
     pixels.attrib |= {f"Size{role}": str(size) for role, size in sizes.items()}
     for role, found in space.items():
-        pixels.set(f"PhysicalSize{role}", repr(abs(found.step)))
+        pixels.set(f"PhysicalSize{role}", repr(found.step))
         pixels.set(f"PhysicalSize{role}Unit", "\N{MICRO SIGN}m")
     if time := spacing_in(SECONDS, stack.axis("T")):
-        pixels.set("TimeIncrement", repr(abs(time.step)))
+        pixels.set("TimeIncrement", repr(time.step))
     if stack.axis("S"):
         pixels.set("Interleaved", "true")
     _add_channels(pixels, stack)

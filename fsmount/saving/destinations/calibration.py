@@ -5,7 +5,7 @@ from dataclasses import replace
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.hyperstack import as_hyperstack
 from fsmount.formats.stated import Measure, Stated
-from fsmount.store.arrays import Array, Axis, Indices
+from fsmount.store.arrays import Array, Axis, Indices, picture
 from fsmount.store.arrays.placement import Placement, placement_of
 from fsmount.store.catalog import Catalog
 from fsmount.store.errors import NotWritableError
@@ -44,7 +44,7 @@ def stage_calibration(
 
 
 def _as_shown(read: Measure, view: Measure) -> Measure:
-    """Our headers leave out a step with no unit, an origin of 0, and that of a flipped axis."""
+    """Our headers leave out a step with no unit, and an origin of 0."""
     if read == Measure() and not view.unit:
         return view
     return replace(read, origin=view.converted(read.unit).origin) if read.origin is None else read
@@ -80,7 +80,7 @@ def _means_origin(
     if placement.is_whole_along(placement.order[at]) or stated.unit != under.unit:
         return True
     # Its writer may have had both open: another crop starts on one of the image's own pixels.
-    index = ((stated.origin or 0) - (under.origin or 0)) / (under.scale or 1)
+    index = ((stated.origin or 0) - (picture.lowest_position(under) or 0)) / abs(under.scale or 1)
     return abs(index - round(index)) > 1e-3 or not 0 <= round(index) <= under.size - view.shape[at]
 
 
@@ -117,5 +117,6 @@ def _carried_back(axis: Axis, indices: Indices, change: Measure) -> Axis:
         if change.unit != unit:  # the old origin has no meaning but in pixels
             origin, unit = origin * scale / axis.scale, change.unit
     if change.origin is not None:
-        origin = float(f"{change.origin - indices[0] * scale:.12g}")
+        lowest = min(indices[0] * scale, indices[-1] * scale)
+        origin = float(f"{change.origin - lowest:.12g}")
     return replace(axis, scale=scale, origin=origin, unit=unit)

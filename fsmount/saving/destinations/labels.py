@@ -208,6 +208,7 @@ def _crop_at_origin(saved: SavedArray, image: Array) -> Array | None:
         if not is_placed or not measure.has_step_of(Measure.of(axis)) or not axis.scale:
             return None
         start = ((measure.converted(axis.unit).origin or 0) - (axis.origin or 0)) / axis.scale
+        start -= (size - 1) * (axis.scale < 0)  # a file's origin is its lowest position
         if abs(start - round(start)) > 0.05 or not 0 <= round(start) <= axis.size - size:
             return None
         crop = index.take(crop, stack.positions[role], range(round(start), round(start) + size))

@@ -50,7 +50,7 @@ def design(array: Array, choices: Choices) -> Blueprint:
     for axis in description.axes[:0:-1]:
         size, unit = blueprint.pixel_size(axis)
         resolution.append(float(f"{size * 1000 * (units.microns_per(unit) or 0.001):.12g}"))
-        offset.append(round((axis.origin or 0) / size) if size == axis.scale else 0)
+        offset.append(round((blueprint.calibrated(axis).origin or 0) / size))
     scale = {
         "key": "_".join(f"{size:g}" for size in resolution),
         "size": description.shape[:0:-1],
