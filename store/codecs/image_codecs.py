@@ -39,7 +39,7 @@ _SAME_STREAMS = {"zlibng": "zlib", "zopfli": "zlib"} | {
     name: name for name in ("blosc", "bz2", "lzma", "zlib", "zstd")
 }
 _JPEGS, _JPEG_END = {"jpeg", "jpegls", "ljpeg"}, re.compile(rb"\xff\xd9")
-_JPEG2000_SIZE = re.compile(rb"\xff\x4f\xff\x51.{4}(.{16})", re.DOTALL)
+_JPEG2000_SIZE = re.compile(rb"\xff\x4f\xff\x51.{4}(.{16}).{16}(.{2})", re.DOTALL)
 _AVIF_SIZE = re.compile(rb"ispe\0{4}(.{8})", re.DOTALL)
 
 
@@ -87,7 +87,10 @@ class ImageCodec:
         if self._name == "png":
             png.verify(bytes(data))
         # The decoder refuses a buffer whose shape or type is not that of the chunk.
-        return self._codec.decode(data, np.zeros(self._shape, self._dtype))
+        out = np.zeros(self._shape, self._dtype)
+        if self._name == "jpeg2k" and (planar := _is_planar(data, self._shape)) is not None:
+            return type(self._codec)(planar=planar).decode(data, out)
+        return self._codec.decode(data, out)
 
     def _arguments(self, taken: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
         """Zarr v3 leaves out what follows from the chunk. Releases differ in encoders' options."""
@@ -111,13 +114,33 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 def _stated_pixels(name: str, data: memoryview) -> int:
     """For the decoders that fill a buffer of their own before they look at ours."""
-    if name == "jpeg2k" and (found := _JPEG2000_SIZE.search(data)):
-        right, bottom, left, top = struct.unpack(">4I", found[1])
-        return (right - left) * (bottom - top)
+    if name == "jpeg2k" and (shape := _jpeg2000_shape(data)):
+        return math.prod(shape[:2])
     if name == "avif" and (found := _AVIF_SIZE.search(data)):
         return math.prod(struct.unpack(">2I", found[1]))
     place = {"png": 16, "qoi": 4}.get(name)
     return math.prod(struct.unpack_from(">2I", data, place)) if place else 0
+
+
+def _jpeg2000_shape(data: memoryview) -> tuple[int, int, int] | None:
+    """Height, width and components."""
+    if not (found := _JPEG2000_SIZE.search(data)):
+        return None
+    right, bottom, left, top, components = struct.unpack(">4IH", found[1] + found[2])
+    return bottom - top, right - left, components
+
+
+def _is_planar(data: memoryview, chunk: Sequence[int]) -> bool | None:
+    """Whether a JPEG 2000 chunk's components come first. None if its shape does not tell.
+
+    The stream does not say, and imagecodecs' encoders and decoders each have their own guess.
+    """
+    if not (shape := _jpeg2000_shape(data)):
+        return None
+    wanted, last, first = (
+        [size for size in each if size > 1] for each in (chunk, shape, (shape[2], *shape[:2]))
+    )
+    return None if (wanted == first) == (wanted == last) else wanted == first
 
 
 def _lzw(data: memoryview, size: int) -> np.ndarray:

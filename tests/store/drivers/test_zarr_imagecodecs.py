@@ -100,3 +100,9 @@ def test_a_codec_that_cannot_be_bounded_is_refused(tmp_path, name):
     (tmp_path / ".zarray").write_text(json.dumps(stated | {"compressor": {"id": name}}))
     with pytest.raises(fsmount.Error, match=f"{name} cannot be decoded within limits"):
         fsmount.open(tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 24), (1, 2, 16, 24), (16, 24, 3), (5, 16, 24)])
+def test_jpeg_2000_has_its_components_where_the_chunk_does(tmp_path, write, shape):
+    write(tmp_path, "jpeg2k", values := ramp(shape, "u1"), shape)
+    np.testing.assert_array_equal(fsmount.open(tmp_path), values)
