@@ -16,6 +16,7 @@ from fsmount.api.arrays.creating import ChunkSizes, chunking
 from fsmount.api.errors import StoreError, UsageError, public_errors
 from fsmount.api.per_process import PerProcess
 from fsmount.store.arrays import Description, Origin
+from fsmount.store.conventions import length_coordinates
 from fsmount.store.conventions.geo.metadata import grid_mapping_of
 from fsmount.store.drivers.blueprint import Choices
 from fsmount.store.drivers.registry import driver_named_by, driver_to_create
@@ -160,8 +161,9 @@ def _plan(
     store = PerProcess(open_destination, address)
     if isinstance(source, Array):
         driver = driver_to_create(format, address.source)
-        arranged = source._then(driver.arrange)
-        blueprint = driver.create(arranged._array, choices)
+        arranged = source._then(length_coordinates.measured)._then(driver.arrange)
+        bare = driver.create(arranged._array, choices)
+        blueprint = source._run(lambda: label_copies.with_own_colours(arranged._array, bare))
         _warn_of_coordinates(arranged._array.description)
         warn = functools.partial(log.warning, "the labels %r are not copied: %s")
         labels = source._run(lambda: label_copies.design(arranged._array, choices, blueprint, warn))

@@ -1,6 +1,7 @@
 """Which of an array's axes a picture takes for z, y and x, and which channels for its colours."""
 
 import math
+from dataclasses import replace
 
 from fsmount.store.arrays.description import Axis, Channel, Description, Role
 
@@ -9,6 +10,7 @@ _PRIMARY_BY_COLOUR = {channel.colour: at for at, channel in enumerate(RGB)}
 _PRIMARY_BY_NAME = {name: at % 3 for at, name in enumerate(["red", "green", "blue", *"rgb"])}
 _WHITE = 255, 255, 255
 _SURE_DIGITS = 14
+_SIDES = {"width": "x", "height": "y", "depth": "z"}
 
 
 def space_order(description: Description) -> list[int]:
@@ -38,6 +40,9 @@ def named_space(description: Description) -> dict[str, int]:
     """The positions of those of z, y and x that are known, in that order."""
     space = _space(description)
     found = {description.names[at].lower(): at for at in space}
+    # Without a width, a height or a depth is more likely that of the air or the sea.
+    if any(axis.name.lower() == "width" for axis in (*description.axes, *description.dropped)):
+        found = {_SIDES[name]: at for name, at in found.items() if name in _SIDES} | found
     if (horizontal := description.horizontal) and {*horizontal} <= {*space}:
         found = {name: at for name, at in found.items() if at not in horizontal}
         found |= zip("yx", horizontal, strict=True)
@@ -58,6 +63,34 @@ def primaries(axis: Axis) -> list[int] | None:
     if sorted(found) != [0, 1, 2] or (has_stains and found != [0, 1, 2]):
         return None
     return [*map(found.index, range(3))]
+
+
+def with_colours_stated(description: Description) -> Description:
+    """An RGB picture may be known only by its channels' names, or by their coming last."""
+    for at, axis in enumerate(description.axes):
+        channels = axis.channels or ()
+        is_picture = axis.role is Role.CHANNEL and axis.size == len(RGB)
+        if is_picture and description.dtype == "uint8" and not description.is_label:
+            is_last = at == len(description.axes) - 1
+            order = primaries(axis) or [0, 1, 2] * is_last
+            if order and not any(channel.colour for channel in channels):
+                colours = (RGB[order.index(position)].colour for position in range(len(RGB)))
+                pairs = zip(channels or RGB, colours, strict=True)
+                axes = [*description.axes]
+                axes[at] = replace(axis, channels=tuple(replace(c, colour=to) for c, to in pairs))
+                return replace(description, axes=tuple(axes))
+    return description
+
+
+def channels_of(description: Description) -> tuple[Channel, ...]:
+    """Those of its channel axis, or else the one that it shows. Empty if nothing is known."""
+    along = next((axis for axis in description.axes if axis.role is Role.CHANNEL), None)
+    if along and (along.channels or along.size > 1):
+        return along.channels or ()
+    if description.only_channel:
+        return (description.only_channel,)
+    chosen = (axis.channels for axis in description.dropped if axis.channels)
+    return () if description.is_label else next(chosen, ())
 
 
 def lowest_position(axis: Axis) -> float | None:

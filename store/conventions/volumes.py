@@ -4,6 +4,8 @@ There is no standard: COSEM, Fiji, N5 Viewer, Neuroglancer and funlib each have 
 array lacks is taken from the nearest group above it that has it.
 """
 
+import contextlib
+import json
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -98,6 +100,28 @@ def has_own_size(description: Description) -> bool:
     return has_transform(own) or is_by_imagej(own) or bool(Volume((), own, False).size_name)
 
 
+def has_own_origin(description: Description) -> bool:
+    """Whether the convention of its pixel size has a place for an origin too."""
+    own = description.attributes
+    name = Volume((), own, False).size_name
+    return has_transform(own) or is_by_imagej(own) or name in ("resolution", "voxel_size")
+
+
+def axis_tags(attributes: Attributes) -> dict[str, Any]:
+    """ilastik's, by the axes' names, slowest first. Empty if there are none that can be read."""
+    stated: Any = attributes.get("axistags")
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        tags = (json.loads(stated) if isinstance(stated, str) else stated)["axes"]
+        return {str(tag["key"]): tag for tag in tags}
+    return {}
+
+
+def sized_by_name(attributes: Attributes, size: Any) -> str:
+    """The axes of `element_size_um`, which is z, y, x in whichever order ilastik stores them."""
+    is_usable = axis_tags(attributes) and isinstance(size, list) and len(size) in (2, 3)
+    return "zyx"[-len(size) :] if is_usable else ""
+
+
 def layout_among(attributes: Attributes) -> tuple[str, ...]:
     """Those that say where the elements lie, and so are untrue of a view."""
     lists = (name for name in _OF_POSITIONS if isinstance(attributes.get(name), list))
@@ -135,6 +159,7 @@ def stated_axes(volume: Volume) -> tuple[Axis, ...] | None:
         if is_by_imagej(own):
             return _from_imagej(own, volume.shape)
         is_named = any(_names_in(own, name, len(volume.shape)) for name in ("axes", "axis_names"))
+        is_named |= len(axis_tags(own)) == len(volume.shape)
         if volume.is_n5 or volume.size_name or is_named or "downsamplingFactors" in own:
             return _from_lists(volume)
     return None
@@ -192,6 +217,9 @@ def _from_lists(volume: Volume) -> tuple[Axis, ...]:
     size = attributes[name] if name else None
     size = size["dimensions"] if isinstance(size, dict) else size
     axes = _named(volume, len(size) if isinstance(size, list) else rank)
+    if name == "element_size_um" and (letters := sized_by_name(volume.own, size)):
+        by_name = dict(zip(letters, size or (), strict=True))
+        size = [by_name.get(axis.name, 1) for axis in axes]
 
     def for_each_axis(stated: Any, what: str, neutral: Any) -> list[Any]:
         if stated is None:
@@ -228,6 +256,8 @@ def _named(volume: Volume, sized: int) -> tuple[Axis, ...]:
     marked = _names_in(attributes, "axis_names", rank)
     names = [name.removesuffix("^") for name in marked]
     names = [*(volume.names or names or _names_in(attributes, "axes", rank)[volume.order])]
+    if not names and len(tags := axis_tags(volume.own)) == rank:
+        names = [*tags]
     types = _names_in(attributes, "types", rank)
     if not names and not types and volume.order.step == 1 and sized == rank - 1:
         # funlib takes leading axes for channels, but a picture has its three colours last.
@@ -252,12 +282,13 @@ def _names_in(attributes: Attributes, name: str, rank: int) -> list[str]:
 def _unit_of_lengths(volume: Volume) -> str | None:
     name = volume.size_name
     if name == "pixelResolution":
-        stated = (layer.get(name) for layer in volume.attributes.maps)
-        return next((fields.text(v.get("unit")) for v in stated if isinstance(v, dict)), None)
+        sizes = (layer.get(name) for layer in volume.attributes.maps)
+        if (named := next((size for size in sizes if isinstance(size, dict)), None)) is not None:
+            return fields.text(named.get("unit"))
     if name == "element_size_um":
         return "um"
-    unit = fields.text(volume.attributes.get("unit"))
-    return unit if name and microns_per(unit) else None
+    stated = (fields.text(volume.attributes.get(field)) for field in ("unit", "units"))
+    return next(filter(microns_per, stated), None) if name else None
 
 
 def _factors(volume: Volume) -> Any:

@@ -1,5 +1,6 @@
 """The attributes that give N5 and Zarr arrays another calibration, in the convention they use."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,13 +35,29 @@ def for_array(own: Attributes, axes: Axes, *, is_n5: bool = False) -> dict[str, 
         return fields | {name: {"dimensions": sizes, "unit": _length_unit(axes)}}
     if name == "element_size_um":
         lengths = [axis for axis in axes if axis.role is Role.SPACE]
-        return fields | {name: [(a.scale or 1) * (microns_per(a.unit) or 1) for a in lengths]}
+        microns = {a.name: (a.scale or 1) * (microns_per(a.unit) or 1) for a in lengths}
+        letters = volumes.sized_by_name(own, own[name])
+        old = dict(zip(letters, own[name], strict=False))
+        return fields | {name: [(old | microns)[each] for each in letters or microns]}
     fields[name or "resolution"] = sizes
     if "offset" in own or any(axis.origin for axis in sized):
         fields["offset"] = [_plain(axis.origin) for axis in sized[order]]
-    if any(axis.unit for axis in sized) and not isinstance(own.get("units"), str):
-        fields["units"] = [axis.unit or "" for axis in sized[order]]
+    stated, units = own.get("units"), [axis.unit or "" for axis in sized[order]]
+    # A single text is the unit of all lengths, or else that of the values.
+    is_single = isinstance(stated, str)
+    if any(units) and (not is_single or (microns_per(stated) and {*units} - {"", stated})):
+        fields["units"] = units
     return fields
+
+
+def with_axis_tags(own: Attributes, names: Sequence[str]) -> dict[str, Any]:
+    """With ilastik's tags for just these axes, or with none if it has no tag for one of them."""
+    tags, restated = volumes.axis_tags(own), dict(own)
+    if tags and [*tags] != [*names]:
+        del restated["axistags"]
+        if tags.keys() >= {*names}:
+            restated["axistags"] = json.dumps({"axes": [tags[name] for name in names]})
+    return restated
 
 
 def for_n5(

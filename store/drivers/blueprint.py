@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from fsmount.store.arrays import Array, Axis, Description, Role, picture
 from fsmount.store.arrays.blocks import Extents
 from fsmount.store.arrays.casts import converted
 from fsmount.store.arrays.views import index
-from fsmount.store.conventions import volumes, volumes_restated
+from fsmount.store.conventions import image_marks, volumes, volumes_restated
 from fsmount.store.conventions.geo.stating import standing_alone
 from fsmount.store.errors import NotWritableError, ViewError
 
@@ -90,7 +91,8 @@ def encode_documents(documents: Mapping[str, Any]) -> dict[str, bytes]:
 def portable_attributes(description: Description) -> dict[str, Any]:
     """Without those that describe where the values used to be."""
     dropped = _ABOUT_THE_OLD_LAYOUT + description.layout_attributes
-    return {name: v for name, v in standing_alone(description).items() if name not in dropped}
+    kept = {name: v for name, v in standing_alone(description).items() if name not in dropped}
+    return volumes_restated.with_axis_tags(kept, description.names)
 
 
 def pixel_size(axis: Axis) -> tuple[float, str | None]:
@@ -112,6 +114,39 @@ def with_calibration_restated(description: Description) -> Description:
     with contextlib.suppress(NotWritableError):
         kept |= volumes_restated.for_array(description.attributes, axes) if axes else {}
     return replace(description, attributes=kept, layout_attributes=())
+
+
+def image_attributes(description: Description) -> dict[str, Any]:
+    """For plain Zarr, once its calibration is restated: what it would otherwise lose."""
+    axes = [calibrated(axis) for axis in description.axes]
+    pairs = zip(axes, description.axes, strict=True)
+    measured = [new for new, old in pairs if new.unit or not _counts_voxels(old)]
+    stated: dict[str, Any] = image_marks.of_values(description)
+    if not volumes.has_own_origin(description):
+        stated |= image_marks.of_origin(measured)
+    has_bare_scale = any(axis.scale != 1 and not axis.unit for axis in measured)
+    if has_bare_scale and not volumes.has_own_size(description):
+        stated["dimension_units"] = dimension_units([a if a in measured else None for a in axes])
+    return stated
+
+
+def dimension_units(axes: Sequence[Axis | None]) -> list[str | None]:
+    return [
+        f"{a.scale} {a.unit or ''}".strip() if a and (a.unit or a.scale != 1) else None
+        for a in axes
+    ]
+
+
+def _counts_voxels(axis: Axis) -> bool:
+    """Whether its scale and origin only say where it lies in an uncalibrated array."""
+    voxels = axis.voxel_coordinates
+    if not (_has_steps(axis) and axis.voxel_width and axis.size and isinstance(voxels, range)):
+        return True
+    centre = voxels.start + (axis.voxel_width - 1) / 2
+    is_placed = math.isclose(axis.origin or 0, centre)
+    if axis.size == 1:  # a bin may be wider than the array
+        return is_placed or axis.voxel_width > 1
+    return is_placed and axis.scale == voxels.step
 
 
 def calibrated(axis: Axis) -> Axis:

@@ -13,7 +13,7 @@ from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.multiscale.pyramid import Level
 from fsmount.store.arrays.views import index, values
 from fsmount.store.catalog import Catalog, Dataset
-from fsmount.store.conventions import webknossos, xarray
+from fsmount.store.conventions import image_marks, length_coordinates, webknossos, xarray
 from fsmount.store.conventions.geo.neighbours import located
 from fsmount.store.conventions.ome import members
 from fsmount.store.conventions.ome.image import Image, ome_attributes
@@ -32,6 +32,7 @@ def interpret(catalog: Catalog, path: str) -> "Dataset | None":
     node = catalog.node(path)
     if isinstance(node, StoredArray):
         description = located(catalog, path, _describe(catalog, path, node))
+        description = length_coordinates.with_note(description)
         is_same = description is node.description
         return values.with_meant_sign(node if is_same else index.redescribe(node, description))
     if node is None and (layer := _open_layer(catalog, path, Group("implicit", {}, 0))):
@@ -68,7 +69,8 @@ def _describe(catalog: Catalog, path: str, array: StoredArray) -> Description:
         except MetadataError as error:
             description = replace(description, notes=(f"OME metadata is ignored: {error}",))
     description = xarray.with_coordinates(catalog, path, description)
-    return calibration.with_volume_attributes(catalog, path, description)
+    description = calibration.with_volume_attributes(catalog, path, description)
+    return image_marks.describe(description)
 
 
 def _describe_mag(catalog: Catalog, path: str, plain: Description) -> Description | None:

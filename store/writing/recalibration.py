@@ -6,13 +6,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fsmount.store.arrays import Array, Axis, StoredArray
+from fsmount.store.arrays import Array, Axis, Role, StoredArray
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
+from fsmount.store.arrays.units import microns_per, seconds_per
 from fsmount.store.catalog import Catalog
-from fsmount.store.conventions import volumes, volumes_restated
+from fsmount.store.conventions import image_marks, volumes, volumes_restated
 from fsmount.store.conventions.ome import stating
 from fsmount.store.conventions.ome.image import Image
 from fsmount.store.conventions.ome.members import takes_labels
+from fsmount.store.drivers.blueprint import dimension_units
 from fsmount.store.drivers.calibration import layer_at
 from fsmount.store.errors import NotWritableError
 from fsmount.store.location import join
@@ -29,11 +31,30 @@ class _Change:
     new: Axis
 
     def applied_to(self, axis: Axis) -> Axis:
-        old, new = self.old, self.new
+        old, new, axis = self.old, self.new, _in_unit(axis, self.old.unit)
         ratio = (new.scale or 1) / (old.scale or 1)
         origin = (new.origin or 0) + ((axis.origin or 0) - (old.origin or 0)) * ratio
         scale, origin = (float(f"{value:.15g}") for value in ((axis.scale or 1) * ratio, origin))
         return replace(axis, scale=scale, origin=origin, unit=new.unit)
+
+    def moves(self, labels: Axis) -> bool:
+        """Writers that are given no pixel size state 1, which says nothing unless it fits."""
+        old = self.old
+        if labels.scale != 1 or labels.origin:
+            return True
+        if labels.size == old.size or old.role is not Role.SPACE:
+            return is_calibrated_alike(replace(_in_unit(labels, old.unit), unit=old.unit), old)
+        step = abs(old.scale or 1)
+        return bool(labels.unit) or abs(labels.size - old.size * step) < max(step, 1)
+
+
+def _in_unit(axis: Axis, unit: str | None) -> Axis:
+    """Unchanged where the units measure different things."""
+    for size_of in (microns_per, seconds_per):
+        if (own := size_of(axis.unit)) and (other := size_of(unit)) and own != other:
+            scale, origin = (axis.scale or 1) * own / other, (axis.origin or 0) * own / other
+            return replace(axis, scale=scale, origin=origin, unit=unit)
+    return axis
 
 
 def is_calibrated_alike(first: Axis, second: Axis) -> bool:
@@ -62,13 +83,13 @@ def recalibrate(
     if image := array if isinstance(array, MultiscaleImage) else image_above(catalog, path):
         _restate_image(transaction, catalog, image, changes)
         if takes_labels(image):
-            recalibrate_labels(transaction, catalog, image.path, array, axes)
+            recalibrate_labels(transaction, catalog, image.path, image, _changed(image, changes))
     elif format_of(catalog.node(path)) == "n5":
         _restate_n5(transaction, catalog, None, [path], changes)
     elif array.description.layout_attributes and volumes.has_own_size(array.description):
         _restate_volume(transaction, catalog, path, array, changes)
     else:
-        _require_same_origin(changes, "a plain Zarr array")
+        _restate_origin(transaction, catalog, path, array, changes, "a plain Zarr array")
         _restate_units(transaction, catalog, path, _changed(array, changes))
 
 
@@ -83,7 +104,8 @@ def recalibrate_labels(
     """Move them along with their image, which had the calibration of `old`. `but` has paths."""
     changes = _changes(old, axes)
     for labels in label_images(catalog, image_path) if changes else ():
-        shared = {n: c for n, c in changes.items() if n in labels.description.names}
+        own = {axis.name: axis for axis in labels.description.axes}
+        shared = {n: c for n, c in changes.items() if n in own and c.moves(own[n])}
         if shared and labels.path not in but:
             _restate_image(transaction, catalog, labels, shared)
 
@@ -139,10 +161,27 @@ def _restate_volume(
         raise NotWritableError("the other levels of its pyramid would no longer fit")
     fields = volumes_restated.for_array(own, axes)
     if "pixelResolution" in fields or "element_size_um" in fields:
-        _require_same_origin(changes, "the attribute with its pixel size")
+        what = "the attribute with its pixel size"
+        _restate_origin(transaction, catalog, path, array, changes, what)
     _set_fields(transaction, catalog, path, fields)
     if "dimension_units" in own:
         _restate_units(transaction, catalog, path, axes)
+
+
+def _restate_origin(
+    transaction: Transaction,
+    catalog: Catalog,
+    path: str,
+    array: Array,
+    changes: dict[str, _Change],
+    what: str,
+) -> None:
+    """Only a copy that was given an origin has a place for one."""
+    if image_marks.ORIGIN not in array.description.marks:
+        _require_same_origin(changes, what)
+        return
+    stated = image_marks.of_origin(_changed(array, changes)).get(image_marks.ORIGIN, "{}")
+    set_attributes(transaction, catalog, path, {(image_marks.ORIGIN,): stated})
 
 
 def _set_fields(
@@ -156,7 +195,7 @@ def _set_fields(
 def _restate_units(
     transaction: Transaction, catalog: Catalog, path: str, axes: Sequence[Axis]
 ) -> None:
-    units = [f"{a.scale} {a.unit or ''}".strip() if a.unit or a.scale != 1 else None for a in axes]
+    units = dimension_units(axes)
     set_attributes(
         transaction, catalog, path, {("dimension_units",): units if any(units) else None}
     )

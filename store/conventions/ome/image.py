@@ -87,16 +87,23 @@ class Image:
     def _with_channels(self, description: Description) -> Description:
         # The first releases of SpatialData have the other name.
         omero = self.attributes.get("omero") or self.attributes.get("channels_metadata") or {}
-        if not (stated := omero.get("channels")):
-            return description
-        channels = tuple(map(_channel, fields.objects(stated, "channels")))
-        along = next((axis for axis in description.axes if axis.role is Role.CHANNEL), None)
-        if len(channels) != (count := along.size if along else 1):
-            raise MetadataError(f"it has {len(channels)} channels, and the image {count}")
-        if along is None:
-            return replace(description, only_channel=channels[0])
-        axes = (replace(a, channels=channels) if a is along else a for a in description.axes)
-        return replace(description, axes=tuple(axes))
+        stated = omero.get("channels")
+        return with_channels(description, stated) if stated else description
+
+
+def with_channels(description: Description, stated: Any) -> Description:
+    """`stated` is omero's list of them."""
+    entries = fields.objects(stated, "channels")
+    # SpatialData's names may be numbers, and are the positions where none were given.
+    is_named = [entry.get("label") for entry in entries] != [*range(len(entries))]
+    channels = tuple(_channel(entry, is_named=is_named) for entry in entries)
+    along = next((axis for axis in description.axes if axis.role is Role.CHANNEL), None)
+    if len(channels) != (count := along.size if along else 1):
+        raise MetadataError(f"it has {len(channels)} channels, and the image {count}")
+    if along is None:
+        return replace(description, only_channel=channels[0])
+    axes = (replace(a, channels=channels) if a is along else a for a in description.axes)
+    return replace(description, axes=tuple(axes))
 
 
 def _along(
@@ -118,7 +125,7 @@ def _along(
     return tuple(axes)
 
 
-def _channel(stated: Mapping[str, Any]) -> Channel:
+def _channel(stated: Mapping[str, Any], *, is_named: bool) -> Channel:
     colour = display_range = None
     if match := re.fullmatch(r"#?([0-9a-fA-F]{6})(?:[0-9a-fA-F]{2})?", str(stated.get("color"))):
         red, green, blue = bytes.fromhex(match[1])
@@ -127,4 +134,6 @@ def _channel(stated: Mapping[str, Any]) -> Channel:
     if window.get("start") is not None and window.get("end") is not None:
         start, end = fields.numbers([window["start"], window["end"]], "window")
         display_range = float(start), float(end)
-    return Channel(fields.text(stated.get("label")), colour, display_range)
+    label = stated.get("label") if is_named else None
+    name = str(label).removesuffix(".0") if type(label) in (int, float) else fields.text(label)
+    return Channel(name, colour, display_range)

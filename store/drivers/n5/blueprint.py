@@ -6,6 +6,7 @@ from fsmount.store.arrays import Array, picture
 from fsmount.store.arrays.blocks import chunks_for
 from fsmount.store.arrays.casts import NUMBER_TYPES
 from fsmount.store.arrays.views import index
+from fsmount.store.conventions import image_marks
 from fsmount.store.drivers import blueprint
 from fsmount.store.drivers.blueprint import Blueprint, Choices, NewLevel
 
@@ -41,4 +42,5 @@ def design(array: Array, choices: Choices) -> Blueprint:
     }
     origins = [blueprint.calibrated(axis).origin for axis in description.axes[::-1]]
     content |= {"offset": origins} if any(origins) else {}
+    content |= image_marks.of_values(description)
     return Blueprint(blueprint.encode_documents({"attributes.json": content}), (NewLevel(""),))

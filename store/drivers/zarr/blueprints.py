@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Description, Role, units
+from fsmount.store.arrays import Array, Axis, Description, Role, picture, units
 from fsmount.store.arrays.blocks import chunks_for, extents
 from fsmount.store.arrays.description import MAX_CHUNK_BYTES
+from fsmount.store.arrays.views import index
 from fsmount.store.conventions.ome import stating
 from fsmount.store.drivers import blueprint
 from fsmount.store.drivers.blueprint import Blueprint, Choices, NewLevel
@@ -23,7 +24,8 @@ _MOST_LEVELS = 32
 
 def plain(array: Array, choices: Choices, version: int = 3) -> Blueprint:
     choices.refuse(f"Zarr v{version}", "levels", *(["shards"] if version == 2 else []))
-    documents = _array(blueprint.with_calibration_restated(array.description), choices, version)
+    description = blueprint.with_calibration_restated(array.description)
+    documents = _array(description, choices, version, **blueprint.image_attributes(description))
     # Where there is no fill value, the specification leaves an unwritten chunk undefined.
     has_no_fill = version == 2 and documents[".zarray"]["fill_value"] is None
     return Blueprint(
@@ -42,6 +44,8 @@ def as_image(array: Array) -> Array:
         )
     if array.dtype.kind not in "biuf" or 0 in array.shape:
         raise ViewError(f"OME-Zarr cannot hold {array.dtype} values of shape {array.shape}")
+    if (coloured := picture.with_colours_stated(array.description)) is not array.description:
+        array = index.redescribe(array, coloured)
     return blueprint.in_standard_order(array)
 
 
@@ -62,8 +66,7 @@ def pyramid(array: Array, choices: Choices) -> Blueprint:
     ome: dict[str, Any] = {"multiscales": [multiscale]}
     if description.is_label:
         ome["image-label"] = {}
-    named = next((axis.channels for axis in axes if axis.channels), None)
-    if channels := named or [*filter(None, [description.only_channel])]:
+    if channels := picture.channels_of(description):
         ome["omero"] = stating.omero(channels, array.dtype)
     levels = [NewLevel(str(number), factors) for number, (factors, _) in enumerate(shrinking)]
     documents |= group_documents(3, stating.as_attributes(3, ome))
@@ -84,9 +87,9 @@ def pyramid_levels(
     return levels
 
 
-def _array(description: Description, choices: Choices, version: int) -> Documents:
+def _array(description: Description, choices: Choices, version: int, **own: Any) -> Documents:
     dtype, chunks = description.dtype, chunks_for(description, choices.chunks)
-    attributes = blueprint.portable_attributes(description)
+    attributes = blueprint.portable_attributes(description) | own
     name, level = choices.codec_among(blueprint.CODECS)
     codec = name, blueprint.USUAL_LEVEL if level is None else level
     fill, layout = choices.fill_for(description), {"chunks": chunks}

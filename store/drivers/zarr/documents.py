@@ -47,7 +47,8 @@ def array_documents(
     stated = dict(attributes or {})
     names = None if axes is None else [axis.name for axis in axes]
     if axes and any(axis.unit for axis in axes):
-        stated["dimension_units"] = [axis.unit and f"{axis.scale} {axis.unit}" for axis in axes]
+        sizes = [axis.unit and f"{axis.scale} {axis.unit}" for axis in axes]
+        stated.setdefault("dimension_units", sizes)
     if version == 2 and names is not None:
         stated["_ARRAY_DIMENSIONS"], names = names, None
     layout.setdefault("chunks", default_chunks(axes or make_axes(shape, shape)))

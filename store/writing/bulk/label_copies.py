@@ -36,10 +36,13 @@ class SourceLabels:
     def __init__(self, view: Array) -> None:
         self._view, root = view, following.root_of(view)
         self.names: list[str] = []
+        self.stated: Mapping[str, Any] = {}
+        """The image's own `image-label`, if it is a label image itself."""
         if not isinstance(root, MultiscaleImage | StoredArray):
             return
         self._catalog = catalog = open_catalog(root.store, root.engine)
         image = root if isinstance(root, MultiscaleImage) else image_above(catalog, root.path)
+        self.stated = _image_label(image) if image else {}
         if image and takes_labels(image) and isinstance(level := catalog.open(root.path), Array):
             self._folder, self._level = join(image.path, LABELS), level
             self.names = label_names(catalog, image.path)
@@ -51,8 +54,7 @@ class SourceLabels:
             raise MetadataError("it is no OME-Zarr image")
         array = labels if self._is_all() else following.under(self._view, self._level, labels)
         array = index.redescribe(array, replace(array.description, is_label=True))
-        stated = ome_attributes(labels.group).get("image-label")
-        return LabelImage(blueprints.as_image(array), stated if isinstance(stated, dict) else {})
+        return LabelImage(blueprints.as_image(array), _image_label(labels))
 
     def _is_all(self) -> bool:
         """Then labels stay on their own grid, whichever that is."""
@@ -78,6 +80,14 @@ def design(
         except (ViewError, MetadataError) as error:
             left_out(name, str(error))
     return found
+
+
+def with_own_colours(view: Array, blueprint: Blueprint) -> Blueprint:
+    """A label image that is copied by itself keeps its colours and properties, but has no image."""
+    if not (blueprint.method and view.description.is_label):
+        return blueprint
+    stated = {key: value for key, value in SourceLabels(view).stated.items() if key != "source"}
+    return _with_image_label(blueprint, stated)
 
 
 def list_documents(names: list[str]) -> dict[str, bytes]:
@@ -108,13 +118,22 @@ def _by_name(choices: Choices, view: Array, labels: Array) -> Choices:
     return Choices(shared(chunks), shared(shards) if shards else None, choices.codec)
 
 
+def _image_label(image: MultiscaleImage) -> dict[str, Any]:
+    stated = ome_attributes(image.group).get("image-label")
+    return {k: v for k, v in stated.items() if k != "version"} if isinstance(stated, dict) else {}
+
+
+def _with_image_label(blueprint: Blueprint, stated: Mapping[str, Any]) -> Blueprint:
+    group = json.loads(blueprint.documents["zarr.json"])
+    group["attributes"]["ome"]["image-label"] = stated
+    restated = encode_documents({"zarr.json": group})
+    return replace(blueprint, documents={**blueprint.documents, **restated})
+
+
 def _placed(blueprint: Blueprint, name: str, stated: Mapping[str, Any]) -> Blueprint:
-    path, documents = join(LABELS, name), dict(blueprint.documents)
-    group = json.loads(documents["zarr.json"])
-    kept = {key: value for key, value in stated.items() if key != "version"}
+    path = join(LABELS, name)
     source = {"source": {"image": "../" * (path.count("/") + 1)}}
-    group["attributes"]["ome"]["image-label"] = kept | source
-    documents |= encode_documents({"zarr.json": group})
+    documents = _with_image_label(blueprint, {**stated, **source}).documents
     return replace(
         blueprint,
         documents={join(path, key): data for key, data in documents.items()},

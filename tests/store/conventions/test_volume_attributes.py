@@ -31,6 +31,7 @@ STATED = [
     *((kind, *each) for kind in ("n5", 2) for each in IN_BOTH),
     ("n5", {name: figures[::-1] for name, figures in RESOLUTION.items()}, PLACED),
     (3, RESOLUTION, PLACED),
+    (3, RESOLUTION | {"units": "nm"}, PLACED),
 ]
 
 
@@ -90,6 +91,25 @@ def test_a_maps_attributes_of_the_same_names_are_left_alone(engine, tmp_path, at
     description = open_array(engine, make(tmp_path, 3, attributes, VALUES[0])).description
     assert ([a.scale for a in description.axes], description.notes) == ([1, 1], ())
     assert not description.layout_attributes
+
+
+@pytest.mark.parametrize(("kind", "keys"), [(2, "zyxc"), (3, "txyc"), ("n5", "xyzc")])
+def test_ilastiks_tags_name_the_axes(engine, tmp_path, kind, keys):
+    tags = json.dumps({"axes": [{"key": key, "resolution": 0} for key in keys]})
+    stated = {"axistags": tags, "element_size_um": [2, 0.5, 0.25]}
+    path = make(tmp_path / "a", kind, stated, noise((5, 4, 3, 2), "uint8"))
+    expected = [(key, {"z": 2, "y": 0.5, "x": 0.25}.get(key, 1)) for key in keys]
+    assert [each[:2] for each in calibration(open_array(engine, path))] == expected
+    fsmount.copy(fsmount.open(path, "c_0"), copy := tmp_path / "b.zarr")
+    assert [each[:2] for each in calibration(open_array(engine, copy))] == expected[:3]
+    restated = json.loads(zarr.open_array(copy).attrs["axistags"])
+    assert [tag["key"] for tag in restated["axes"]] == [*keys[:3]]
+
+
+def test_width_height_and_depth_are_x_y_and_z(tmp_path):
+    path = make(tmp_path / "a", 3, {}, dimension_names=["width", "height", "depth"])
+    fsmount.copy(fsmount.open(path), tmp_path / "b.ome.zarr")
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "b.ome.zarr/0"), VALUES.T)
 
 
 def test_levels_in_zarr(engine, tmp_path):
