@@ -79,7 +79,7 @@ def test_labels_alone_keep_their_tables(copy, tmp_path, view):
 @pytest.mark.parametrize("name", ["b.ome.zarr", "b.zarr", "b.n5"])
 def test_channels_and_labels_are_still_known(copy, name):
     assert copy("a", "c_GFP", name).only_channel == GFP
-    assert copy("a", "c_GFP/window_0-100", f"window{name}").only_channel.display_range != (10, 200)
+    assert copy("a", "c_GFP/window_0to100", f"window{name}").only_channel.display_range != (10, 200)
     along = copy("a", "c_GFP+DAPI", f"two{name}").axes[0]
     assert (along.channels[0], along.scale, along.origin) == (GFP, 1, 0)
     assert copy("a", "c_DAPI+Cy5", f"apart{name}").axes[0].scale == 1
