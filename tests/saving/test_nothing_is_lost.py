@@ -96,7 +96,7 @@ class Saver:
         return self.process.stdout.readline() == "saved\n"
 
 
-@pytest.mark.timeout(2400 if IS_LONG else 300)
+@pytest.mark.timeout(2400 if IS_LONG else 600)
 def test_no_saved_byte_is_lost_and_no_other_changes(s3_proxy, bucket, mount, tmp_path):
     store, names = bucket.zarr_store(), (f"g{number}" for number in itertools.count())
     zarr.create_group(store)

@@ -1,5 +1,7 @@
 """Random gridded datasets as xarray writes them, for comparing views with xarray's and CDO's."""
 
+import tempfile
+
 import numpy as np
 import xarray
 
@@ -55,5 +57,7 @@ def write(dataset, path, rng):
 
 
 def open_netcdf(content, **decoding):
-    with xarray.open_dataset(content, engine="netcdf4", **decoding) as found:
-        return found.load()
+    """From a file, as in memory the library fails on one that is little more than its header."""
+    with tempfile.NamedTemporaryFile(suffix=".nc", buffering=0) as file:
+        file.write(content)
+        return xarray.load_dataset(file.name, engine="netcdf4", **decoding)

@@ -5,7 +5,9 @@ import functools
 import io
 
 import numpy as np
+import pytest
 import tifffile
+import zarr
 
 from fsmount.config.options import Options
 from fsmount.formats.layout import Literal
@@ -80,3 +82,14 @@ def as_imagej_tiff(values, axes, size=None, **fields):
     metadata = {"axes": axes, **({"unit": "um"} if size else {}), **fields}
     resolution = size and (1 / size, 1 / size)
     return as_tiff(values, imagej=True, resolution=resolution, metadata=metadata)
+
+
+@pytest.fixture
+def root(tmp_path):
+    zarr.create_group(tmp_path / "root")
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def saver(root, engine):
+    return Saver(root, engine)

@@ -35,9 +35,9 @@ def respell_v2(stated: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def respell_v3_codecs(codecs: list[Any], rank: int) -> list[Any]:
-    """Drafts of the specification implied `bytes`, called it `endian`, and had orders C and F."""
+    """Drafts of the specification called `bytes` `endian`, and had orders C and F."""
     respelt = []
-    for codec in codecs or ["bytes"]:
+    for codec in codecs:
         name = codec.get("name") if isinstance(codec, dict) else None
         if name == "endian":
             respelt.append(codec | {"name": "bytes"})

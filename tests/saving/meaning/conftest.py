@@ -1,16 +1,2 @@
-import pytest
-import zarr
-
 from tests.support.places import lab  # noqa: F401
-from tests.support.staging import Saver
-
-
-@pytest.fixture
-def root(tmp_path):
-    zarr.create_group(tmp_path / "root")
-    return tmp_path / "root"
-
-
-@pytest.fixture
-def saver(root, engine):
-    return Saver(root, engine)
+from tests.support.staging import root, saver  # noqa: F401
