@@ -31,6 +31,10 @@ os.environ.update(
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", PROJ_NETWORK="OFF")
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin at the start of every process
 
+# These test how a daemon starts, what memory it takes, or that two give the same bytes.
+_OF_A_NEW_PROCESS = ("cli/*", "released/*", "test_*memory.py", "test_many_open_files.py")
+_OF_A_NEW_PROCESS += ("test_soak.py", "formats/test_values.py")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -62,31 +66,33 @@ def private_state(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def _mounter(folder):
+def _mounter(folder, request):
     require(os.access("/dev/fuse", os.R_OK | os.W_OK), "/dev/fuse")
     numbers = itertools.count()
+    starts_warm = not any(map(request.path.match, _OF_A_NEW_PROCESS))
     with contextlib.ExitStack() as mounts:
 
         def mount(source, *options, state_dir=None, env=None):
             number = next(numbers)
             state_dir = state_dir or folder / f"state{number}"
-            made = Mount(source, folder / f"mount{number}", state_dir, *options, env=env)
+            path = folder / f"mount{number}"
+            made = Mount(source, path, state_dir, *options, env=env, starts_warm=starts_warm)
             return mounts.enter_context(made)
 
         yield mount
 
 
 @pytest.fixture
-def mount(tmp_path_factory):
+def mount(tmp_path_factory, request):
     """`mount(source, "ttl=0", ...)` gives a `Mount` that lasts for the test."""
-    with _mounter(tmp_path_factory.mktemp("mounts")) as mounter:
+    with _mounter(tmp_path_factory.mktemp("mounts"), request) as mounter:
         yield mounter
 
 
 @pytest.fixture(scope="module")
-def module_mount(tmp_path_factory):
-    """The same, lasting for the module: a mount takes most of a second to start."""
-    with _mounter(tmp_path_factory.mktemp("mounts")) as mounter:
+def module_mount(tmp_path_factory, request):
+    """The same, lasting for the module."""
+    with _mounter(tmp_path_factory.mktemp("mounts"), request) as mounter:
         yield mounter
 
 

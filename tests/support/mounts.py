@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from fsmount import mount_table
+from tests.support import warm_start
 
 COMMAND = [sys.executable, "-m", "fsmount"]
 
@@ -34,11 +35,14 @@ def peak_memory(pid):
 class Mount:
     """`mount / "raw/data.npy"` is a path inside it."""
 
-    def __init__(self, source, path, state_dir, *options, env=None):
+    def __init__(self, source, path, state_dir, *options, env=None, starts_warm=False):
         self.path, self.state_dir = Path(path), Path(state_dir)
         self.path.mkdir(parents=True, exist_ok=True)
         joined = ",".join([f'state_dir="{state_dir}"', *options])
-        fsmount("mount", source, path, "-o", joined, env=env and {**os.environ, **env})
+        if starts_warm and not env:
+            warm_start.run("mount", source, path, "-o", joined)
+        else:
+            fsmount("mount", source, path, "-o", joined, env=env and {**os.environ, **env})
         status = self.status()
         self.pid, self._log = status["pid"], Path(status["log"])
         self._daemon = psutil.Process(self.pid)
