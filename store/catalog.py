@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from fsmount.store.arrays import Array, StoredArray
@@ -28,6 +29,8 @@ _DATASET_BYTES = 8192
 _LISTED_NAME_BYTES = 300
 _PARSED_JSON_GROWTH = 4
 _FURTHEST_ANCESTOR = 3
+_opening_since: ContextVar[float | None] = ContextVar("opening since", default=None)
+"""Each convention asks about the same neighbours. Even with `ttl=0`, one answer serves them all."""
 
 
 class Catalog:
@@ -53,8 +56,15 @@ class Catalog:
 
     def open(self, path: str) -> "Dataset | None":
         """The array, group or other dataset at `path`. None for plain folders and files."""
-        key = "dataset", path
-        return self.remember(key, lambda: self._interpret(self, path), lambda _: _DATASET_BYTES)
+
+        def interpret() -> "Dataset | None":
+            token = _opening_since.set(_opening_since.get() or time.monotonic())
+            try:
+                return self._interpret(self, path)
+            finally:
+                _opening_since.reset(token)
+
+        return self.remember(("dataset", path), interpret, lambda _: _DATASET_BYTES)
 
     def node(self, path: str) -> "Dataset | None":
         """What is stored at `path`, before conventions such as OME's and CF's are applied."""
@@ -151,7 +161,7 @@ class Catalog:
         steps = path.split("/")
         folders = ("/".join(steps[:depth]) for depth in range(len(steps) + 1))
         expired = max(self._expiries.not_before(folders), self._listings.not_before([path]))
-        return max(time.monotonic() - self.engine.ttl, expired)
+        return max((_opening_since.get() or time.monotonic()) - self.engine.ttl, expired)
 
     def remember(
         self, what: tuple[Any, ...], compute: Callable[[], T], size: Callable[[T], int]

@@ -5,8 +5,12 @@ import pytest
 import xarray
 import zarr
 
+from fsmount.config.options import Options
 from fsmount.store.conventions.xarray import open_variables
+from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import ViewError
+from fsmount.store.kv.opening import open_store
+from tests.support.unmounted import new_engine
 from tests.support.volumes import catalog_of, open_array, read
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -94,3 +98,12 @@ def test_time_units_as_they_are_spelled(engine, tmp_path, units, counts):
     group.create_array("time", data=np.array(counts), attributes={"units": units}, **named)
     group.create_array("rain", data=np.array([7, 8]), **named)
     assert read(open_array(engine, tmp_path, "rain", "at_time_20170116T00")) == 8
+
+
+def test_the_conventions_share_one_answer_for_each_neighbour(web, tmp_path):
+    dataset = xarray.Dataset({"rain": ("lat", [7, 8], {"grid_mapping": "crs"})}, {"lat": [2, 1]})
+    dataset.assign(crs=0).to_zarr(tmp_path / "a", group="model/run", consolidated=False)
+    with new_engine(tmp_path / "state", memory=1 << 26, ttl=0) as engine:
+        catalog = open_catalog(open_store(f"{web.url}/a", Options().for_store()), engine)
+        assert catalog.open("model/run/rain").description.axes[0].coordinate
+    assert len(web.requests) == len(set(web.requests))
