@@ -51,7 +51,7 @@ def _from_the_store(generation: Generation, now: float) -> int | None:
     shown = latest = max([0 if has_chunk_folder else own, *times.values()])
     if latest % _SECOND_NS == 0:  # the write may have come at any time in that second
         shown = min(latest + _SECOND_NS, time.time_ns())
-    shown = _past_the_last_listing(generation, derive_key(sorted(times.items())), shown)
+    shown = _past_the_last_listing(generation, derive_key(sorted(times.items())), latest, shown)
     # A copy that got this time with older values would never be made again.
     generation.news.note_kept(latest if generation.engine.ttl == math.inf else shown)
     return shown
@@ -74,19 +74,19 @@ def _without_a_listing(generation: Generation) -> dict[str, int] | None:
     return times if all(times.values()) else None
 
 
-def _past_the_last_listing(generation: Generation, listing: str, latest: int) -> int:
+def _past_the_last_listing(generation: Generation, listing: str, latest: int, shown: int) -> int:
     """A deletion in a bucket leaves no later time, and nor does an older copy that is moved in.
 
-    So `state_dir` keeps a digest of what was last listed.
+    So `state_dir` keeps a digest of what was last listed. `shown` is `latest`, rounded up.
     """
     stamp = generation.engine.state_dir / "listed-v1" / derive_key(generation.location)
     with contextlib.suppress(OSError):
-        shown = stamp.stat().st_mtime_ns
+        before = stamp.stat().st_mtime_ns
         if stamp.read_text() == listing:
-            return shown
-        latest = latest if latest > shown else time.time_ns()
+            return before
+        shown = shown if latest > before else time.time_ns()
     with contextlib.suppress(OSError):
         stamp.parent.mkdir(exist_ok=True, mode=0o700)
         stamp.write_text(listing)
-        os.utime(stamp, ns=(latest, latest))
-    return latest
+        os.utime(stamp, ns=(shown, shown))
+    return shown

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import zarr
 
+from fsmount.store.arrays.modified import _past_the_last_listing
 from tests.support.servers import s3
 from tests.support.unmounted import create_array, noise
 
@@ -113,3 +115,12 @@ def test_a_new_time_never_comes_with_older_values(bucket, mount):
     array[...] = 5
     file.stat()
     assert file.read_bytes() == array[...].tobytes()
+
+
+def test_a_deletion_counts_as_now_after_a_look_within_the_second_of_the_last_write(tmp_path):
+    """A server gives whole seconds. The end of that second is later than the look, but no news."""
+    generation = SimpleNamespace(engine=SimpleNamespace(state_dir=tmp_path), location="a")
+    written, second = 1_700_000_000 * 10**9, 10**9
+    looked = _past_the_last_listing(generation, "two chunks", written, written + second // 2)
+    after = _past_the_last_listing(generation, "one chunk", written, written + second)
+    assert looked < written + second < after
