@@ -15,6 +15,7 @@ from fsmount.store.kv.base import StoreOptions
 from fsmount.store.kv.local import LocalStore
 from fsmount.tree.folders import DatasetFolder
 from tests.support.format_samples import info, noise, read_values, store, store_empty
+from tests.support.needs import IS_LONG
 
 SUFFIXES = ["tif", "ome.tif", "nrrd", "nii", "mrc", "nc"]
 WIDE = {"int64", "uint64"}
@@ -87,7 +88,9 @@ def test_every_refusal_names_a_view_that_fits(samples, name):
     for file, refusal in refusals.items():
         assert not (folder / file).exists()
         assert refusal["view"], (file, refusal)
-        assert (folder / refusal["view"] / file).exists()
+        # Looking up the largest sheet that there can be renders its 16 million cells.
+        if IS_LONG or (name, file) != ("vast", "data.csv"):
+            assert (folder / refusal["view"] / file).exists()
 
 
 def test_advice_drops_the_axes_that_it_means(samples):

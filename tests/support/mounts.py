@@ -12,7 +12,7 @@ import psutil
 from fsmount import mount_table
 from tests.support import warm_start
 
-COMMAND = [sys.executable, "-m", "fsmount"]
+COMMAND = _PLAIN_COMMAND = [sys.executable, "-m", "fsmount"]
 
 
 def fsmount(*arguments, check=True, timeout=120, **keywords):
@@ -39,7 +39,7 @@ class Mount:
         self.path, self.state_dir = Path(path), Path(state_dir)
         self.path.mkdir(parents=True, exist_ok=True)
         joined = ",".join([f'state_dir="{state_dir}"', *options])
-        if starts_warm and not env:
+        if starts_warm and not env and COMMAND is _PLAIN_COMMAND:
             warm_start.run("mount", source, path, "-o", joined)
         else:
             fsmount("mount", source, path, "-o", joined, env=env and {**os.environ, **env})
