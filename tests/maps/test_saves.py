@@ -189,6 +189,21 @@ def test_a_new_variable_shares_only_a_grid_that_is_its_own(saver, root):
             assert (file.crs.to_epsg(), file.transform) == (code, UTM)
 
 
+def test_two_new_variables_on_a_grid_that_the_group_lacked(saver, root):
+    rasters.store(root / "g", rasters.raster())
+    file = rasters.as_geotiff(np.arange(2 * HEIGHT * 4, dtype="i2").reshape(2, HEIGHT, 4), SOUTH_UP)
+    for name in ("first", "second", "first"):
+        saver.save(f"g/{name}.tif", file)
+    dataset = xr.open_zarr(root / "g", consolidated=False)
+    np.testing.assert_array_equal(dataset.first, dataset.second)
+    with (
+        rasters.opened(saver.read("g/first/data.geo.tif")) as first,
+        rasters.opened(saver.read("g/second/data.geo.tif")) as second,
+    ):
+        assert (second.crs, second.transform) == (first.crs, first.transform)
+        np.testing.assert_array_equal(second.read(), first.read())
+
+
 def test_labels_lie_where_their_map_does(saver):
     values = np.arange(HEIGHT * 4, dtype="u2").reshape(1, HEIGHT, 4)
     saver.save("image.tif", rasters.as_geotiff(values, SOUTH_UP))

@@ -185,6 +185,9 @@ def _as_variable(
         neighbour, fit = beside
         pairs = zip("YX", (fit.rows, fit.columns), strict=True)
         shared = {letters.index(role): neighbour.names[at] for role, at in pairs if at is not None}
+        # The neighbour may be an earlier output, whose dimensions are not counted as the group's.
+        its_own = {axis.name: axis for axis in neighbour.axes if axis.name in shared.values()}
+        dimensions = replace(dimensions, axes=its_own | dimensions.axes)
     names = dimensions.match(shape, [shared.get(at, name) for at, name in enumerate(stated)])
     on_map = [at for at, letter in enumerate(letters) if letter in "YX" and names[at]]
     if shared:
