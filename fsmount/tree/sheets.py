@@ -5,10 +5,10 @@ import time
 from typing import NamedTuple
 
 from fsmount.paths.base import Source
-from fsmount.store.arrays import Array
+from fsmount.store.arrays import Array, bands
 from fsmount.store.arrays.modified import modified_ns
 from fsmount.store.conventions.geo.metadata import grid_mapping_of
-from fsmount.store.conventions.labelled.coding import coding
+from fsmount.store.conventions.labelled.coding import coding, physical
 from fsmount.store.conventions.labelled.labels import name_of, with_labels
 from fsmount.store.conventions.labelled.measures import Measure
 from fsmount.store.conventions.labelled.sheet import Sheet, SheetTable, Survey
@@ -37,6 +37,8 @@ def sheet_file(source: Source, array: Array, name: str) -> File:
 
 
 def _sheet_of(array: Array) -> Sheet:
+    if bands.are_packed_apart(array.description):
+        array = physical(array)
     name, (down, *across) = name_of(array), array.description.names
     found = with_labels(array).arrays
     labels = {key: each for key, each in found.items() if each.dtype.kind in CELL_KINDS}

@@ -1,6 +1,9 @@
 """The names and packing of each band, as rioxarray keeps them."""
 
+import io
+
 import numpy as np
+import pandas as pd
 import pytest
 import rasterio
 import rioxarray
@@ -51,6 +54,11 @@ def test_names_follow_their_bands(engine, scene, tmp_path):
     assert whole.view("band_nir").to_xarray().long_name == "nir"
     with rasterio.MemoryFile(Tree(scene[0], engine).read("v/band_2+0/data.geo.tif")).open() as file:
         assert (file.descriptions, file.scales) == (("nir", "blue"), (2, 0.5))
+
+
+def test_a_pixels_sheet_has_each_bands_own_value(engine, scene):
+    sheet = pd.read_csv(io.BytesIO(Tree(scene[0], engine).read("v/x_3/y_1/data.csv")))
+    assert sheet.iloc[:, -1].tolist() == scene[1][:, 1, 3].tolist()
 
 
 def test_bands_that_are_packed_differently_are_not_joined(scene):
