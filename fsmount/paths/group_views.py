@@ -30,8 +30,7 @@ def _take(variables: Variables, axis: Axis, positions: Indices | int) -> Variabl
 def _unpacked(array: Array) -> Array:
     """A variable with nothing to unpack keeps its type, as large ids and flags need."""
     description = array.description
-    is_packed = not description.attributes.keys().isdisjoint(("scale_factor", "add_offset"))
-    is_packed |= bands.are_packed_apart(description)
+    is_packed = cf.is_scaled(description) or bands.are_packed_apart(description)
     is_coded = is_packed or cf.missing_values(description) or description.valid_range
     return values.unpack(array) if is_coded and array.dtype.kind in "iuf" else array
 

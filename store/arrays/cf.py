@@ -135,6 +135,10 @@ def stating_valid_range(description: Description) -> dict[str, Any]:
     return attributes | {name: understood[name] for name in names}
 
 
+def is_scaled(description: Description) -> bool:
+    return "scale_factor" in description.attributes or "add_offset" in description.attributes
+
+
 def holds_codes(description: Description) -> bool:
     """Whether its numbers name classes or bits, so that none between them means anything.
 

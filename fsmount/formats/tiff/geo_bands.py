@@ -11,7 +11,7 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Description, bands, everything
+from fsmount.store.arrays import Array, Axis, Description, bands, cf, everything
 from fsmount.store.arrays.views import values
 from fsmount.store.conventions.cf_times import Timeline, counts_time
 from fsmount.store.errors import EngineError
@@ -128,7 +128,7 @@ def labels_of(axis: Axis, *, is_alone: bool) -> list[str]:
 
 def _spelled(coordinate: Array) -> list[str]:
     stated = coordinate.description.attributes
-    if not stated.keys().isdisjoint(("scale_factor", "add_offset")):
+    if cf.is_scaled(coordinate.description):
         coordinate = values.unpack(coordinate)
     found = coordinate.read(everything(coordinate.shape))
     if found.dtype.kind == "M":

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Description, everything
+from fsmount.store.arrays import Array, Axis, Description, cf, everything
 from fsmount.store.arrays.georeference import Georeference, Lattice, Transform
 from fsmount.store.arrays.views import values
+from fsmount.store.arrays.views.longitudes import FULL_CIRCLE
 from fsmount.store.conventions.geo import crs
 from fsmount.store.errors import MetadataError
 
-FULL_CIRCLE = 360
 _MOST_COORDINATES = 1 << 22
 # In pixels. Coordinates that were rounded to a few decimals pass, and Gaussian latitudes do not.
 _MOST_UNEVENNESS = 0.005
@@ -160,7 +160,7 @@ def _unit(lattice: Lattice) -> object:
 
 def _read(array: Array) -> np.ndarray:
     """Only packed values are unpacked, which keeps the precision of the others in sight."""
-    is_packed = not array.description.attributes.keys().isdisjoint(("scale_factor", "add_offset"))
+    is_packed = cf.is_scaled(array.description)
     return (values.unpack(array) if is_packed else array).read(everything(array.shape))
 
 
