@@ -19,7 +19,13 @@ class Group:
     notes: tuple[str, ...] = ()
     unlisted: frozenset[str] = field(default_factory=frozenset)
     """Files that its children stand for. They still open by name."""
+    is_in_a_file: bool = False
 
     @property
     def is_zarr(self) -> bool:
         return self.format.startswith("zarr")
+
+    @property
+    def has_zarr_conventions(self) -> bool:
+        """Such as OME's and xarray's, in which files state their own metadata too."""
+        return self.is_zarr or self.is_in_a_file

@@ -97,6 +97,12 @@ def _endpoint(text: str) -> str:
     return text
 
 
+def _prefixes(text: str) -> tuple[str, ...]:
+    """A + within a name is no separator."""
+    prefixes = re.split(r"\+(?=/|~|\w+://)", text)
+    return tuple(each if "://" in each else str(_folder(each)) for each in prefixes)
+
+
 def _host(text: str) -> str:
     if not re.fullmatch(r"[^\s,/]{1,100}", text):
         raise ValueError("expected a host's name, as `fsmount recover` gives it")
@@ -212,6 +218,12 @@ class Options:
         frozenset({404}),
     )
     follow_links: bool = _flag("Follow symbolic links that lead out of a local source.")
+    allow_refs: tuple[str, ...] = _option(
+        "PREFIX",
+        _prefixes,
+        "A folder or URL outside the source into which files may refer. Join several with +.",
+        (),
+    )
     branch: str | None = _option("NAME", str, "The branch of an Icechunk repository (main).")
     tag: str | None = _option("NAME", str, "Or one of its tags.")
     iceberg_catalog: str | None = _option(

@@ -40,6 +40,8 @@ class Freshness:
     def look(self, inode: Inode, file: File, source: Source) -> bool:
         """Before an open. False if the file's name may have come to mean something else."""
         is_writable, started = source.options.can_write, time.monotonic()
+        if source.recheck and file.sources:
+            source.recheck()
         if is_writable and not file.generations:
             for location in file.sources or _table_beside(inode):
                 _recheck(source, location)

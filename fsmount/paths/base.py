@@ -14,6 +14,7 @@ from fsmount.store.arrays.placement import Placement, lies_over, placement_of
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.ome.members import LABELS, takes_labels
 from fsmount.store.drivers.blob import Blob
+from fsmount.store.drivers.files.source_file import Reach
 from fsmount.store.errors import ViewError
 from fsmount.store.location import OURS, is_plain_name, join
 from fsmount.store.runtime.jobs import JobLock
@@ -30,6 +31,7 @@ class Family:
         self.on_open: Callable[[Source], None] = lambda source: None
         """Called for each that is found, before it is used."""
         self.lock = JobLock()
+        self.reaches: dict[Catalog, Reach] = {}
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Source:
     catalog: Catalog
     options: Options
     family: Family = field(default_factory=Family, compare=False)
+    is_file: bool = False
+    """The store's top is a file, and the dataset is inside that."""
+    recheck: Callable[[], None] | None = field(default=None, compare=False)
+    """Of what is inside a file: sees, before an open, whether the file is still that version."""
 
 
 class DatasetPath:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from fsmount import names
 from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError, UsageError
+from fsmount.paths import files
 from fsmount.paths.base import ArrayPath, DatasetPath, Source, UnreadablePath, follow
 from fsmount.paths.lakes import LakeFiles, as_top_of_lake
 from fsmount.paths.repositories import offer_revisions, repository_at
@@ -17,11 +18,19 @@ from fsmount.store.conventions.ome.members import LABELS, takes_labels
 from fsmount.store.conventions.xarray import open_variables
 from fsmount.store.drivers import icechunk
 from fsmount.store.drivers.blob import Blob
+from fsmount.store.drivers.files import formats
+from fsmount.store.drivers.files.inside import READ_ONLY, VIEWS
 from fsmount.store.drivers.icechunk import RepositoryError
 from fsmount.store.drivers.lakes.discovery import LakeError, refuse_writes_within
 from fsmount.store.drivers.parquet.discovery import BrokenTableError, has_parquet_suffix
 from fsmount.store.drivers.registry import open_catalog
-from fsmount.store.errors import AccessDeniedError, MetadataError, StoreError, ViewError
+from fsmount.store.errors import (
+    AccessDeniedError,
+    MetadataError,
+    NotWritableError,
+    StoreError,
+    ViewError,
+)
 from fsmount.store.group import Group
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.icechunk import RevisionStore
@@ -34,12 +43,15 @@ from fsmount.store.runtime.jobs import current_job
 
 # Listing more takes long enough to hold up other requests, even from the cache.
 _MOST_MEMBERS_AT_ONCE = 500
+_PAGE = (b"<!", b"<h", b"<H")
 
 
 def open_source(source: str, options: Options, engine: Engine) -> Source:
     """Raises, naming the cause, unless there is something to mount."""
     catalog = _open_catalog(source, options, engine)
     store = catalog.store
+    if not options.revision and (_is_file_by_name(catalog) or _is_other_file(catalog)):
+        return _file_source(catalog, options)
     if revision := options.revision:
         if not isinstance(store, RevisionStore):
             raise UsageError(f"{store.url} has no {revision}, as it is no Icechunk repository")
@@ -49,8 +61,6 @@ def open_source(source: str, options: Options, engine: Engine) -> Source:
         if listing is None:
             raise UsageError(f"{store.url}: found no dataset, and the server gives no listing")
         if not (listing.files or listing.folders):
-            if catalog.stat(""):
-                raise UsageError(f"{store.url} is a file of no format that fsmount reads")
             if isinstance(store, RevisionStore):
                 if store.folder:
                     raise UsageError(f"{store.url}: the repository has no such group or array")
@@ -60,6 +70,36 @@ def open_source(source: str, options: Options, engine: Engine) -> Source:
         refuse_writes_within(store, engine)
         store.allow_writes(single_writer=options.single_writer)
     return Source(catalog, options)
+
+
+def _is_file_by_name(catalog: Catalog) -> bool:
+    """That spares a file the requests that look for a store."""
+    return formats.format_named_by(catalog.store.url) is not None and _is_file(catalog)
+
+
+def _is_other_file(catalog: Catalog) -> bool:
+    if catalog.open("") is not None:
+        return False
+    listing = catalog.list("")
+    return not (listing and (listing.files or listing.folders)) and _is_file(catalog)
+
+
+def _is_file(catalog: Catalog) -> bool:
+    """A web server answers for a folder with a page."""
+    with contextlib.suppress(AccessDeniedError):
+        if stat := catalog.stat(""):
+            is_listed = catalog.list("") is not None
+            return is_listed or not catalog.read_start("", stat, 64).lstrip().startswith(_PAGE)
+    return False
+
+
+def _file_source(catalog: Catalog, options: Options) -> Source:
+    source = Source(catalog, options, is_file=True)
+    if isinstance(top := top_of(source), UnreadablePath):
+        raise MetadataError(top.reason)
+    if options.can_write:
+        raise NotWritableError(f"{catalog.store.url}: {READ_ONLY}")
+    return source
 
 
 def _open_catalog(source: str, options: Options, engine: Engine) -> Catalog:
@@ -72,6 +112,8 @@ def _open_catalog(source: str, options: Options, engine: Engine) -> Catalog:
             raise
         return open_catalog(inner, engine)
     catalog.iceberg_catalog = options.iceberg_catalog
+    if _is_file_by_name(catalog):
+        return catalog
     try:
         if isinstance(found := catalog.open(""), Group) and found.is_zarr:
             icechunk.probe(catalog, "")  # `cp -r` through a mount makes a repository a group too
@@ -93,6 +135,10 @@ def _open_catalog(source: str, options: Options, engine: Engine) -> Catalog:
 
 
 def top_of(source: Source) -> DatasetPath:
+    if source.is_file:
+        if stat := source.catalog.stat(""):
+            return files.dataset_in(source, "", stat, top_of)
+        return UnreadablePath(f"{source.catalog.store.url} has vanished", DatasetPath(), 0)
     if (top := _dataset_at(source, "")) is None:
         top, listing = GroupPath(source, ""), source.catalog.list("")
         top.modified_ns = listing.modified_ns if listing else 0
@@ -119,8 +165,8 @@ def _dataset_at(source: Source, key: str) -> DatasetPath | None:
     from fsmount.store.drivers.lakes.table import LakeTable
 
     if isinstance(dataset, LakeTable):
-        files = LakeFiles(source, key, "it belongs to the table above it", _dataset_at)
-        return as_top_of_lake(TablePath(source, dataset, files), source, key)
+        own = LakeFiles(source, key, "it belongs to the table above it", _dataset_at)
+        return as_top_of_lake(TablePath(source, dataset, own), source, key)
     return TablePath(source, dataset, GroupPath(source, key) if dataset.is_folder else None)
 
 
@@ -136,12 +182,12 @@ class GroupPath(DatasetPath):
         self._catalog = source.catalog
 
     def members(self) -> dict[str, Blob | None]:
-        folders, files = self._contents()
-        if len(folders) + len(files) > _MOST_MEMBERS_AT_ONCE:
+        folders, stats = self._contents()
+        if len(folders) + len(stats) > _MOST_MEMBERS_AT_ONCE:
             current_job().before_waiting()
-        plain = {name for name in files.keys() - folders if not self._is_table(name)}
-        listed = sorted(folders | files.keys())
-        return {name: self._blob(name, files[name]) if name in plain else None for name in listed}
+        plain = {name for name in stats.keys() - folders if not self._is_table(name)}
+        listed = sorted(folders | stats.keys() | (self._made_of_files() if stats else set()))
+        return {name: self._blob(name, stats[name]) if name in plain else None for name in listed}
 
     def member(self, name: str) -> DatasetPath | Blob | None:
         """Stored names are accepted as they are, or escaped."""
@@ -150,7 +196,7 @@ class GroupPath(DatasetPath):
 
     def lists_dataset(self, name: str) -> bool:
         listing = self._catalog.list(self.key)
-        return listing is not None and name in listing.folders
+        return listing is not None and (name in listing.folders or name in self._made_of_files())
 
     def view(self, name: str) -> DatasetPath:
         if ("_" in name or name == "unpack") and (variables := self.as_variables()):
@@ -159,9 +205,10 @@ class GroupPath(DatasetPath):
 
     def as_variables(self) -> VariablesPath | None:
         """If it is an xarray group. Finding out reads the metadata of its members."""
-        group = self.group
-        found = open_variables(self._catalog, self.key, group) if group and group.is_zarr else None
-        return VariablesPath(self.source, group, found) if group and found else None
+        if not ((group := self.group) and group.has_zarr_conventions):
+            return None
+        found = open_variables(self._catalog, self.key, group)
+        return VariablesPath(self.source, group, found) if found else None
 
     def describe(self, name: str = "") -> str:
         return self._catalog.store.describe(join(self.key, name))
@@ -177,6 +224,8 @@ class GroupPath(DatasetPath):
             return self._open(key) or GroupPath(self.source, key)
         if group and name in group.own_files:
             return None
+        if name.endswith(VIEWS) and not (listing and name in listing.files):
+            return self._in_file(name.removesuffix(VIEWS))
         if listing is not None:
             if (stat := listing.files.get(name)) is None:
                 return None
@@ -190,14 +239,25 @@ class GroupPath(DatasetPath):
             return self._blob(name, stat) if stat else None
         return None
 
+    def _made_of_files(self) -> frozenset[str]:
+        return files.listed_folders(self.source, self.key)
+
+    def _in_file(self, name: str) -> DatasetPath | None:
+        listing, key = self._catalog.list(self.key), join(self.key, name)
+        with contextlib.suppress(AccessDeniedError):
+            if is_plain_name(name):
+                stat = listing.files.get(name) if listing else self._catalog.stat(key)
+                return files.dataset_in(self.source, key, stat, top_of) if stat else None
+        return None
+
     def _open(self, key: str) -> DatasetPath | None:
         try:
             return _dataset_at(self.source, key)
         except RepositoryError as found:
             return repository_at(self.source, key, found.format, top_of)
         except LakeError as error:
-            files = LakeFiles(self.source, key, str(error), _dataset_at)
-            return as_top_of_lake(files, self.source, key)
+            own = LakeFiles(self.source, key, str(error), _dataset_at)
+            return as_top_of_lake(own, self.source, key)
         except MetadataError as error:
             is_table = isinstance(error, BrokenTableError)
             parts = GroupPath(self.source, key) if is_table else DatasetPath()
@@ -212,8 +272,8 @@ class GroupPath(DatasetPath):
         ours = {name for name in (*listing.folders, *listing.files) if name.startswith(OURS)}
         if not (hidden or named or ours):
             return listing.folders, listing.files
-        files = {n: stat for n, stat in listing.files.items() if n not in hidden and n not in ours}
-        return listing.folders.union(named) - ours, files
+        shown = {n: stat for n, stat in listing.files.items() if n not in hidden and n not in ours}
+        return listing.folders.union(named) - ours, shown
 
     def _is_table(self, file: str) -> bool:
         """A program must find the file that it saved, so that one does not turn into a folder."""

@@ -53,7 +53,7 @@ class GroupContents(Contents):
     def _files(self) -> dict[str, Node]:
         if (group := self._path.group) is None:
             return {}
-        found = self._of_variables_if_quick() if group.is_zarr else None
+        found = self._of_variables_if_quick() if group.has_zarr_conventions else None
         return dict(found or [("info.json", json_file(_facts(group), group.modified_ns))])
 
     def _of_variables_if_quick(self) -> list[tuple[str, Node]] | None:

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fsmount.store.arrays import cf
-from fsmount.store.arrays.array import Origin, Patch, Staging
+from fsmount.store.arrays.array import Array, Origin, Patch, Staging
 from fsmount.store.arrays.chunked import ChunkIndex
 from fsmount.store.arrays.description import Description
 from fsmount.store.arrays.fetched import RACES_WITH_A_WRITER, Absent, FetchedArray
 from fsmount.store.arrays.generation import Finder, Generation
 from fsmount.store.arrays.selection import Selection
 from fsmount.store.errors import ConflictError, CorruptDataError
+from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.values import Answer, ByteRange, Bytes, Document, Stat
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.cache import Keep, Made
@@ -34,7 +35,16 @@ class ShardIndex(NamedTuple):
     table: np.ndarray | None
 
 
-class StoredArray(FetchedArray):
+class NodeArray(Array):
+    """An array that a catalog has at a path, in a store or inside a file."""
+
+    home: KeyValueStore
+    """That of the catalog."""
+    path: str
+    """Where `Catalog.open` finds this array again, as a journal's replay must."""
+
+
+class StoredArray(FetchedArray, NodeArray):
     """An array that a document in the store describes, and that can be written.
 
     One whose objects hold several chunks also overrides `locate` and the object methods.
@@ -67,8 +77,7 @@ class StoredArray(FetchedArray):
         )
         key = derive_key(self.location, json.dumps(stated or document.content))
         super().__init__(description, origin, key, store)
-        self.path = path
-        """Where `Catalog.open` finds this array again, as a journal's replay must."""
+        self.home, self.path = store, path
         self.metadata_key = document.key
 
     @abc.abstractmethod

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fsmount.store.arrays import Array, Axis, Compass, Description, Role, StoredArray, bands, cf
+from fsmount.store.arrays import Array, Axis, Compass, Description, NodeArray, Role, bands, cf
 from fsmount.store.arrays.variables import CoordinateVariable, Variables
 from fsmount.store.arrays.views import index, values
 from fsmount.store.catalog import Catalog
@@ -74,7 +74,7 @@ def _bounds(catalog: Catalog, path: str, description: Description) -> dict[str, 
     return {}
 
 
-def _variable(catalog: Catalog, path: str, name: str) -> StoredArray | None:
+def _variable(catalog: Catalog, path: str, name: str) -> NodeArray | None:
     """The one that the variable at `path` means by `name`, from the nearest group that has it."""
     if not is_plain_name(name):
         return None
@@ -82,18 +82,18 @@ def _variable(catalog: Catalog, path: str, name: str) -> StoredArray | None:
         known = _children(catalog, above, group)
         if name in known or not (known or "/" in below):
             found = catalog.neighbour(join(above, name))
-            if isinstance(found, StoredArray):
+            if isinstance(found, NodeArray):
                 return found if found.description.names_are_stated or not found.shape else None
     return None
 
 
-def _as_coordinate(catalog: Catalog, variable: StoredArray) -> Array:
+def _as_coordinate(catalog: Catalog, variable: NodeArray) -> Array:
     bounds = _bounds(catalog, variable.path, variable.description)
     stored = variable.description
     return _as_meant(variable, replace(stored, companions=bounds) if bounds else stored)
 
 
-def _as_meant(variable: StoredArray, description: Description) -> Array:
+def _as_meant(variable: NodeArray, description: Description) -> Array:
     description = cf.with_missing_value(description)
     is_same = description is variable.description
     return values.with_meant_sign(variable if is_same else index.redescribe(variable, description))
@@ -130,7 +130,7 @@ def _with_coordinate(catalog: Catalog, path: str, axis: Axis) -> Axis:
         variable = catalog.neighbour(join(above, axis.name))
         if variable is None and known:
             return replace(axis, voxel_width=0)
-        if isinstance(variable, StoredArray) and (found := variable.description).names_are_stated:
+        if isinstance(variable, NodeArray) and (found := variable.description).names_are_stated:
             if (found.names, found.shape) == ((axis.name,), (axis.size,)):
                 role = Role.TIME if _is_time(found.attributes) else axis.role
                 coordinate = CoordinateVariable(_as_coordinate(catalog, variable))
@@ -157,7 +157,7 @@ def _gather(catalog: Catalog, path: str, group: Group) -> Variables | None:
 
     def visit(name: str) -> None:
         try:
-            if isinstance(catalog.node(join(path, name)), StoredArray):
+            if isinstance(catalog.node(join(path, name)), NodeArray):
                 array = catalog.open(join(path, name))
                 assert isinstance(array, Array)
                 if array.description.names_are_stated or not array.shape:

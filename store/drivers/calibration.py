@@ -85,7 +85,7 @@ def _volume(
 ) -> volumes.Volume:
     above = []
     for _, group, below in catalog.groups_above(path):
-        if group.format == "n5" if is_n5 else group.is_zarr:
+        if group.format == "n5" if is_n5 else group.has_zarr_conventions:
             above.append(group.attributes)
             with contextlib.suppress(MetadataError):  # others have a `multiscales` too
                 image = Image.of(group)

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fsmount.store.arrays import Array, Description, StoredArray, cf
+from fsmount.store.arrays import Array, Description, NodeArray, cf
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.multiscale.pyramid import Level
 from fsmount.store.arrays.views import index, values
@@ -30,7 +30,7 @@ _PLAIN = "shown as plain arrays"
 
 def interpret(catalog: Catalog, path: str) -> "Dataset | None":
     node = catalog.node(path)
-    if isinstance(node, StoredArray):
+    if isinstance(node, NodeArray):
         description = located(catalog, path, _describe(catalog, path, node))
         description = length_coordinates.with_note(description)
         is_same = description is node.description
@@ -48,7 +48,7 @@ def interpret(catalog: Catalog, path: str) -> "Dataset | None":
         return replace(group, notes=(f"{_PLAIN}: {error}",))
 
 
-def _describe(catalog: Catalog, path: str, array: StoredArray) -> Description:
+def _describe(catalog: Catalog, path: str, array: NodeArray) -> Description:
     description = cf.with_missing_value(array.description)
     if _is_under_labels(catalog, path) and array.dtype.kind in "iu":
         description = replace(description, is_label=True)
@@ -59,7 +59,7 @@ def _describe(catalog: Catalog, path: str, array: StoredArray) -> Description:
         description = replace(description, notes=(f"WEBKNOSSOS metadata is ignored: {error}",))
     for above, group, level in catalog.groups_above(path):
         try:
-            if group.is_zarr and (image := Image.of(group)) and level in image.levels:
+            if group.has_zarr_conventions and (image := Image.of(group)) and level in image.levels:
                 finest = catalog.neighbour(join(above, next(iter(image.levels))))
                 shape = finest.shape if isinstance(finest, Array) else ()
                 plain = calibration.with_volume_attributes(catalog, path, description)
@@ -93,7 +93,7 @@ def _open_layer(catalog: Catalog, path: str, group: Group) -> MultiscaleImage | 
         return None
 
     def exists(name: str) -> bool:
-        return isinstance(catalog.neighbour(join(path, name)), StoredArray)
+        return isinstance(catalog.neighbour(join(path, name)), NodeArray)
 
     def open_mag(name: str) -> Level:
         level, finest = (_open_level(catalog, path, each) for each in (name, levels[0]))
@@ -114,8 +114,8 @@ def _open_image(catalog: Catalog, path: str, group: Group) -> MultiscaleImage | 
         levels = n5.level_names(catalog, path)
     elif image := Image.of(group):
         levels, method = list(image.levels), image.multiscale.get("type")
-        finest = catalog.open_stored(join(path, levels[0]))
-        if finest:  # raises if the metadata does not suit the array
+        finest = catalog.node(join(path, levels[0]))
+        if isinstance(finest, NodeArray):  # raises if the metadata does not suit the array
             image.describe(levels[0], finest.description, finest.shape)
     elif _lacks_ome_metadata(catalog, path, group):
         raise MetadataError("it has no OME multiscales, plate or well metadata")
@@ -127,7 +127,7 @@ def _open_image(catalog: Catalog, path: str, group: Group) -> MultiscaleImage | 
 
 def _open_level(catalog: Catalog, image: str, level: str) -> Level:
     stored, array = catalog.node(join(image, level)), catalog.open(join(image, level))
-    if not isinstance(stored, StoredArray) or not isinstance(array, Array):
+    if not isinstance(stored, NodeArray) or not isinstance(array, Array):
         raise MetadataError(f"level {level} is missing")
     if array.dtype != stored.dtype:
         raise MetadataError(f"level {level} is marked _Unsigned")

@@ -78,6 +78,7 @@ class StoreOptions:
     """On GCS, it may name the project to bill."""
     missing: frozenset[int] = frozenset({404})
     follow_links: bool = False
+    allow_refs: tuple[str, ...] = ()
     ttl: float = 60.0
     cache_dir: Path | None = None
     cache_size: int | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -125,4 +125,4 @@ def _pyramid(
     group = group_of(len(made))
     nodes[site.path] = zarr.group_documents(site.version, group.attributes)
     array = MultiscaleImage(site.path, group, list(made), made.__getitem__, method)
-    return Design(array, nodes, [level.stored for level in made.values()])
+    return Design(array, nodes, [cast(StoredArray, level.stored) for level in made.values()])

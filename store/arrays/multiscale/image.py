@@ -37,7 +37,7 @@ class MultiscaleImage(Array):
         self._method = method
         first = open_level(levels[0])
         self._finest = finest = first.array
-        self.store = store = first.stored.store
+        self.store = store = first.stored.home
         sources = frozenset(store.location(join(path, level)) for level in levels)
         modified_ns = max(finest.origin.modified_ns, group.modified_ns)
         origin = replace(finest.origin, sources=sources, modified_ns=modified_ns)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Box, StoredArray, cf, everything, shape_of
+from fsmount.store.arrays import Array, Axis, Box, NodeArray, StoredArray, cf, everything, shape_of
 from fsmount.store.arrays.views import index, reduce
 from fsmount.store.errors import NotWritableError, ViewError
 
@@ -16,7 +16,7 @@ class Level:
     name: str
     array: Array
     """With the axes that the image's metadata gives it."""
-    stored: StoredArray
+    stored: NodeArray
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ def steps_between(levels: Sequence[Level], stated_method: object) -> list["Step"
 def _step_between(fine: Level, coarse: Level, method: str) -> "Step":
     if reason := coarse.stored.why_read_only():
         raise NotWritableError(f"level {coarse.name} is read-only, as {reason}")
+    assert isinstance(fine.stored, StoredArray)  # no other kind can be written
+    assert isinstance(coarse.stored, StoredArray)
     before, after = fine.array.description, coarse.array.description
     if (before.names, before.dtype) != (after.names, after.dtype):
         raise NotWritableError(f"level {coarse.name} has other axes or another type")

@@ -76,9 +76,7 @@ class Metadata:
         if inner_chunks:
             sides = zip(axes, self.object_shape, strict=True)
             axes = tuple(replace(axis, chunks_per_shard=size // axis.chunk) for axis, size in sides)
-        units = attributes.get("dimension_units")
-        if isinstance(units, list) and len(units) == len(axes):
-            axes = tuple(map(_calibrated, axes, units))
+        axes = with_dimension_units(axes, attributes)
         storage = {
             "format": f"zarr{self.version}",
             "shape": list(self.shape),
@@ -137,6 +135,12 @@ def _refuse_extensions(content: dict[str, Any]) -> None:
         stated = content[name]  # `storage_transformers` is usually there, but empty
         if stated != [] and (not isinstance(stated, dict) or stated.get("must_understand", True)):
             raise MetadataError(f"the extension {name} is not supported")
+
+
+def with_dimension_units(axes: tuple[Axis, ...], attributes: dict[str, Any]) -> tuple[Axis, ...]:
+    units = attributes.get("dimension_units")
+    is_stated = isinstance(units, list) and len(units) == len(axes)
+    return tuple(map(_calibrated, axes, units or ())) if is_stated else axes
 
 
 def _calibrated(axis: Axis, unit: object) -> Axis:

@@ -1,0 +1,78 @@
+"""Files as datasets: a source that is one, and `FILE.views/` beside one in a folder."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from fsmount.paths.base import DatasetPath, Source, UnreadablePath
+from fsmount.store.catalog import Catalog
+from fsmount.store.drivers.files import formats
+from fsmount.store.drivers.files.inside import VIEWS
+from fsmount.store.drivers.files.source_file import Reach, SourceFile
+from fsmount.store.errors import MetadataError
+from fsmount.store.kv.values import Listing, Stat
+from fsmount.store.runtime.evidence import observe_unversioned
+
+TopOf = Callable[[Source], DatasetPath]
+
+MOST_LISTED = 100
+"""In a folder with more such files none has its folder listed, as a walk would open them all."""
+_SOURCE_BYTES = 4096
+
+
+def listed_folders(source: Source, key: str) -> frozenset[str]:
+    """Those of ours in the folder at `key`. Only names are looked at."""
+    catalog = source.catalog
+
+    def find() -> frozenset[str]:
+        listing, suffixes = catalog.list(key) or Listing(), formats.listed_suffixes()
+        files = [n for n in listing.files if n.lower().endswith(suffixes) and n[0] != "."]
+        ours = {name + VIEWS for name in files} if len(files) <= MOST_LISTED else set()
+        return frozenset(ours - listing.files.keys() - listing.folders)
+
+    return catalog.remember(("folders of files", key), find, lambda found: 300 * len(found))
+
+
+def source_file(source: Source, key: str, stat: Stat) -> SourceFile:
+    catalog, reaches = source.catalog, source.family.reaches
+    if catalog not in reaches:
+        reaches.setdefault(catalog, Reach(catalog, source.options.for_store()))
+    return SourceFile(catalog, key, stat, reaches[catalog])
+
+
+def dataset_in(source: Source, key: str, stat: Stat, top_of: TopOf) -> DatasetPath:
+    """What is in that version of the file at `key`."""
+    catalog, store = source.catalog, source.catalog.store
+    is_near = not (store.waits or store.is_snapshot or catalog.engine.ttl == math.inf)
+
+    def recheck() -> None:
+        if not stat.is_of(store.stat_many([key])[0].checked().stat):
+            catalog.note_replaced(key)
+
+    return opened(
+        source,
+        ("file", key, stat.fingerprint),
+        lambda: formats.open_file(source_file(source, key, stat)),
+        top_of,
+        recheck if is_near or source.options.can_write else None,
+    )
+
+
+def opened(
+    outer: Source,
+    what: tuple[str, ...],
+    open_catalog: Callable[[], Catalog],
+    top_of: TopOf,
+    recheck: Callable[[], None] | None = None,
+) -> DatasetPath:
+    """The top of a read-only source that is made of the files of `outer`."""
+
+    def make() -> Source:
+        observe_unversioned()  # so after `ttl` it looks again for the files that it needs
+        options = replace(outer.options, ro=True)
+        return Source(open_catalog(), options, outer.family, recheck=recheck)
+
+    try:
+        return top_of(outer.catalog.remember(what, make, lambda _: _SOURCE_BYTES))
+    except MetadataError as error:
+        return UnreadablePath(str(error), DatasetPath(), 0)

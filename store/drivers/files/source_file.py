@@ -1,0 +1,154 @@
+"""One version of a file that is a source, and the other files that it may name."""
+
+import os
+import pickle
+import posixpath
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from urllib.parse import unquote
+
+from fsmount.store.catalog import Catalog
+from fsmount.store.drivers.files import parsers
+from fsmount.store.drivers.files.parser_process import OpenFile
+from fsmount.store.errors import ConflictError, MetadataError
+from fsmount.store.kv.base import StoreOptions, is_key
+from fsmount.store.kv.opening import open_as_stored, url_of
+from fsmount.store.kv.values import ANY_AGE, Bytes, Stat
+from fsmount.store.location import derive_key, join, public_url
+from fsmount.store.runtime.cache import Keep, Made
+from fsmount.store.runtime.evidence import TIMELESS, gather
+from fsmount.store.runtime.jobs import JobLock
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_BLOCK_BYTES = 64 << 10
+_UNPICKLED_GROWTH = 2
+
+
+class SourceFile:
+    """All that is read of it is of this version, so none of that can grow stale."""
+
+    def __init__(self, catalog: Catalog, key: str, stat: Stat, reach: "Reach") -> None:
+        self.catalog, self.key, self.stat, self.reach = catalog, key, stat, reach
+        self.store, self.engine = catalog.store, catalog.engine
+        self.url = self.store.describe(key)
+        self.name = self.url.rpartition("/")[2]
+        self.identity = derive_key(self.store.location(key), stat)
+
+    def read(self, start: int, stop: int) -> Bytes:
+        """For headers and indexes. It is clipped at the end of the file."""
+        if (stop := min(stop, self.stat.size)) <= start:
+            return b""
+        if not self.store.waits:
+            return self._fetch([range(start, stop)])[0]
+        numbers = range(start // _BLOCK_BYTES, (stop - 1) // _BLOCK_BYTES + 1)
+
+        def make(positions: list[int]) -> list[Made]:
+            starts = (numbers[position] * _BLOCK_BYTES for position in positions)
+            spans = [range(at, min(at + _BLOCK_BYTES, self.stat.size)) for at in starts]
+            return [Made(bytes(data), TIMELESS, Keep.IN_MEMORY) for data in self._fetch(spans)]
+
+        keys = [(self.identity, number) for number in numbers]
+        blocks = dict(self.engine.cache.get_many(keys, make, not_before=ANY_AGE))
+        skipped = numbers[0] * _BLOCK_BYTES
+        return b"".join(blocks[at] for at in range(len(keys)))[start - skipped : stop - skipped]
+
+    def parse(
+        self, function: Callable[Concatenate[OpenFile, P], T], *args: P.args, **_: P.kwargs
+    ) -> T:
+        """What a module's `function` gives for this file in a parser's process. It is cached.
+
+        Whatever goes wrong there is a `MetadataError` that names the file.
+        """
+        call = pickle.dumps((function, args))
+
+        def ask() -> tuple[Any, str | None, int]:
+            reply = parsers.ask(
+                self.identity, self.name, self.stat.size, call, self.read, self.store.waits
+            )
+            value = None if reply.failure else pickle.loads(reply.value)
+            return value, reply.failure, _UNPICKLED_GROWTH * len(reply.value)
+
+        value, failure, _size = gather(
+            None, lambda: self.engine.cache.get((self.identity, call), ask, size=lambda x: x[2])
+        )
+        if failure:
+            raise self.refusal(failure)
+        return value
+
+    def refusal(self, reason: str) -> MetadataError:
+        return MetadataError(f"{self.url}: {reason}")
+
+    def named(self, target: str) -> "SourceFile":
+        """The file that this one means by a path or URL."""
+        catalog, key = self.reach.resolve(target, self.url)
+        if (stat := catalog.stat(key)) is None:
+            raise self.refusal(f"it needs {catalog.store.describe(key)}, which does not exist")
+        return SourceFile(catalog, key, stat, self.reach)
+
+    def note_replaced(self) -> None:
+        """Whatever was opened from it is looked for again, which may be any file that names it."""
+        for catalog in {self.catalog, self.reach.catalog}:
+            catalog.refresh()
+
+    def _fetch(self, spans: list[range]) -> list[Bytes]:
+        try:
+            return [*gather(None, lambda: self.catalog.read_listed(self.key, spans, self.stat))]
+        except ConflictError:
+            self.note_replaced()
+            raise
+
+
+class Reach:
+    """A file can name any other, and its author need not be the user whose rights we read with.
+
+    So a name leads only into the source, or below a prefix in `allow_refs`.
+    """
+
+    def __init__(self, catalog: Catalog, options: StoreOptions) -> None:
+        self.catalog, self._options = catalog, options
+        self._outside: dict[str, Catalog] = {}
+        self._opening = JobLock()
+
+    def resolve(self, target: str, named_by: str) -> tuple[Catalog, str]:
+        """Where `target` lies. It may be relative to the file with the URL `named_by`."""
+        url = _absolute(target, named_by)
+        if (key := _key_below(self.catalog.store.url, url)) is not None:
+            return self.catalog, key
+        for prefix in self._options.allow_refs:
+            if (key := _key_below(url_of(prefix), url)) is not None:
+                return self._catalog_at(prefix), key
+        raise MetadataError(
+            f"{named_by} refers to {url}, which is outside the source; "
+            f"if you trust the file, add allow_refs={url.rpartition('/')[0] or '/'}"
+        )
+
+    def _catalog_at(self, prefix: str) -> Catalog:
+        with self._opening:
+            if prefix not in self._outside:
+                store, engine = open_as_stored(prefix, self._options), self.catalog.engine
+                self._outside[prefix] = Catalog(store, engine, (), Catalog.node)
+            return self._outside[prefix]
+
+
+def _absolute(target: str, named_by: str) -> str:
+    """With no step upwards left in it."""
+    if "\0" in target:
+        raise MetadataError(f"{named_by} refers to {target!r}, which is no path")
+    if "://" in target:
+        url = url_of(target)
+        url = unquote(url) if url.startswith("http") else url
+    else:
+        url = target if target.startswith("/") else join(named_by.rpartition("/")[0] or "/", target)
+    scheme, is_url, rest = public_url(url).partition("://")
+    if not is_url:
+        return os.path.normpath("/" + url.lstrip("/"))
+    host, _, path = rest.partition("/")
+    return f"{scheme}://{host}{posixpath.normpath('/' + path.lstrip('/'))}"
+
+
+def _key_below(top: str, url: str) -> str | None:
+    top = (unquote(top) if top.startswith("http") else top).rstrip("/")
+    key = url[len(top) + 1 :]
+    return key if f"{url}/".startswith(f"{top}/") and is_key(key) else None
