@@ -23,6 +23,7 @@ from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import current_job
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Handle, Inode
+from fsmount.tree.links import Link, ListedLink
 from fsmount.tree.nodes import File, Folder, ListedFile, Node
 from fsmount.tree.root import Root
 from fsmount.tree.shelves import child_of, entries_of
@@ -102,7 +103,8 @@ class Filesystem:
     def entry(self, parent: Inode, name: str, node: Node) -> Entry:
         number = self.inodes.number_for(parent, name, node)
         if isinstance(node, ListedFile):
-            return Entry(name, node, Attributes(number, stat.S_IFREG, 0, 0, 0, 0), is_known=False)
+            kind = stat.S_IFLNK if isinstance(node, ListedLink) else stat.S_IFREG
+            return Entry(name, node, Attributes(number, kind, 0, 0, 0, 0), is_known=False)
         return Entry(name, node, self.attributes(number, node))
 
     def getattr(self, inode: Inode, caller: Caller = _NOBODY) -> Attributes:
@@ -128,6 +130,9 @@ class Filesystem:
         if not isinstance(node, File):
             mode = stat.S_IFDIR | (0o777 if self.options.can_write else 0o555) & allowed
             return Attributes(number, mode, 0, self.root.modified_ns, brief, 1.0)
+        if isinstance(node, Link):
+            times = node.modified_ns or self.root.modified_ns, brief, 60.0
+            return Attributes(number, stat.S_IFLNK | 0o777, node.content().size, *times)
         size = node.size_nowait()
         mode, seconds = 0o444, 0.0 if size is None else 60.0
         if self.options.can_write and self.saving.can_write(node):

@@ -3,6 +3,7 @@
 import errno
 import functools
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from fsmount.fuse.requests import RecentStalls, Reply, Request, Requests, Send
 from fsmount.store.errors import CancelledError, StalledError
 from fsmount.store.runtime.jobs import Owner, current_job
 from fsmount.tree.held import Handle, Inode
+from fsmount.tree.links import Link
 from fsmount.tree.nodes import File
 
 SHEDDING_SECONDS = 0.5
@@ -65,6 +67,7 @@ class Operations:
             Opcode.LOOKUP: self._lookup,
             Opcode.GETATTR: self._getattr,
             Opcode.SETATTR: self._setattr,
+            Opcode.READLINK: self._readlink,
             Opcode.OPENDIR: self._opendir,
             Opcode.READDIRPLUS: self._readdir,
             Opcode.RELEASEDIR: self._releasedir,
@@ -151,6 +154,10 @@ class Operations:
         )
         change = functools.partial(self._files.setattr, inode, given, request.caller)
         self.requests.start(request, lambda: self._describe(change()))
+
+    def _readlink(self, request: Request, inode: Inode, body: memoryview) -> None:
+        assert isinstance(inode.node, Link)
+        self.requests.reply(request, [os.fsencode(inode.node.target)])
 
     def _opendir(self, request: Request, folder: Inode, body: memoryview) -> None:
         def opendir() -> Reply:

@@ -22,6 +22,7 @@ from fsmount.tree import outputs
 from fsmount.tree.arrays.contents import ArrayContents
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.arrays.sheet import SHEETS
+from fsmount.tree.arrays.views_folder import VIEWS, views_of
 from fsmount.tree.groups import GroupContents, VariablesContents
 from fsmount.tree.nodes import (
     Contents,
@@ -47,17 +48,20 @@ class DatasetFolder(Folder):
     def __init__(self, path: DatasetPath) -> None:
         self.path, self.own = path, _contents_of(path)
         self.source, self.modified_ns = path.source, path.modified_ns
+        self.views = views_of(path)
 
     def entries(self) -> Iterator[tuple[str, Node]]:
         members = self.path.members()
         yield from (entry for entry in self.own.entries() if entry[0] not in members)
+        if self.views and VIEWS not in members and not self._is_behind_a_link():
+            yield VIEWS, Folder()
         yield from ((n, ListedFile()) for n in outputs.listed_in(self.path) if n not in members)
         for name, blob in members.items():
             yield name, PlainFile(blob) if blob else Folder()
 
     def child(self, name: str) -> Node:
         finders = [self.member, self.own.find][:: -1 if self.own.hides_members else 1]
-        for find in (*finders, self._sheet, self._output, self._alias):
+        for find in (*finders, self._views, self._sheet, self._output, self._alias):
             if node := find(name):
                 return node
         return DatasetFolder(self.path.view(name))
@@ -68,10 +72,26 @@ class DatasetFolder(Folder):
         return PlainFile(found) if isinstance(found, Blob) else DatasetFolder(found)
 
     def lists_folder(self, name: str) -> bool:
-        return self.path.lists_dataset(name) or self.own.lists_folder(name)
+        is_suggested = bool(self.views and self.views.vouches_for(name))
+        return is_suggested or self.path.lists_dataset(name) or self.own.lists_folder(name)
 
     def explain(self) -> dict[str, Any]:
         return self.own.explain()
+
+    def _views(self, name: str) -> Node | None:
+        return self.views if name == VIEWS else None
+
+    def _is_behind_a_link(self) -> bool:
+        """There views/ is unlisted, or a walk that follows links would never end."""
+        folder, steps = self, list[str]()
+        while folder.path.key is None and folder.above:
+            above, name = folder.above
+            if not isinstance(above, DatasetFolder):
+                break
+            folder, steps = above, [name, *steps]
+            if folder.views and folder.views.leads_into(steps):
+                return True
+        return False
 
     def _sheet(self, name: str) -> Node | None:
         """Our own contents have refused it already, if the array has none."""

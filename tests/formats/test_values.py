@@ -152,7 +152,7 @@ def test_a_failing_format_spares_the_others(samples, engine, monkeypatch, caplog
 def test_the_formats_option_limits_the_listing(samples, mount):
     mounted = mount(samples.root, "formats=npy+ome.tif")
     listed = sorted(os.listdir(mounted / "uint8"))
-    assert listed == ["data.npy", "data.ome.tif", "info.json", "preview.png"]
+    assert listed == ["data.npy", "data.ome.tif", "info.json", "preview.png", "views"]
     for name in ("data.nc", "data.ome.tif", "data.nrrd", "preview.png"):  # in another process, too
         assert (mounted / "uint8" / name).read_bytes() == (
             samples.mount / "uint8" / name

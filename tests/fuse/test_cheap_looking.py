@@ -80,7 +80,7 @@ def test_a_listing_builds_no_costly_header_and_makes_no_inode_for_it(kernel, mon
         monkeypatch.setitem(FORMATS, suffix, replace(FORMATS[suffix], layout=built.append))
     listing = list_folder(kernel, kernel.find("stack"))
     assert b"data.ome.tif" in listing
-    assert (built, len(kernel.files.inodes)) == ([], 3)  # the root, `stack` and its `planes`
+    assert (built, len(kernel.files.inodes)) == ([], 4)  # the root, and `stack` with two folders
 
 
 def test_a_stalled_child_holds_up_no_listing_of_its_parent_and_no_sibling(bucket, s3_proxy, mount):

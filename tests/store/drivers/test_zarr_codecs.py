@@ -240,7 +240,7 @@ def test_values_of_varying_length_are_not_served_as_npy(tmp_path, engine, zarr_f
     zarr.create_array(tmp_path, shape=(3,), dtype=dtype, zarr_format=zarr_format)
     tree = Tree(tmp_path, engine)
     listed = {name for name, _ in tree.top.entries()} - {"data.csv"}
-    assert listed == ({"info.json", "data.nc"} if dtype is str else {"info.json"})
+    assert listed == {"info.json", "views", *["data.nc"] * (dtype is str)}
     assert "pickle" in json.loads(tree.read("info.json"))["not_offered"]["data.npy"]["reason"]
 
 

@@ -22,7 +22,8 @@ def test_numbers_have_their_published_hash(corpus_mount, entry):
 def test_strings_and_times_are_served_where_npy_needs_no_pickle(corpus_mount, entry):
     folder = corpus_mount / corpus.name_of(entry)
     if entry["dtype"] == "StringDType()":
-        assert {path.name for path in folder.iterdir()} - {"data.csv"} == {"info.json", "data.nc"}
+        listed = {path.name for path in folder.iterdir()} - {"data.csv"}
+        assert listed == {"info.json", "data.nc", "views"}
         refusal = json.loads((folder / "info.json").read_text())["not_offered"]["data.npy"]
         assert "pickle" in refusal["reason"]
     else:
