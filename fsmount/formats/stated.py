@@ -88,6 +88,8 @@ class Stated:
     nodata: float | None = None
     packing: tuple[tuple[float, float], ...] = ()
     """Each band's scale and offset, if any has one."""
+    numbering: str | None = None
+    """The key of the numbering that its labels have, if it came from `relabel`."""
 
     @property
     def grids(self) -> Mapping[str, Grid] | None:

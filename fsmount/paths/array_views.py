@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fsmount import names
+from fsmount.paths import relabel
 from fsmount.paths.named_axes import NamedAxes, apply_named
 from fsmount.paths.reducing_views import parse_bin, parse_projection
 from fsmount.store.arrays import Array, Axis, Indices
@@ -19,6 +20,8 @@ _NUMBER_TYPES = (*INTEGER_TYPES, "float16", "float32", "float64", "complex64", "
 def apply_view(array: Array, name: str) -> Array:
     if name == "unpack":
         return values.unpack(array)
+    if name in relabel.NAMES:
+        return relabel.relabel(array)
     return apply_named(array, NamedAxes.of(array), name, OPERATORS, _take)
 
 

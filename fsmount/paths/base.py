@@ -1,5 +1,6 @@
 """What a path leads to, and how to go on from there."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -7,6 +8,7 @@ from typing import Protocol, Self, TypeVar
 
 from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError
+from fsmount.paths import relabel
 from fsmount.paths.array_views import apply_view
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
@@ -107,6 +109,8 @@ class ArrayPath(DatasetPath):
         return self._labels() if name == LABELS else None
 
     def view(self, name: str) -> "ArrayPath":
+        if name in relabel.NAMES:
+            return RelabelPath(self.source, self.array)
         return ArrayPath(self.source, apply_view(self.array, name))
 
     def _labels(self) -> "ViewLabelsPath | None":
@@ -117,6 +121,25 @@ class ArrayPath(DatasetPath):
             and takes_labels(placement.base)
         ):
             return ViewLabelsPath(self.source, self.array, placement)
+        return None
+
+
+class RelabelPath(ArrayPath):
+    """Its `array` has the ids that are stored at that moment, so asking for it reads."""
+
+    def __init__(self, source: Source, base: Array) -> None:
+        relabel.check(base)
+        super().__init__(source, base)
+        self.base, ttl = base, base.engine.ttl
+        is_cheap = not base.origin.is_remote and ttl < math.inf
+        self.max_age = 0 if source.options.can_write or is_cheap else ttl
+        """As for an open of the base's files."""
+
+    @property
+    def array(self) -> Array:
+        return relabel.relabel(self.base, self.max_age)
+
+    def _labels(self) -> None:
         return None
 
 

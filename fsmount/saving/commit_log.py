@@ -15,6 +15,7 @@ from fsmount.formats.spool import Spool
 from fsmount.paths.base import Source
 from fsmount.paths.stored import store_below
 from fsmount.saving.processes.exits import Exits
+from fsmount.saving.processes.numberings import Numberings
 from fsmount.saving.processes.reading import Reading
 from fsmount.saving.processes.readings import Readings
 from fsmount.saving.processes.writers import Writer
@@ -50,6 +51,7 @@ class CommitLog:
         self.sources: list[Source] = []
         """Those that are writable."""
         self.exits, self.readings = Exits(engine.workers), Readings(engine)
+        self.numberings = Numberings(engine.memory // 16)
         self.refused_files = RefusedFiles(engine.state_dir, mount)
         self._refused: deque[dict[str, Any]] = deque(maxlen=_REFUSALS_SHOWN)
         self.committer = Committer(engine, on_commit, self._refused.append)

@@ -15,6 +15,7 @@ from fsmount.paths.base import Source
 from fsmount.saving import rules
 from fsmount.saving.closing import Closing
 from fsmount.saving.commit_log import CommitLog
+from fsmount.saving.destinations.over_numbered import OverNumberedFile
 from fsmount.saving.drafts.draft import Draft
 from fsmount.saving.drafts.handle import DraftHandle
 from fsmount.saving.drafts.opening import Drafts
@@ -27,6 +28,7 @@ from fsmount.saving.naming.copies import DatasetCopies
 from fsmount.saving.naming.making import stage_folder
 from fsmount.saving.naming.removing import Removing
 from fsmount.saving.naming.renaming import Place, Renaming
+from fsmount.saving.processes.numberings import numbering_of, reading_path
 from fsmount.saving.processes.reading import Reading, Witness
 from fsmount.saving.processes.readings import present_path
 from fsmount.saving.processes.witnessed import WitnessedHandle
@@ -187,7 +189,10 @@ class Saving:
         return None
 
     def note_reading(self, inode: Inode, content: Content, caller: Caller) -> None:
-        """Of a file that cannot be written, which matters if it is a past version of one."""
+        """Of a file that cannot be written. It matters if it is a past version, or has labels."""
+        if self.commits.sources and numbering_of(inode.node):
+            current_job().before_waiting()
+            self.commits.numberings.note(self._mounted.writer_of(caller), inode.node)
         if self.commits.sources and (present := present_path(inode.path)):
             current_job().before_waiting()
             self._readings.note_past(self._mounted.writer_of(caller), present, content)
@@ -304,13 +309,21 @@ class Saving:
                 raise errors.StaleError("the name means the array again")
 
     def _note_read_draft(self, inode: Inode, draft: Draft, caller: Caller) -> None:
+        is_numbered = isinstance(draft.destination, OverNumberedFile)
+        if is_numbered and (reader := self._mounted.writer_of(caller)) != draft.save.writer:
+            self.commits.numberings.note_unknown(reader)
         if draft.save.state is State.SAVED and draft.destination and draft.destination.merges:
             with draft.lock:
                 reading = Reading(draft.staged.layout, spool=draft.share_spool())
             self._readings.put(self._mounted.writer_of(caller), inode.path, reading)
 
     def _witness(self, inode: Inode, file: File, process: Writer) -> Witness:
-        return self._readings.open(process, inode.path, file.content(), file.identity)
+        path = inode.path
+        if isinstance(file, ArrayFile) and numbering_of(file):
+            self.commits.numberings.note(process, file)
+            self._readings.note_opened(process, path)
+            path = reading_path(file)
+        return self._readings.open(process, path, file.content(), file.identity)
 
     def _is_continued_whole(self, inode: Inode, file: File, writer: Writer) -> bool:
         """TIFF writers come back to add pages or a description, which no edit in place can take."""
@@ -338,10 +351,13 @@ class Saving:
                 "this file can be saved over, but not written in place; "
                 "a data.geo.tif can be, in a crop of up to 1 GiB"
             )
-        reads = flags & os.O_ACCMODE == os.O_RDWR or self._readings.of(writer, path)
+        can_read = flags & os.O_ACCMODE == os.O_RDWR
+        self.commits.numberings.require_no_other(writer, file, can_read=can_read)
+        read_as = reading_path(file) if numbering_of(file) else path
+        reads = can_read or self._readings.of(writer, read_as)
         witness = self._witness(inode, file, writer) if reads else None
         save = Save(self.commits, path, writer, State.SAVED, "{}.patch")
-        forget = functools.partial(self._readings.forget, writer, path)
+        forget = functools.partial(self._readings.forget, writer, read_as)
         while True:
             with self._edits_lock:
                 edit = inode.edit or Edit(inode, file, self.commits, self._mounted.drop_pages)
@@ -361,5 +377,7 @@ class Saving:
 
     def _changed(self, event: CommitEvent) -> None:
         self._names.changed(event)
+        if self.commits.numberings.are_in_use:  # a folder below relabel has the old numbering
+            self._engine.restructured_at = time.monotonic()
         for source in list(self.commits.sources):
             event.refresh(source.catalog)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fsmount.store.arrays.description import Axis, Description
 from fsmount.store.arrays.generation import Generation
+from fsmount.store.arrays.numbering import Numbering
 from fsmount.store.arrays.selection import Selection
 from fsmount.store.errors import NotWritableError
 from fsmount.store.location import Location
@@ -32,6 +33,8 @@ class Origin:
     """How many views, one above another, hold pieces of their bases during a read."""
     generations: frozenset[Generation] = frozenset()
     """Of the stored arrays, whose chunks other programs can change beneath us."""
+    numbering: Numbering | None = field(default=None, kw_only=True)
+    """Of the `relabel` that the values have come through."""
 
 
 @dataclass(frozen=True)

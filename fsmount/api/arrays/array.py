@@ -20,6 +20,7 @@ from fsmount.api.per_process import PerProcess
 from fsmount.names import split_view
 from fsmount.paths.array_views import apply_view
 from fsmount.paths.base import ArrayPath, DatasetPath
+from fsmount.paths.relabel import NAMES
 from fsmount.store.arrays import Box, everything
 from fsmount.store.arrays import array as engine
 from fsmount.store.arrays.blocks import spans_of_blocks
@@ -85,6 +86,12 @@ class Array:
         return deepcopy(dict(self._array.description.attributes))
 
     @property
+    def ids(self) -> np.ndarray | None:
+        """In `relabel` and its views, the id that each label stands for: `ids[label]`."""
+        numbering = self._array.origin.numbering
+        return numbering.ids if numbering else None
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -110,7 +117,7 @@ class Array:
 
     def view(self, view: str) -> "Array":
         """Apply array views, named as in the mount: `bin_2/window_0to4000`."""
-        return functools.reduce(lambda a, step: a._then(_viewed, step), split_view(view), self)
+        return functools.reduce(Array._view_once, split_view(view), self)
 
     def read(self) -> np.ndarray:
         """The values, in a new array of the caller's own."""
@@ -212,6 +219,10 @@ class Array:
         made._source = self._source
         return made
 
+    def _view_once(self, step: str) -> "Array":
+        made = self._then(_viewed, step)
+        return made._then(_as_numbered, _numbering_of(made._array)) if step in NAMES else made
+
     def _located(self) -> "Array":
         return self._then(with_those_of_its_group, self._source)
 
@@ -263,7 +274,7 @@ def array_at(address: Address, path: PerProcess[DatasetPath]) -> Array:
     found = address.run(path.get)
     assert isinstance(found, ArrayPath)
     array = address.run(lambda: found.array)
-    handle = PerProcess(_as_opened, path, array.shape, array.dtype)
+    handle = PerProcess(_as_opened, path, array.shape, array.dtype, _numbering_of(array))
     address.run(handle.get)
     is_writable = found.source.options.can_write
     if is_writable and found.source.options.spares_datasets:
@@ -284,15 +295,28 @@ def sizes(given: Any, what: str) -> tuple[int, ...]:
     return tuple(numbers.tolist())
 
 
-def _as_opened(path: DatasetPath, shape: tuple[int, ...], dtype: np.dtype) -> engine.Array:
+def _as_opened(
+    path: DatasetPath, shape: tuple[int, ...], dtype: np.dtype, numbering: str | None = None
+) -> engine.Array:
     """In another process an index must mean what it meant here."""
-    now = (path.array.shape, path.array.dtype) if isinstance(path, ArrayPath) else None
-    if not isinstance(path, ArrayPath) or now != (shape, dtype):
+    array = _as_numbered(path.array, numbering) if isinstance(path, ArrayPath) else None
+    if not isinstance(path, ArrayPath) or not array or (array.shape, array.dtype) != (shape, dtype):
         raise ConflictError("it has been resized or replaced since it was opened")
     options = path.source.options
     if options.cache_dir is None and options.cache_size is None:
-        session.expire(path.array.origin.sources)
-    return path.array
+        session.expire(array.origin.sources)
+    return array
+
+
+def _numbering_of(array: engine.Array) -> str | None:
+    return array.origin.numbering.key if array.origin.numbering else None
+
+
+def _as_numbered(array: engine.Array, numbering: str | None) -> engine.Array:
+    """Another process counts the ids for itself, and a label must mean there what it means here."""
+    if _numbering_of(array) != numbering:
+        raise ConflictError("its ids have changed since they were numbered; open relabel again")
+    return array
 
 
 def _viewed(array: engine.Array, step: str) -> engine.Array:

@@ -55,7 +55,7 @@ def _layout(stack: Hyperstack, dtype: np.dtype, annotations: Annotations | None)
     tags = _plane_tags(stack, pixels.dtype, plane_bytes)
     first_tags = tags | {270: (ASCII, imagej_metadata.description(stack))}
     blocks = imagej_metadata.channel_blocks(stack) | dict(annotations or {})
-    first_tags |= imagej_metadata.block_tags(blocks)
+    first_tags |= imagej_metadata.block_tags(blocks | imagej_metadata.property_blocks(stack))
 
     def directories(count: int, pixel_start: int) -> Layout:
         def pack(plane: int, address: int, following: int) -> bytes:

@@ -15,6 +15,7 @@ from fsmount.store.arrays.units import microns_per, seconds_per
 BLOCK_LENGTHS, BLOCKS = 50838, 50839
 SIGNED_SHIFT = 32768.0
 """ImageJ holds signed pixels, and so their ranges, this much higher."""
+NUMBERING = "fsmount_v1_numbering"
 
 _MOST_COMPOSITE_CHANNELS = 7
 _MOST_LABELS = 10_000
@@ -73,6 +74,13 @@ def channel_blocks(stack: Hyperstack) -> dict[str, tuple[bytes, ...]]:
             for channel in channels
         )
     return kinds
+
+
+def property_blocks(stack: Hyperstack) -> dict[str, tuple[bytes, ...]]:
+    """ImageJ keeps an image's properties with its window, and writes them at every save."""
+    if (numbering := stack.array.origin.numbering) is None:
+        return {}
+    return {"prop": (NUMBERING.encode("utf-16-le"), numbering.key.encode("utf-16-le"))}
 
 
 def _display_ranges(stack: Hyperstack) -> list[tuple[float, float]]:

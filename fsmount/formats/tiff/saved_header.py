@@ -56,6 +56,8 @@ def stated_of(tiff: Any, page: Any, ome_image: ElementTree.Element | None) -> St
         is_known = annotations or is_by_imagej(fields)
         stated = replace(stated, annotations=annotations if is_known else None)
     with contextlib.suppress(*_MALFORMED):
+        stated = replace(stated, numbering=fields["Properties"][imagej_metadata.NUMBERING])
+    with contextlib.suppress(*_MALFORMED):
         stated = replace(stated, georeference=geo_keys.georeference_of(page))
     with contextlib.suppress(*_MALFORMED, ElementTree.ParseError):
         stated = saved_bands.with_bands(stated, page)

@@ -7,19 +7,21 @@ from fsmount.formats.hyperstack import in_rgb_order
 from fsmount.formats.layout import Content
 from fsmount.formats.registry import FORMATS, stated_by
 from fsmount.formats.saved_copy import SavedCopy, outline
-from fsmount.formats.saved_file import SavedFile
+from fsmount.formats.saved_file import SavedArray, SavedFile
+from fsmount.formats.skeleton import Form
 from fsmount.formats.spool import Spool
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.destinations.calibration import stage_calibration
 from fsmount.saving.destinations.overlays import stage_overlay
 from fsmount.saving.destinations.recoding import Recoding, in_order_of
+from fsmount.store.arrays import Array
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.arrays.files import ArrayFile
 
 
 class OverFile(Destination):
     def __init__(self, file: ArrayFile) -> None:
-        self.source, self.changes, self._file = file.source, file.array.origin.sources, file
+        self.source, self.changes, self.file = file.source, file.array.origin.sources, file
         self._format = FORMATS[file.suffix]
         # Without a parser, the file's values are those of the layout, in its order and type.
         self._array = file.array if self._format.parse else file.layout.pixels()[0][1].array
@@ -28,8 +30,14 @@ class OverFile(Destination):
     def check(self, spool: Spool, written: range) -> None:
         self._arrival.check(spool, written)
 
-    def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
-        file, parse, array = self._file, self._format.parse, self._array
+    @property
+    def has_header(self) -> bool:
+        """One that is read, and need not be the layout's own."""
+        return self._format.parse is not None
+
+    def parsed(self, spool: Spool) -> tuple[SavedFile, SavedArray, Array, Form]:
+        """The file, its values, the array that they go to, and how they lie in it."""
+        file, parse, array = self.file, self._format.parse, self._array
         whole = parse(spool) if parse else SavedFile(SavedCopy(spool, file.layout))
         saved = whole.as_one()
         if self._format.place and saved.stated.georeference is None:
@@ -38,8 +46,11 @@ class OverFile(Destination):
         if "S" in saved.letters and saved.stated.channels and not saved.stated.georeference:
             array = in_rgb_order(array)
         array = in_order_of(saved, array)
-        form, recoding = saved.form(array), Recoding.of(saved, array)
-        if recoding:
+        return whole, saved, array, saved.form(array)
+
+    def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
+        file, (whole, saved, array, form) = self.file, self.parsed(spool)
+        if recoding := Recoding.of(saved, array):
             recoding.stage(form, transaction)
         else:
             saved.stage(array, form, transaction)
@@ -52,4 +63,4 @@ class OverFile(Destination):
     def _outline(self, spool: Spool) -> Outline | None:
         if self._format.outline:
             return self._format.outline(spool, self._array)
-        return outline(self._file.layout)
+        return outline(self.file.layout)

@@ -11,6 +11,7 @@ from fsmount.formats.spool import IncompleteError, Spool, UnfinishedError
 from fsmount.paths.base import Source
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.destinations.ordinary import OrdinaryFile, OutputOrFile
+from fsmount.saving.destinations.over_numbered import OverNumberedFile
 from fsmount.saving.drafts.merging import Merge, Stage, has_other_values
 from fsmount.saving.processes.reading import Reading
 from fsmount.saving.processes.writers import Failure
@@ -166,6 +167,13 @@ class Draft(File):
         if failure and self.save.is_uncommitted and (failure.is_signal or not self.is_ordinary):
             raise self.refuse(RefusedSaveError(failure.text), Event.FAILURE)
 
+    @property
+    def _read_as(self) -> str:
+        """The path of the reading that it is a change to."""
+        if isinstance(self.destination, OverNumberedFile):
+            return self.destination.reading_path
+        return self.save.path
+
     def _change(self, alter: Callable[[Spool], None]) -> None:
         save = self.save
         save.note(Event.WRITE)
@@ -191,9 +199,11 @@ class Draft(File):
         save.raise_refusal()
         if destination is None or not save.is_uncommitted:
             return None
-        reading = self.base or save.commits.base_for(save.writer, save.path, self.spool)
-        merge = Merge(save, destination, self.spool, reading)
         try:
+            if isinstance(destination, OverNumberedFile):
+                destination.choose(save.writer, self.spool, is_continued=self.base is not None)
+            reading = self.base or save.commits.base_for(save.writer, self._read_as, self.spool)
+            merge = Merge(save, destination, self.spool, reading)
             commit = merge.commit(self.also)
         except PendingCommitError:
             self._note_committed(destination, Staged(), None)
@@ -213,4 +223,4 @@ class Draft(File):
             self.base = Reading(staged.layout, spool=self.share_spool())
             saved = Reading(staged.layout, spool=self.spool)
             saved.commit = commit
-            self._readings.note_saved(self.save.writer, self.save.path, saved)
+            self._readings.note_saved(self.save.writer, self._read_as, saved)

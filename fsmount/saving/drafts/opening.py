@@ -10,11 +10,14 @@ from fsmount.formats.spool import Spool
 from fsmount.saving import rules
 from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.destinations.ordinary import OrdinaryFile
+from fsmount.saving.destinations.over_files import OverFile
+from fsmount.saving.destinations.over_numbered import OverNumberedFile
 from fsmount.saving.drafts.draft import Draft
 from fsmount.saving.drafts.draft_names import DraftNames
 from fsmount.saving.drafts.handle import DraftHandle
 from fsmount.saving.drafts.overrides import Appended, Drafting
 from fsmount.saving.mounted import Mounted
+from fsmount.saving.processes.numberings import numbering_of
 from fsmount.saving.processes.reading import Reading
 from fsmount.saving.processes.writers import Writer
 from fsmount.saving.save import REOPEN_SECONDS, Save
@@ -56,6 +59,8 @@ class Drafts:
         folder, path = self._folder_of(parent), parent.path_of(name)
         was_read = self._commits.readings.has_opened(writer, path)
         destination = rules.destination(folder, name, was_read=was_read, stated_ns=stated_ns)
+        if isinstance(destination, OverFile) and numbering_of(destination.file):
+            destination = OverNumberedFile(destination.file, self._commits, writer)
         save = Save(self._commits, path, writer, State.WRITING)
         draft = Draft(save, rules.writable_source(folder), destination, spool)
         is_new = draft.is_ordinary and rules.existing(folder, name) is None

@@ -34,6 +34,11 @@ class Readings:
         """That very name, for reading."""
         return path in self._opened.get(process, ())
 
+    def note_opened(self, process: Writer, path: str) -> None:
+        """For a file whose reading goes by another path."""
+        with self._lock:
+            self._opened.setdefault(process, set()).add(path)
+
     def has_just_saved(self, process: Writer, path: str) -> bool:
         return self._last_saved.get(process) == path
 

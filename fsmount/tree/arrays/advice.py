@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from fsmount import names
 from fsmount.formats.layout import NotOfferedError
+from fsmount.paths import relabel
 from fsmount.paths.array_views import apply_view
 from fsmount.store.arrays import Array
 from fsmount.store.errors import ViewError
@@ -22,8 +23,11 @@ def view_that_fits(
             break
         try:
             for name in refusal.view.split("/"):
+                for step in relabel.crop_for(array) if name == relabel.RELABEL else ():
+                    path.append(_unambiguous(array, step))
+                    array = apply_view(array, path[-1])
                 path.append(_unambiguous(array, name))
-                array = apply_view(array, path[-1])
+                array = without_reading(array, path[-1])
             make(array)
         except NotOfferedError as further:
             refusal = further
@@ -32,6 +36,11 @@ def view_that_fits(
         else:
             return "/".join(path)
     return None
+
+
+def without_reading(array: Array, name: str) -> Array:
+    """The view, or one that fits the same formats. Raises `ViewError` as the view would."""
+    return relabel.stand_in(array) if name == relabel.RELABEL else apply_view(array, name)
 
 
 def _unambiguous(array: Array, name: str) -> str:

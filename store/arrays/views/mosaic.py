@@ -71,6 +71,8 @@ class Mosaic(Array):
     def why_read_only(self) -> str | None:
         if self._fill is not None:
             return "it is an overlay; write to one of its layers"
+        if any(layer.origin.numbering for layer in self._layers):
+            return "each relabel in it has a numbering of its own; join first, and relabel that"
         return next(filter(None, (layer.why_read_only() for layer in self._layers)), None)
 
     def write(self, transaction: Staging, selection: Selection, patch: Patch) -> None:
