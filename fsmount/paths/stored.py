@@ -200,8 +200,26 @@ class GroupPath(DatasetPath):
 
     def view(self, name: str) -> DatasetPath:
         if ("_" in name or name == "unpack") and (variables := self.as_variables()):
-            return variables.member(name) or variables.view(name)
-        raise NoSuchPathError(f"{self.describe(name)} does not exist")
+            try:
+                return variables.member(name) or variables.view(name)
+            except (NoSuchPathError, ViewError):
+                if not self._with_zarr_suffix(name):
+                    raise
+        absent = f"{self.describe(name)} does not exist"
+        if (whole := self._with_zarr_suffix(name)) is None:
+            raise NoSuchPathError(absent)
+        # No lookup says what it is for, and `mkdir X` or `rm -rf X` must not come upon X.zarr.
+        if self.source.options.can_write:
+            spelt = whole.removesuffix(".zarr").replace("%", "%25") + "%2Ezarr"
+            raise NoSuchPathError(f"{absent}; on a writable mount {whole} also opens as {spelt}")
+        return self._open(key := join(self.key, whole)) or GroupPath(self.source, key)
+
+    def _with_zarr_suffix(self, name: str) -> str | None:
+        """The folder that also opens as `name`: napari takes any path through .zarr for a store."""
+        listing = self._catalog.list(self.key)
+        folders = listing.folders if listing else self.group.children if self.group else ()
+        wholes = (f"{name}.zarr", f"{name}.ome.zarr") if not name.startswith(OURS) else ()
+        return next((whole for whole in wholes if whole in folders), None)
 
     def as_variables(self) -> VariablesPath | None:
         """If it is an xarray group. Finding out reads the metadata of its members."""

@@ -8,6 +8,7 @@ from typing import Any
 from fsmount.errors import NoSuchPathError
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.netcdf.file import dataset_layout
+from fsmount.formats.zarr.datasets import store_of
 from fsmount.paths.shelf import MADE_AS_A_FOLDER
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
@@ -19,12 +20,14 @@ from fsmount.store.group import Group
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.jobs import Job, current_job
 from fsmount.tree.nodes import Contents, File, FixedFile, Node, json_file
+from fsmount.tree.zarr_stores import GROUP_STORE, ZarrFolder
 
 log = logging.getLogger(__name__)
 
 NETCDF = "dataset.nc"
 NETCDF_WITH_RECORDS = "dataset.records.nc"
 """Unlisted. Its time is the record dimension, whatever opening it then costs."""
+_OF_VARIABLES = NETCDF, NETCDF_WITH_RECORDS, GROUP_STORE
 _SHARE_OF_TIMEOUT, _MOST_QUIET_SECONDS = 0.2, 2.0
 
 _overdue: dict[tuple[Catalog, str], Job] = {}
@@ -42,7 +45,7 @@ class GroupContents(Contents):
         return () if is_made_as_a_folder and NETCDF not in files else files.items()
 
     def find(self, name: str) -> Node | None:
-        if name in (NETCDF, NETCDF_WITH_RECORDS) and (variables := self._path.as_variables()):
+        if name in _OF_VARIABLES and (variables := self._path.as_variables()):
             return VariablesContents(variables).find(name)
         return self._files().get(name) if name == "info.json" else None
 
@@ -100,6 +103,7 @@ class VariablesContents(Contents):
             "coordinates": list(variables.coordinates),
             "variables": [name for name in variables.arrays if name not in variables.coordinates],
             "notes": [*self._group.notes, *variables.notes],
+            "unlisted": {GROUP_STORE: "a Zarr v2 store: these variables, consolidated"},
         }
         try:
             files[NETCDF] = _netcdf_file(variables, NETCDF)
@@ -109,9 +113,11 @@ class VariablesContents(Contents):
         yield from files.items()
 
     def find(self, name: str) -> Node | None:
-        if name not in (NETCDF, NETCDF_WITH_RECORDS):
+        if name not in _OF_VARIABLES:
             return super().find(name) if name == "info.json" else None
         try:
+            if name == GROUP_STORE:
+                return ZarrFolder(store_of(self._variables))
             return _netcdf_file(self._variables, name)
         except NotOfferedError as refusal:
             raise NoSuchPathError(str(refusal)) from None

@@ -80,6 +80,8 @@ class Folder(Node):
     """The folder that it was reached from, and its name there."""
     modified_ns = 0
     """Only the root's is used: other folders are listed before their metadata is read."""
+    is_sealed = False
+    """All that is in it is ours, and no ordinary file can be stored there."""
 
     def entries(self) -> Iterable[tuple[str, Node]]:
         """What is listed, in a stable order. May be lazy."""

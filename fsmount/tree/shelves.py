@@ -8,6 +8,7 @@ from fsmount.errors import NoSuchPathError
 from fsmount.paths.base import ArrayPath, Source
 from fsmount.paths.shelf import INSIDE, Shelf
 from fsmount.paths.stored import GroupPath
+from fsmount.paths.variables import VariablesPath
 from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import CancelledError, StoreError, ViewError
@@ -20,8 +21,8 @@ from fsmount.tree.plain_files import PlainFile
 
 log = logging.getLogger(__name__)
 
-_ONCE_FREE = frozenset({*SHEETS, "data.geo.tif"})
-"""Earlier versions stored ordinary files of these names in arrays. Such a file hides ours."""
+_ONCE_FREE = frozenset({*SHEETS, "data.geo.tif", "data.zarr", "dataset.zarr"})
+"""Earlier versions stored ordinary files and folders of these names. Such a one hides ours."""
 
 
 class OrdinaryFolder(Folder):
@@ -36,6 +37,8 @@ class OrdinaryFolder(Folder):
 
 def shelf_of(folder: Folder) -> Shelf | None:
     """None where nothing is stored, as for a mount file's top and its computed arrays."""
+    if folder.is_sealed:
+        return None
     path = folder.path if isinstance(folder, DatasetFolder) else None
     above, name = folder.above or (None, "")
     outer = shelf_of(above) if above and not isinstance(folder, AppendFolder) else None
@@ -57,10 +60,14 @@ def file_on(shelf: Shelf, name: str, stat: Stat) -> File:
 
 def child_of(folder: Folder, name: str) -> Node:
     """Ours come first, so that they cost no request and no new file can shadow them."""
-    if name in _ONCE_FREE and isinstance(getattr(folder, "path", None), ArrayPath):
-        shelf = shelf_of(folder)
-        if shelf and (stored := _listing_inside(shelf).files.get(name)):
+    if name in _ONCE_FREE and isinstance(getattr(folder, "path", None), ArrayPath | VariablesPath):
+        listing = _listing_inside(shelf := shelf_of(folder))
+        if shelf and (stored := listing.files.get(name)):
             return file_on(shelf, name, stored)
+        if shelf and name in listing.folders:
+            made = OrdinaryFolder(shelf.source)
+            made.above = folder, name
+            return made
     try:
         node = folder.child(name)
     except (NoSuchPathError, ViewError):

@@ -10,6 +10,7 @@ from fsmount.errors import NoSuchPathError
 from fsmount.formats import limits, preview
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.registry import FORMATS, formats_with, is_listed
+from fsmount.formats.zarr import arrays as zarr
 from fsmount.paths.base import Source
 from fsmount.store.arrays import Array
 from fsmount.store.errors import CancelledError, EngineError
@@ -22,6 +23,7 @@ from fsmount.tree.arrays.overlays import Overlay, overlay_of
 from fsmount.tree.arrays.planes import Planes
 from fsmount.tree.nodes import Contents, File, Folder, ListedFile, Node
 from fsmount.tree.numbered import NumberedFolder
+from fsmount.tree.zarr_stores import ARRAY_STORE, ZarrFolder
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,10 @@ class ArrayContents(Contents):
     def find(self, name: str) -> Node | None:
         if name == "info.json":
             sheets = sheet.SHEETS[:1] if len(self.array.shape) in (1, 2) else ()
-            return self._info(self._offers([*self._names(), *sheets], self._make))
+            return self._info(self._offers([*self._names(), *sheets, ARRAY_STORE], self._make))
+        if name == ARRAY_STORE:
+            with self._saying_why_not(name):
+                return ZarrFolder(zarr.store_of(self.array))
         if name in sheet.SHEETS:
             with self._saying_why_not(name):
                 sheet.check(self.array)
@@ -74,10 +79,13 @@ class ArrayContents(Contents):
         return facts | {"size": self.array.description.nbytes} | fetch_cost(self.array)
 
     def _make(self, name: str, array: Array) -> Node:
-        """A sheet is only checked, as making one reads its values."""
+        """A sheet or a store is only checked, as making one reads values or other levels."""
         if name in sheet.SHEETS:
             sheet.check(array)
             return ListedFile()
+        if name == ARRAY_STORE:
+            zarr.check(array)
+            return Folder()
         if name == PREVIEW:
             return PreviewFile(self.source, array, "png", preview.layout(array))
         if name == PLANES:
@@ -160,4 +168,8 @@ class ArrayContents(Contents):
         document = info(self.array) | {"formats": offered, "not_offered": refused}
         if unlisted := [name for name in offered if name in sheet.SHEETS]:
             document["unlisted"] = dict.fromkeys(unlisted, "open it by name: its size takes a read")
+        if ARRAY_STORE in offered:
+            offered.remove(ARRAY_STORE)  # each of the others is one file
+            kind = "OME-Zarr 0.4, at full size in 0/" if zarr.is_image(self.array) else "an array"
+            document.setdefault("unlisted", {})[ARRAY_STORE] = f"a Zarr v2 store: {kind}"
         return info_file(self.array, document, self.modified_ns)

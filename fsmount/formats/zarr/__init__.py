@@ -1,0 +1,1 @@
+"""Views as Zarr stores that are nowhere stored."""
