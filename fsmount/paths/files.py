@@ -33,11 +33,11 @@ def listed_folders(source: Source, key: str) -> frozenset[str]:
     return catalog.remember(("folders of files", key), find, lambda found: 300 * len(found))
 
 
-def source_file(source: Source, key: str, stat: Stat) -> SourceFile:
+def reach_of(source: Source) -> Reach:
     catalog, reaches = source.catalog, source.family.reaches
     if catalog not in reaches:
         reaches.setdefault(catalog, Reach(catalog, source.options.for_store()))
-    return SourceFile(catalog, key, stat, reaches[catalog])
+    return reaches[catalog]
 
 
 def dataset_in(source: Source, key: str, stat: Stat, top_of: TopOf) -> DatasetPath:
@@ -52,7 +52,7 @@ def dataset_in(source: Source, key: str, stat: Stat, top_of: TopOf) -> DatasetPa
     return opened(
         source,
         ("file", key, stat.fingerprint),
-        lambda: formats.open_file(source_file(source, key, stat)),
+        lambda: formats.open_file(SourceFile(catalog, key, stat, reach_of(source))),
         top_of,
         recheck if is_near or source.options.can_write else None,
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from fsmount import names
 from fsmount.config.options import Options
 from fsmount.errors import NoSuchPathError, UsageError
-from fsmount.paths import files
+from fsmount.paths import files, stacks
 from fsmount.paths.base import ArrayPath, DatasetPath, Source, UnreadablePath, follow
 from fsmount.paths.lakes import LakeFiles, as_top_of_lake
 from fsmount.paths.repositories import offer_revisions, repository_at
@@ -20,6 +20,7 @@ from fsmount.store.drivers import icechunk
 from fsmount.store.drivers.blob import Blob
 from fsmount.store.drivers.files import formats
 from fsmount.store.drivers.files.inside import READ_ONLY, VIEWS
+from fsmount.store.drivers.files.stacks.series import STACK
 from fsmount.store.drivers.icechunk import RepositoryError
 from fsmount.store.drivers.lakes.discovery import LakeError, refuse_writes_within
 from fsmount.store.drivers.parquet.discovery import BrokenTableError, has_parquet_suffix
@@ -196,9 +197,17 @@ class GroupPath(DatasetPath):
 
     def lists_dataset(self, name: str) -> bool:
         listing = self._catalog.list(self.key)
-        return listing is not None and (name in listing.folders or name in self._made_of_files())
+        return listing is not None and (name in listing.folders or self.lists_ours(name))
+
+    def lists_ours(self, name: str) -> bool:
+        """Whether it is a listed folder that we make of the plain files here."""
+        if name == STACK:
+            return stacks.was_listed(self.source, self.key)
+        return name.endswith(VIEWS) and name in files.listed_folders(self.source, self.key)
 
     def view(self, name: str) -> DatasetPath:
+        if name == STACK and (stack := stacks.stack_in(self.source, self.key, top_of)):
+            return stack
         if ("_" in name or name == "unpack") and (variables := self.as_variables()):
             try:
                 return variables.member(name) or variables.view(name)
@@ -258,7 +267,8 @@ class GroupPath(DatasetPath):
         return None
 
     def _made_of_files(self) -> frozenset[str]:
-        return files.listed_folders(self.source, self.key)
+        stack = {STACK} if stacks.list_stack(self.source, self.key) else set()
+        return files.listed_folders(self.source, self.key) | stack
 
     def _in_file(self, name: str) -> DatasetPath | None:
         listing, key = self._catalog.list(self.key), join(self.key, name)

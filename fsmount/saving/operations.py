@@ -137,7 +137,12 @@ class Saving:
                 self._names.remove(override)
         if self._is_being_created(parent, name):
             raise errors.NoSuchPathError("it is being saved, and appears once complete")
-        node = self.commits.refused_files.find(parent.path, name) or stored()
+        try:
+            node = self.commits.refused_files.find(parent.path, name) or stored()
+        except errors.NoSuchPathError:
+            if not self._removing.made_folders.lingers(parent.path_of(name)):
+                raise
+            return Folder()
         is_our_info = name == "info.json" and isinstance(node, File) and not node.shelf
         if is_our_info and self._copies.is_being_copied_to(parent.path):
             raise errors.NoSuchPathError("a copier expects the folder that it made to be empty")

@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import fsmount
 
@@ -53,3 +56,19 @@ def test_a_file_that_changes_while_open_is_an_error_and_then_new(tmp_path, mount
     assert set(path.read_bytes()[:: 1 << 16]) == {2}
     np.save(tmp_path / "a.npy", np.full(5, 3, "u1"))
     assert path.read_bytes() == b"\3" * 5
+
+
+@pytest.mark.parametrize("stem", ["a", "z"])  # before and after stack/
+def test_a_folder_of_such_files_can_still_be_removed(tmp_path, mount, stem):
+    for folder in ("by_rm", "by_python"):
+        (tmp_path / folder).mkdir()
+        np.save(tmp_path / folder / "b.npy", VALUES[:, :4, :4])
+        for number in (1, 2):
+            Image.new("L", (4, 4)).save(tmp_path / folder / f"{stem}{number}.png")
+    top = mount(tmp_path, "writable").path
+    assert {"b.npy.views", "stack"} < set(os.listdir(top / "by_rm"))
+    with pytest.raises(OSError, match=r"Read-only|denied"):
+        (top / "by_rm/b.npy.views/data.raw").write_bytes(bytes(192))
+    subprocess.run(["rm", "-r", top / "by_rm"], check=True, timeout=60)
+    shutil.rmtree(top / "by_python")
+    assert not {"by_rm", "by_python"} & set(os.listdir(tmp_path))

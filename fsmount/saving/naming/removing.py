@@ -13,6 +13,7 @@ from fsmount.saving.destinations.ordinary import OrdinaryFile, stage_departure
 from fsmount.saving.drafts.draft import Draft
 from fsmount.saving.drafts.draft_names import DraftNames
 from fsmount.saving.naming import folders
+from fsmount.saving.naming.made_folders import MadeFolders, is_made_of_files
 from fsmount.saving.processes.writers import Writer
 from fsmount.saving.refused import RefusedFile
 from fsmount.saving.save import REOPEN_SECONDS
@@ -42,6 +43,7 @@ class Removing:
         self._commits, self._names, self._folder_of = commits, names, folder_of
         self._last_outputs: list[_Removed] = []
         self._being_emptied: dict[str, Writer] = {}
+        self.made_folders = MadeFolders()
 
     def unlink(self, parent: Inode, name: str, node: Node, writer: Writer) -> None:
         folder, path = self._folder_of(parent), parent.path_of(name)
@@ -58,7 +60,10 @@ class Removing:
             node = stored
         assert isinstance(node, File)
         reason = rules.why_read_only(node)
-        if node.shelf and not reason:
+        if is_made_of_files(folder):
+            self._names.hide(parent, name)
+        elif node.shelf and not reason:
+            self.made_folders.note_unlinking(parent, folder, name, writer)
             self._commit(lambda transaction: stage_unlink(node, name, transaction), path, writer)
         elif node.output_key is not None and not reason:
             self._unlink_output(name, node, path, writer)
@@ -81,6 +86,8 @@ class Removing:
         path = parent.path_of(name)
         if self._names.drafts_below(path) or self._commits.refused_files.in_folder(path):
             raise errors.NotEmptyError("something is being saved in it, or was refused there")
+        if self.made_folders.remove(path) or is_made_of_files(node):
+            return
         if folders.output_key_of(node):
             if self._being_emptied.pop(path, None) != writer:
                 raise errors.NotEmptyError("it is an array; remove it with rm -r")

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import pickle
 import resource
@@ -39,6 +40,8 @@ class Wanted(NamedTuple):
 class Reply(NamedTuple):
     value: bytes
     failure: str | None = None
+    holds_until: float = math.inf
+    """By the monotonic clock. A crash or a hang may be the machine's fault, and not the file's."""
 
 
 class OpenFile(io.RawIOBase):

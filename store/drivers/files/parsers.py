@@ -19,7 +19,7 @@ from fsmount.store.runtime.memory import Allowance
 
 _MOST_AT_ONCE = 4
 _POLL_SECONDS = 0.1
-_USUAL_SECONDS = 30.0
+_USUAL_SECONDS, _SECONDS_BEFORE_ANOTHER_TRY = 30.0, 300.0
 _START = f"from {parser_process.__name__} import main; main()"
 
 
@@ -67,11 +67,12 @@ class _Parser:
                         return message
                     self.connection.send_bytes(read(*message))
         self.end()
+        until = time.monotonic() + _SECONDS_BEFORE_ANOTHER_TRY
         if seconds_left <= 0:
-            return Reply(b"", f"its parser had not finished after {question.seconds:.3g} s")
+            return Reply(b"", f"its parser had not finished after {question.seconds:.3g} s", until)
         code = self.process.returncode
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return Reply(b"", f"its parser crashed ({cause})")
+        return Reply(b"", f"its parser crashed ({cause})", until)
 
     def end(self) -> None:
         self.process.kill()

@@ -1,0 +1,115 @@
+"""Numbered TIFF or PNG files as one array."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from fsmount.store.arrays import Array, Axis, Cost, Description, Selection, shape_of
+from fsmount.store.arrays.description import check_limits, role_of
+from fsmount.store.drivers.files import formats
+from fsmount.store.drivers.files.stacks.base import Stack, StackedArray
+from fsmount.store.drivers.files.stacks.looks import looks_of
+from fsmount.store.errors import MetadataError
+
+_GLANCES_AT_ONCE, _OPENED_AT_ONCE = 1024, 8
+_PLANE_BYTES = 16 << 10
+
+
+class Planes(Stack):
+    def node(self, path: str) -> StackedArray:
+        self.learnt("are alike", self._require_alike, lambda _: 0)
+        first = self.plane(0)
+        assert self.series.axes
+        own, stated = first.description, self.series.axes
+        free = [name for name in "ztc" if name not in own.names]
+        names = [name or next(iter(free), "") for name in stated]
+        if not {*free} >= {*names}:
+            raise MetadataError(
+                f"{self.names[0]} has the axes {', '.join(own.names)}, "
+                "which leaves none for its number"
+            )
+        sizes = zip(names, stated.values(), strict=True)
+        axes = (*(Axis(name, size, role_of(name), 1) for name, size in sizes), *own.axes)
+        check_limits([axis.size for axis in axes], [1] * len(axes), own.dtype.itemsize)
+        storage = {**own.storage, "shape": [axis.size for axis in axes], "files": len(self.names)}
+        storage["chunks"] = [axis.chunk for axis in axes]
+        notes = own.notes + self.series.notes
+        only_channel = None if "c" in names else own.only_channel
+        description = replace(own, axes=axes, storage=storage, notes=notes)
+        return _Stacked(replace(description, only_channel=only_channel), self, path)
+
+    def plane(self, number: int) -> Array:
+        return self.learnt(f"plane {number}", lambda: self._open(number), lambda _: _PLANE_BYTES)
+
+    def _open(self, number: int) -> Array:
+        file = self.file_named(self.names[number])
+        if not isinstance(array := formats.open_file(file).open(""), Array):
+            raise file.refusal("it holds several images, so it is no plane of a stack")
+        if number and (unlike := _difference(array.description, self.plane(0).description)):
+            raise file.refusal(f"it differs from {self.names[0]}: {unlike}")
+        return array
+
+    def _require_alike(self) -> bool:
+        """Opens one plane of each look."""
+        self.plane(0)
+        examples: dict[object, int] = {}
+        if empty := next((n for n, stat in self.series.files.items() if not stat.size), None):
+            raise self.file_named(empty).refusal("it is empty")
+        for start in range(0, len(self.names), _GLANCES_AT_ONCE):
+            files = [*map(self.file_named, self.names[start : start + _GLANCES_AT_ONCE])]
+            for number, look in enumerate(looks_of(files), start):
+                examples.setdefault(look or number, number)
+        by_size = sorted(
+            range(len(self.names)), key=lambda n: self.series.files[self.names[n]].size
+        )
+        numbers = sorted({*examples.values(), by_size[0]})  # the smallest may be cut short
+        self.engine.workers.run_all(self.plane, numbers, waits=True, width=_OPENED_AT_ONCE)
+        return True
+
+
+def _difference(ours: Description, first: Description) -> str | None:
+    def facts(each: Description) -> dict[str, object]:
+        sizes = " x ".join(f"{axis.scale:.6g} {axis.unit}" for axis in each.axes if axis.unit)
+        return {
+            "shape": each.shape,
+            "axes": each.names,
+            "type": each.dtype,
+            "pixel size": sizes or "unstated",
+            "missing value": each.missing_value,
+            "scale and offset": [each.attributes.get(n) for n in ("scale_factor", "add_offset")],
+        }
+
+    for (what, own), other in zip(facts(ours).items(), facts(first).values(), strict=True):
+        if str(own) != str(other):
+            return f"its {what} is {own}, and not {other}"
+    places = ((each.georeference, [a.lattice for a in each.axes]) for each in (ours, first))
+    return "it lies elsewhere on the map" if len({*map(repr, places)}) > 1 else None
+
+
+class _Stacked(StackedArray):
+    home: Planes
+
+    def read(self, selection: Selection) -> np.ndarray:
+        rank = len(self.home.series.axes or ())
+        outer, inner = selection[:rank], selection[rank:]
+        numbers = [np.ravel_multi_index(at, self.shape[:rank]) for at in itertools.product(*outer)]
+        if len(numbers) == 1:
+            return self.home.plane(int(numbers[0])).read(inner)[(None,) * rank]
+        result = self.engine.buffers.empty((len(numbers), *shape_of(inner)), self.dtype)
+
+        def copy(at: int) -> None:
+            result[at] = self.home.plane(int(numbers[at])).read(inner)
+
+        waits, plane_bytes = self.home.waits, result[0].nbytes or 1
+        width = max(1, self.engine.working_memory // (2 * plane_bytes))
+        self.engine.workers.run_all(
+            copy, range(len(numbers)), waits=waits, width=width, is_progress=not waits
+        )
+        return result.reshape(shape_of(selection))
+
+    def cost(self, selection: Selection) -> Cost:
+        rank = len(self.home.series.axes or ())
+        one = self.home.plane(0).cost(selection[rank:])
+        return Cost(one.chunks * math.prod(shape_of(selection[:rank])), one.chunk_bytes)
