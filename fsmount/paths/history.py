@@ -79,7 +79,8 @@ def offer_history(path: DatasetPath, source: Source, view: Sequence[str] = ()) -
     """Icechunk has a `.history` of its own."""
     if all(each.catalog.store.holds_any_object for each in (source, path.source or source)):
         ours, own = partial(HistoryPath, source, view), path.unlisted.get(FOLDER)
-        path.unlisted = {FOLDER: partial(_WithOurCommits, own, ours) if own else ours}
+        history = partial(_WithOurCommits, own, ours) if own else ours
+        path.unlisted = {**path.unlisted, FOLDER: history}
     return path
 
 

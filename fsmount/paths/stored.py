@@ -9,6 +9,7 @@ from fsmount.errors import NoSuchPathError, UsageError
 from fsmount.paths import files, stacks
 from fsmount.paths.base import ArrayPath, DatasetPath, Source, UnreadablePath, follow
 from fsmount.paths.lakes import LakeFiles, as_top_of_lake
+from fsmount.paths.plates import offer_plate
 from fsmount.paths.repositories import offer_revisions, repository_at
 from fsmount.paths.variables import VariablesPath
 from fsmount.store.arrays import Array
@@ -161,7 +162,7 @@ def _dataset_at(source: Source, key: str) -> DatasetPath | None:
     if isinstance(dataset, Array):
         return _StoredArrayPath(source, key, dataset)
     if dataset is None or isinstance(dataset, Group):
-        return GroupPath(source, key, dataset) if dataset else None
+        return dataset and offer_plate(GroupPath(source, key, dataset), source, key, dataset)
     from fsmount.paths.tables import TablePath  # these load pyarrow
     from fsmount.store.drivers.lakes.table import LakeTable
 

@@ -77,6 +77,7 @@ class Engine:
         """Datasets that were opened before this moment may since have been replaced."""
         self._for_requests = [Allowance(self.working_memory // 2) for _ in ("awaited", "ahead")]
         self._expiries = Expiries()
+        self._wholes: set[Location] = set()
         self._news: weakref.WeakValueDictionary[str, News] = weakref.WeakValueDictionary()
         self._news_lock = threading.Lock()
 
@@ -98,6 +99,13 @@ class Engine:
         self.expire(sources, older_than=0)
         for source in sources:
             self.news_of(source).changed_at = time.monotonic()
+        for whole in list(self._wholes):
+            if any(source.url.startswith(f"{whole.url}/") for source in sources):
+                self.expire([whole], older_than=0)
+
+    def note_changes_within(self, whole: Location) -> None:
+        """Of a source that stands for more datasets than could be named, such as a plate."""
+        self._wholes.add(whole)
 
     def not_before(self, sources: Iterable[Location]) -> float:
         """Cached data of these datasets counts only if it was true at this time or later."""

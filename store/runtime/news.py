@@ -80,6 +80,12 @@ class News:
     def note_redescribed(self, change: Redescription) -> None:
         self.redescribed = change
 
+    def share_doubts_of(self, other: "News") -> None:
+        """For an array that is read together with that one. A needless doubt costs one check."""
+        self._note_written(other.written_at)
+        self.fetched_at = max(self.fetched_at, other.fetched_at)
+        self.absent_at = max(self.absent_at, other.absent_at)
+
     def _note_written(self, moment: float) -> None:
         if moment > self.written_at:  # not `max`: another thread can run after any call
             self.written_at = moment

@@ -86,17 +86,17 @@ class Mosaic(Array):
         is_near = ((self._starts <= lasts) & (self._stops > firsts)).all(axis=1)
         for number in np.flatnonzero(is_near).tolist():
             starts, stops = self._starts[number].tolist(), self._stops[number].tolist()
-            place = tuple(map(_between, selection, starts, stops))
+            place = tuple(map(between, selection, starts, stops))
             if all(at.start < at.stop for at in place):
-                below = tuple(map(_shifted, selection, place, starts))
+                below = tuple(map(shifted, selection, place, starts))
                 yield self._layers[number], below, place
 
 
-def _between(indices: Indices, start: int, stop: int) -> slice:
+def between(indices: Indices, start: int, stop: int) -> slice:
     return slice(bisect.bisect_left(indices, start), bisect.bisect_left(indices, stop))
 
 
-def _shifted(indices: Indices, place: slice, start: int) -> Indices:
+def shifted(indices: Indices, place: slice, start: int) -> Indices:
     part = indices[place]
     if isinstance(part, range):
         return range(part.start - start, part.stop - start, part.step)
