@@ -12,6 +12,7 @@ from typing import NamedTuple
 from fsmount import names
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.tiff import imagej
+from fsmount.paths import relabel
 from fsmount.paths.array_views import OPERATORS
 from fsmount.paths.coordinate_views import MOST_COORDINATES
 from fsmount.store.arrays import Array, Axis, Description, Role, cf, picture
@@ -143,11 +144,19 @@ class _Chooser:
     def conversions(self) -> Iterator[Suggestion]:
         if self._is_packed:
             yield Suggestion("unpack", "unpack", "values in their units, with NaN where missing")
-        if len(self._space) < 2 or self._description.is_label:
-            return
-        if self._is_packed or _needs_a_cast(self._array):
+        if self._description.is_label:
+            yield from self._relabelled()
+        elif len(self._space) >= 2 and (self._is_packed or _needs_a_cast(self._array)):
             view = f"{self._unpacked}as_float32"
             yield Suggestion("as_float32", view, "as float32, which ImageJ opens")
+
+    def _relabelled(self) -> Iterator[Suggestion]:
+        array = self._array
+        if array.dtype.kind not in "iu" or not array.shape or array.origin.numbering:
+            return
+        crop, purpose = relabel.crop_for(array), "the ids as 0..N, which ImageJ opens and paints"
+        view = "/".join([*crop, relabel.BEHIND_THE_LINK])
+        yield Suggestion(relabel.RELABEL + "_crop" * bool(crop), view, purpose)
 
     def _projection(self, axis: Axis, method: str, what: str) -> Iterator[Suggestion]:
         is_quick = self._description.nbytes <= _MOST_PROJECTED_BYTES
