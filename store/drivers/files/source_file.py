@@ -54,6 +54,13 @@ class SourceFile:
         skipped = numbers[0] * _BLOCK_BYTES
         return b"".join(blocks[at] for at in range(len(keys)))[start - skipped : stop - skipped]
 
+    def read_many(self, spans: list[range]) -> list[Bytes]:
+        """The same for the nodes of an index, which lie apart and so are fetched together."""
+        spans = [range(span.start, min(span.stop, self.stat.size)) for span in spans]
+        if len(spans) == 1 or not all(spans):
+            return [self.read(span.start, span.stop) for span in spans]
+        return self._fetch(spans)
+
     def parse(
         self, function: Callable[Concatenate[OpenFile, P], T], *args: P.args, **_: P.kwargs
     ) -> T:
