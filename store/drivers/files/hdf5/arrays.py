@@ -1,0 +1,147 @@
+"""The array for each layout of a dataset."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fsmount.store.arrays import ChunkIndex, Description, NodeArray
+from fsmount.store.arrays.array import Cost, Origin
+from fsmount.store.arrays.chunked import MadeArray
+from fsmount.store.arrays.selection import Selection, shape_of, simplify
+from fsmount.store.drivers.files.arrays import StridedArray, describe, run_chunks, strides_of
+from fsmount.store.drivers.files.hdf5 import filters, questions
+from fsmount.store.drivers.files.hdf5.chunked import ChunkedDataset
+from fsmount.store.drivers.files.hdf5.facts import (
+    ByLibrary,
+    Chunked,
+    Contiguous,
+    DatasetFacts,
+    Unwritten,
+)
+from fsmount.store.drivers.files.hdf5.values import as_served, served_dtype
+from fsmount.store.drivers.files.inside import Inside
+from fsmount.store.drivers.files.source_file import SourceFile
+from fsmount.store.errors import CorruptDataError, MetadataError
+from fsmount.store.kv.values import Bytes
+from fsmount.store.location import derive_key
+
+_TEXT_BYTES = 256
+"""Taken for a string of any length, to choose how many are read at a time."""
+
+
+def format_name(is_netcdf: bool) -> str:
+    return "netcdf4" if is_netcdf else "hdf5"
+
+
+def description_of(facts: DatasetFacts, chunks: Sequence[int] | None = None) -> Description:
+    shape, width = facts.shape, _TEXT_BYTES if facts.stored.hasobject else facts.stored.itemsize
+    chunks = chunks or facts.chunks or run_chunks(shape, strides_of(shape, width), width)
+    storage = {"codecs": [*map(filters.name_of, facts.filters)]}
+    description = describe(
+        *(format_name(facts.is_netcdf), shape, chunks, served_dtype(facts.stored)),
+        *(facts.names, facts.attributes),
+        **storage | ({"enumeration": facts.labels} if facts.labels else {}),
+    )
+    return replace(description, notes=facts.notes)
+
+
+def stored_array(inside: Inside, path: str, file: SourceFile, facts: DatasetFacts) -> NodeArray:
+    """Of a dataset whose values are in its own file."""
+    if facts.shape != facts.stored_shape:
+        stored = stored_array(inside, path, file, replace(facts, shape=facts.stored_shape))
+        return _Padded(description_of(facts), stored, facts.padding)
+    description, layout = description_of(facts), facts.layout
+    if isinstance(layout, Chunked):
+        return ChunkedDataset(description, inside, path, file, facts, layout)
+    if isinstance(layout, Contiguous):
+        return _ContiguousDataset(description, inside, path, file, facts, layout.offset)
+    assert isinstance(layout, Unwritten | ByLibrary)
+    kind = _UnwrittenDataset if isinstance(layout, Unwritten) else _LibraryDataset
+    return kind(description, inside, path, file, facts)
+
+
+class _ContiguousDataset(StridedArray):
+    def __init__(
+        self,
+        description: Description,
+        inside: Inside,
+        path: str,
+        file: SourceFile,
+        facts: DatasetFacts,
+        offset: int,
+    ) -> None:
+        strides = strides_of(facts.shape, facts.stored.itemsize)
+        super().__init__(description, inside, path, offset, facts.stored, strides, file)
+        self._facts, self.kernel = facts, None if facts.text_ends else self.kernel
+
+    def decode_chunk(self, index: ChunkIndex, data: Bytes) -> np.ndarray:
+        return as_served(super().decode_chunk(index, data), self._facts)
+
+
+class MadeDataset(MadeArray, NodeArray):
+    def __init__(
+        self,
+        description: Description,
+        inside: Inside,
+        path: str,
+        file: SourceFile,
+        facts: DatasetFacts,
+        others: Sequence[SourceFile] = (),
+    ) -> None:
+        """`others` are the further files that have its values."""
+        self.home, self.path, self.file, self.facts = inside, path, file, facts
+        files, sources = [inside.file, file, *others], frozenset({inside.location(path)})
+        is_remote = any(each.store.is_remote for each in files)
+        origin = Origin(file.engine, sources, is_remote, max(f.stat.modified_ns for f in files))
+        super().__init__(description, origin, derive_key([each.identity for each in files], path))
+        self.fill_value = facts.fill.astype(self.dtype)[()]
+
+    def why_read_only(self) -> str | None:
+        return self.home.why_read_only(self.path)
+
+
+class _UnwrittenDataset(MadeDataset):
+    def load_chunk(self, index: ChunkIndex) -> np.ndarray:
+        return self.read(self.chunk_box(index))
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return np.broadcast_to(np.array(self.fill_value, self.dtype), shape_of(selection))
+
+
+class _LibraryDataset(MadeDataset):
+    def load_chunk(self, index: ChunkIndex) -> np.ndarray:
+        try:
+            found = self.file.parse(questions.values, self.facts.path, self.chunk_box(index))
+        except MetadataError as error:
+            raise CorruptDataError(str(error)) from None
+        return found.astype(self.dtype, copy=False)
+
+
+class _Padded(NodeArray):
+    """A netCDF variable that is shorter than its unlimited dimension."""
+
+    def __init__(self, description: Description, stored: NodeArray, padding: np.ndarray) -> None:
+        super().__init__(description, stored.origin, derive_key(stored.key, description.shape))
+        self.home, self.path = stored.home, stored.path
+        self._stored, self._padding = stored, padding
+
+    def read(self, selection: Selection) -> np.ndarray:
+        result = np.full(shape_of(selection), self._padding, self.dtype)
+        inner, places = self._within(selection)
+        if all(map(len, inner)):
+            result[np.ix_(*places)] = self._stored.read(inner)
+        return result
+
+    def cost(self, selection: Selection) -> Cost:
+        inner, _ = self._within(selection)
+        return self._stored.cost(inner) if all(map(len, inner)) else Cost(0, 0)
+
+    def why_read_only(self) -> str | None:
+        return self._stored.why_read_only()
+
+    def _within(self, selection: Selection) -> tuple[Selection, list[np.ndarray]]:
+        wanted = [np.asarray(part) for part in selection]
+        places = [np.flatnonzero(p < n) for p, n in zip(wanted, self._stored.shape, strict=True)]
+        kept = (part[place] for part, place in zip(wanted, places, strict=True))
+        return tuple(simplify(part) if len(part) else part for part in kept), places

@@ -1,0 +1,85 @@
+"""A chunked dataset, whose chunks we find, fetch and decode ourselves."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fsmount.store.arrays import ChunkIndex, Description
+from fsmount.store.arrays.fetched import Kernel, Part
+from fsmount.store.arrays.selection import as_index
+from fsmount.store.drivers.files.arrays import FileArray
+from fsmount.store.drivers.files.hdf5 import filters
+from fsmount.store.drivers.files.hdf5.facts import Chunked, DatasetFacts, IndexKind
+from fsmount.store.drivers.files.hdf5.fields import NOWHERE
+from fsmount.store.drivers.files.hdf5.indexes import base, lists, trees
+from fsmount.store.drivers.files.hdf5.values import as_served
+from fsmount.store.drivers.files.inside import Inside
+from fsmount.store.drivers.files.source_file import SourceFile
+from fsmount.store.kv.values import Bytes
+
+_INDEXES: dict[IndexKind, type[base.Index]] = {
+    IndexKind.OLD_TREE: trees.OldTree,
+    IndexKind.SINGLE: base.Single,
+    IndexKind.IMPLICIT: base.Implicit,
+    IndexKind.FIXED_ARRAY: lists.FixedArray,
+    IndexKind.EXTENSIBLE_ARRAY: lists.ExtensibleArray,
+    IndexKind.TREE: trees.Tree,
+}
+_NO_FILTER = -1
+"""As a mask, it skips them all."""
+
+
+class ChunkedDataset(FileArray):
+    def __init__(
+        self,
+        description: Description,
+        inside: Inside,
+        path: str,
+        file: SourceFile,
+        facts: DatasetFacts,
+        layout: Chunked,
+    ) -> None:
+        super().__init__(description, inside, path, file)
+        self._facts, self._layout = facts, layout
+        self._stored_bytes = self.chunk_bytes // self.dtype.itemsize * facts.stored.itemsize
+        self._index = _INDEXES[layout.index.kind](
+            file, layout, self.chunk_shape, self._stored_bytes
+        )
+        self._whole_chunks = np.array(facts.stored_shape) // self.chunk_shape
+        self.fill_value = facts.fill.astype(self.dtype)[()]
+        if not facts.text_ends:
+            codec = "+".join(map(filters.name_of, facts.filters)) or "raw"
+            self.kernel = Kernel.of(codec, facts.stored, self.dtype)
+
+    def spans(self, indices: Sequence[ChunkIndex]) -> list[slice | None]:
+        start, found = self._layout.addressing.base, self._index.find(np.array(indices)).tolist()
+        return [None if at == NOWHERE else slice(start + at, start + at + n) for at, n, _ in found]
+
+    def decode_chunk(self, index: ChunkIndex, data: Bytes) -> np.ndarray:
+        return self._decoded(data, self._masks([index])[0])
+
+    def decode_many(
+        self, chunks: Sequence[tuple[Part, Bytes]], target: np.ndarray, *, is_sliced: bool
+    ) -> None:
+        """Their masks are looked up together, and the kernel takes those that skipped no filter."""
+        usual, masks = [], self._masks([part[0] for part, _ in chunks])
+        for ((index, within, place), data), mask in zip(chunks, masks, strict=True):
+            if self.kernel and is_sliced and not mask:
+                usual.append(((index, within, place), data))
+            else:
+                with self.blaming(index):
+                    values = self._decoded(data, mask)
+                target[place] = values[as_index(within, values.shape)]
+        super().decode_many(usual, target, is_sliced=is_sliced)
+
+    def _masks(self, indices: Sequence[ChunkIndex]) -> list[int]:
+        if not (self._facts.filters and indices):
+            return [0] * len(indices)
+        masks = self._index.find(numbers := np.array(indices))[:, base.MASK]
+        if not self._layout.index.filters_edges:
+            masks[(numbers >= self._whole_chunks).any(axis=1)] = _NO_FILTER
+        return masks.tolist()
+
+    def _decoded(self, data: Bytes, mask: int) -> np.ndarray:
+        raw = filters.undo(self._facts.filters, mask, data, self._stored_bytes)
+        return as_served(np.ndarray(self.chunk_shape, self._facts.stored, raw), self._facts)

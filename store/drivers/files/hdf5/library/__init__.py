@@ -1,0 +1,1 @@
+"""What needs libhdf5, and so is imported only in a parser's process."""

@@ -1,0 +1,187 @@
+"""HDF5's layouts, indexes, filters and types, written by h5py and compared with what it reads."""
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+from h5py import h5d, h5p, h5s, h5t
+
+import fsmount
+
+
+def noise(shape, dtype, seed=0, most=100):
+    return np.random.default_rng(seed).integers(0, most, shape).astype(dtype)
+
+
+def assert_same(path, *names):
+    with h5py.File(path) as file:
+        for name in names or file:
+            expected, ours = np.asarray(file[name][()]), fsmount.open(path, name)
+            assert ours.shape == expected.shape, name
+            np.testing.assert_array_equal(ours[...], expected, err_msg=name)
+            if expected.ndim and min(expected.shape) > 1:
+                crop = tuple(slice(1, None, 1 + axis) for axis in range(expected.ndim))
+                np.testing.assert_array_equal(ours[crop], expected[crop], err_msg=name)
+
+
+def create(file, name, stored, shape, plan=None):
+    return h5py.Dataset(h5d.create(file.id, name.encode(), stored, h5s.create_simple(shape), plan))
+
+
+@pytest.mark.parametrize("version", ["earliest", "v110", "latest"])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_every_index_with_unwritten_and_edge_chunks(tmp_path, version, compression):
+    limits = {"fixed": None, "roomy": (150, 170), "rows": (None, 101), "columns": (130, None)}
+    with h5py.File(tmp_path / "a.h5", "w", libver=version, userblock_size=512) as file:
+        for name, most in (limits | {"both": (None, None)}).items():
+            settings = {"maxshape": most, "compression": compression, "fillvalue": 7}
+            dataset = file.create_dataset(name, (121, 101), ">i2", chunks=(2, 2), **settings)
+            dataset[:40], dataset[100:, 31:] = noise((40, 101), "i2"), noise((21, 70), "i2", 1)
+            file.create_dataset(f"blank_{name}", (9, 9), "u1", chunks=(2, 2), **settings)
+        file.create_dataset("one", data=noise((5, 6), "f4"), chunks=(5, 6), compression=compression)
+        plan = h5p.create(h5p.DATASET_CREATE)
+        plan.set_chunk((3, 4))
+        plan.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+        create(file, "implicit", h5t.STD_U16LE, (10, 11), plan)[...] = noise((10, 11), "u2")
+    assert_same(tmp_path / "a.h5")
+
+
+def test_the_pages_of_a_long_extensible_array(tmp_path):
+    starts = [0, 3, 200, 9000, 131_000, 140_000, 600_000, 2_000_000]
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        dataset = file.create_dataset("a", (3_000_000,), "u4", chunks=(1,), maxshape=(None,))
+        for start in starts:
+            dataset[start : start + 90] = np.arange(start, start + 90)
+        expected = [dataset[start : start + 1200] for start in [*starts, 2_900_000]]
+    ours = fsmount.open(tmp_path / "a.h5", "a")
+    for start, values in zip([*starts, 2_900_000], expected, strict=True):
+        np.testing.assert_array_equal(ours[start : start + 1200], values)
+
+
+FILTERS = {
+    "gzip": {"compression": "gzip"},
+    "shuffle": {"shuffle": True},
+    "shuffle_gzip": {"compression": "gzip", "shuffle": True},
+    "checked": {"compression": "gzip", "shuffle": True, "fletcher32": True},
+    "szip": {"compression": "szip"},
+    "lzf": {"compression": "lzf"},
+    "scaleoffset": {"scaleoffset": 2, "compression": "gzip"},
+    "blosc": hdf5plugin.Blosc(),
+    "zstd": hdf5plugin.Zstd(),
+    "shuffle_zstd": {**hdf5plugin.Zstd(), "shuffle": True},
+    "lz4": hdf5plugin.LZ4(nbytes=500),
+    "bzip2": hdf5plugin.BZip2(),
+    **{f"bits_{name}": hdf5plugin.Bitshuffle(64, name) for name in ("none", "lz4", "zstd")},
+}
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<i2", ">u2", "<f4", ">f8"])
+def test_filters(tmp_path, dtype):
+    hdf5plugin.register()  # instead of netCDF4's, which are built for its own libhdf5
+    values = noise((40, 50), dtype, most=4)
+    # These chunks will not compress, so the optional filters skip them.
+    values[:21].view("u1")[...] = noise((21, values[0].nbytes), "u1", most=256)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, settings in FILTERS.items():
+            stored = values[21:] if name == "scaleoffset" else values
+            file.create_dataset(name, data=stored, chunks=(17, 19), **settings)
+        assert file["lzf"].id.get_chunk_info(0).filter_mask
+    assert_same(tmp_path / "a.h5")
+
+
+def test_a_chunk_may_skip_any_of_its_filters(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        settings = {"chunks": (4, 8), **FILTERS["shuffle_gzip"]}
+        dataset = file.create_dataset("a", data=noise((12, 8), "u2"), **settings)
+        dataset.id.write_direct_chunk((4, 0), noise(64, "u1").tobytes(), filter_mask=2)
+        dataset.id.write_direct_chunk((8, 0), noise(64, "u1").tobytes(), filter_mask=3)
+    assert_same(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize("settings", [{}, {"chunks": (4, 3), **FILTERS["shuffle_gzip"]}])
+def test_types(tmp_path, settings):
+    record = np.dtype([("a", "u1"), ("b", ">f8"), ("c", "S3"), ("d", "<i2", (2,))], align=True)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for dtype in ["?", "<f2", ">i8", "<c8", ">c16", "S5", record]:
+            file.create_dataset(np.dtype(dtype).str, data=noise((9, 7), dtype), **settings)
+        colours = h5py.enum_dtype({"red": 0, "blue": 1}, ">i2")
+        file.create_dataset("enum", data=noise((9, 7), colours, most=2), **settings)
+        file.create_dataset("arrays", (9, 7), "(2,3)>u2", **settings)[...] = noise(
+            (9, 7, 2, 3), "u2"
+        )
+    assert_same(tmp_path / "a.h5")
+
+
+def test_other_layouts_and_unusual_types(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=1024) as file:
+        file["scalar"], file["empty"], file["long"] = (
+            2.5,
+            np.empty((0, 3)),
+            noise((700, 900), ">u2"),
+        )
+        file.create_dataset("unwritten", (4, 5), ">f4", fillvalue=np.nan)
+        compact = h5p.create(h5p.DATASET_CREATE)
+        compact.set_layout(h5d.COMPACT)
+        create(file, "compact", h5t.STD_I32BE, (4, 5), compact)[...] = noise((4, 5), "i4")
+        narrow, packed = h5t.STD_I16LE.copy(), h5p.create(h5p.DATASET_CREATE)
+        narrow.set_precision(9)
+        narrow.set_offset(3)
+        packed.set_chunk((3, 3))
+        packed.set_filter(h5py.h5z.FILTER_NBIT)
+        for name, plan in {"narrow": None, "nbit": packed}.items():
+            create(file, name, narrow, (4, 5), plan)[...] = noise((4, 5), "i2") - 50
+        for name, padding in {"ended": h5t.STR_NULLTERM, "spaced": h5t.STR_SPACEPAD}.items():
+            (text := h5t.C_S1.copy()).set_size(4)
+            text.set_strpad(padding)
+            stored = np.array(
+                [b"a\0bc", b"a b ", b"abcd"] if name == "ended" else [b"a b ", b" "], "S4"
+            )
+            create(file, name, text, stored.shape).id.write(h5s.ALL, h5s.ALL, stored, text)
+    assert_same(tmp_path / "a.h5")
+
+
+def test_text_of_any_length(tmp_path):
+    texts = ["", "Zürich", "x" * 5000] * 2000
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["plain"], file["one"] = texts, "é"
+        file.create_dataset("packed", data=texts[:10], chunks=(4,), compression="gzip")
+    assert np.asarray(fsmount.open(tmp_path / "a.h5", "plain")[...]).tolist() == texts
+    assert np.asarray(fsmount.open(tmp_path / "a.h5", "packed")[1:]).tolist() == texts[1:10]
+    assert np.asarray(fsmount.open(tmp_path / "a.h5", "one")[...]).tolist() == "é"
+
+
+def test_what_is_not_read_is_refused_alone(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["fine"], file["null"] = [1, 2], h5py.Empty("f4")
+        file.create_dataset("ragged", (2,), h5py.vlen_dtype("i4"))
+        file.create_dataset("pointers", (2,), h5py.ref_dtype)
+        file.create_dataset("lossy", data=noise((8, 8), "f4"), **hdf5plugin.Zfp())
+    reasons = {"null": "null", "ragged": "varying", "pointers": "references", "lossy": "32013"}
+    for name, reason in reasons.items():
+        with pytest.raises(fsmount.DataError, match=rf"a\.h5: /{name} is not read.*{reason}"):
+            fsmount.open(tmp_path / "a.h5", name)
+    assert_same(tmp_path / "a.h5", "fine")
+
+
+@pytest.mark.parametrize(
+    ("version", "mark", "cause"),
+    [("earliest", None, "Fletcher"), ("earliest", b"TREE\1", "index"), ("v110", b"FADB", "index")],
+)
+def test_damage_is_an_error(tmp_path, version, mark, cause):
+    with h5py.File(path := tmp_path / "a.h5", "w", libver=version) as file:
+        dataset = file.create_dataset("a", data=noise(99, "u2"), chunks=(10,), fletcher32=True)
+        chunk = dataset.id.get_chunk_info(3).byte_offset
+    data = bytearray(path.read_bytes())
+    data[data.index(mark) + 32 if mark else chunk] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(fsmount.DataError, match=rf"a\.h5.*{cause}"):
+        fsmount.open(path, "a").read()
+
+
+@pytest.mark.parametrize("kept", [20, 1000, -1])
+def test_a_file_that_is_cut_short_is_named(tmp_path, kept):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=noise(5000, "u2"), chunks=(100,))
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(fsmount.DataError, match=r"a\.h5.*cut short"):
+        fsmount.open(path, "a")
