@@ -15,12 +15,13 @@ from fsmount.formats.first_bytes import Outline
 from fsmount.formats.hyperstack import Hyperstack
 from fsmount.formats.saved_file import wrong_shape
 from fsmount.formats.spool import IncompleteError, Spool
-from fsmount.formats.tiff import saved_header
 from fsmount.formats.tiff.chain import directories, require_signature
-from fsmount.formats.tiff.geotiff import GDAL_METADATA, GDAL_NODATA
 from fsmount.formats.tiff.opening import opened
-from fsmount.formats.tiff.saved_series import is_by_libtiff, is_shifted, stack_of, usual_orders
+from fsmount.formats.tiff.saved_series import is_shifted, stack_of, usual_orders
 from fsmount.store.arrays import Array
+from fsmount.store.drivers.files.tiff import header
+from fsmount.store.drivers.files.tiff.gdal_bands import GDAL_METADATA, GDAL_NODATA
+from fsmount.store.drivers.files.tiff.pages import is_by_libtiff
 
 
 def outline(spool: Spool, array: Array) -> Outline | None:
@@ -36,7 +37,7 @@ def outline(spool: Spool, array: Array) -> Outline | None:
             fields = tiff.imagej_metadata or {}
             planes = _stated_planes(page, fields)
             shape = [*planes, *page.shape]
-            is_final = saved_header.is_by_imagej(fields)
+            is_final = header.is_by_imagej(fields)
             if not (_may_be_map(page, array) or _may_fit(page, shape, stack_of(array), is_final)):
                 raise wrong_shape([size for size in shape if size > 1], array)
             dtype, values = np.dtype(page.dtype).newbyteorder(tiff.byteorder), range(0)
@@ -76,7 +77,7 @@ def _stated_planes(page: Any, fields: dict[str, Any]) -> list[int]:
         if page.samplesperpixel > 1:  # which may be counted among the channels, or not
             return []
         sizes = [int(fields.get(name, 1)) for name in ("frames", "slices", "channels")]
-        if not saved_header.is_by_imagej(fields):  # one that appends planes will count again
+        if not header.is_by_imagej(fields):  # one that appends planes will count again
             return sizes if max(sizes) > 1 and math.prod(sizes) == fields.get("images") else []
         return sizes if max(sizes) > 1 else [int(fields.get("images", 1))]
     except (ValueError, TypeError, LookupError):
@@ -112,6 +113,6 @@ def _may_fit(page: Any, shape: list[int], stack: Hyperstack, is_final: bool) -> 
         return True
     if is_final and stated != wanted and math.prod(shape) > page.size:
         return False
-    plane = page.shape[:: -1 if saved_header.is_transposed(page) else 1]
+    plane = page.shape[:: -1 if header.is_transposed(page) else 1]
     planes = {tuple(sizes[axis] for axis in order[-2:]) for order in usual_orders(stack)}
     return plane in planes or plane == (stack.size("Y"), stack.size("X"))

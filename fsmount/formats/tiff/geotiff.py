@@ -23,11 +23,11 @@ from fsmount.store.arrays import Array, Box, Role
 from fsmount.store.arrays.georeference import Georeference, Transform
 from fsmount.store.arrays.views import index, values
 from fsmount.store.conventions.geo.grid import Grid
+from fsmount.store.drivers.files.tiff.gdal_bands import GDAL_METADATA, GDAL_NODATA
 from fsmount.store.errors import MetadataError
 from fsmount.store.kv.values import Bytes
 from fsmount.store.location import derive_key
 
-GDAL_METADATA, GDAL_NODATA = 42112, 42113
 # GDAL before 3.7 reads int8 as unsigned.
 _DTYPES = ("uint8", "int16", "uint16", "int32", "uint32", "float32", "float64", "int64", "uint64")
 _MOST_TILES = 2**28 - 1

@@ -11,11 +11,12 @@ from fsmount.formats.stated import Annotations
 from fsmount.formats.tiff.ifd import BYTE, LONG, Tags
 from fsmount.store.arrays import Axis, picture
 from fsmount.store.arrays.units import microns_per, seconds_per
-
-BLOCK_LENGTHS, BLOCKS = 50838, 50839
-SIGNED_SHIFT = 32768.0
-"""ImageJ holds signed pixels, and so their ranges, this much higher."""
-NUMBERING = "fsmount_v1_numbering"
+from fsmount.store.drivers.files.tiff.imagej_tags import (
+    BLOCK_LENGTHS,
+    BLOCKS,
+    NUMBERING,
+    SIGNED_SHIFT,
+)
 
 _MOST_COMPOSITE_CHANNELS = 7
 _MOST_LABELS = 10_000

@@ -1,9 +1,7 @@
 """Opening a saved TIFF with tifffile, which by itself would pass over damage."""
 
 import contextlib
-import contextvars
 import io
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +9,7 @@ import tifffile
 
 from fsmount.formats.layout import Content
 from fsmount.formats.spool import IncompleteError
-from fsmount.store.errors import EngineError
-
-_complaints: contextvars.ContextVar[list[str]] = contextvars.ContextVar("tiff complaints")
+from fsmount.store.drivers.files.tiff.complaints import heeded
 
 
 class _ContentFile(io.RawIOBase):
@@ -44,29 +40,9 @@ class _ContentFile(io.RawIOBase):
 
 @contextlib.contextmanager
 def opened(content: Content) -> Iterator[Any]:
-    """Of a file cut short, tifffile only logs a complaint and gives what it can find."""
-    complaints: list[str] = []
-    outer = _complaints.set(complaints)
-    try:
+    with (
+        heeded(lambda cause: IncompleteError(f"it is not a complete TIFF file: {cause}")),
         # An OME-TIFF can name other files, which must not be looked for on our disk.
-        with tifffile.TiffFile(_ContentFile(content), name="saved", _multifile=False) as tiff:  # type: ignore[arg-type]
-            yield tiff
-    except (EngineError, OSError):
-        if not complaints:
-            raise
-    except Exception as error:
-        complaints.append(str(error) or type(error).__name__)
-    finally:
-        _complaints.reset(outer)
-    if complaints:
-        raise IncompleteError(f"it is not a complete TIFF file: {complaints[0]}")
-
-
-def _catch_complaint(record: logging.LogRecord) -> bool:
-    complaints = _complaints.get(None)
-    if complaints is not None and record.levelno >= logging.ERROR:
-        complaints.append(record.getMessage().rpartition("> ")[2])
-    return complaints is None
-
-
-tifffile.logger().addFilter(_catch_complaint)
+        tifffile.TiffFile(_ContentFile(content), name="saved", _multifile=False) as tiff,  # type: ignore[arg-type]
+    ):
+        yield tiff

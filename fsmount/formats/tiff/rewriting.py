@@ -14,7 +14,7 @@ from fsmount.formats.skeleton import Form, Part, Skeleton
 from fsmount.formats.spool import Spool
 from fsmount.formats.tiff import ifd
 from fsmount.formats.tiff.ifd import LONG, LONG8, SHORT, Packed, Tags, Variant
-from fsmount.formats.tiff.saved_series import all_series
+from fsmount.store.drivers.files.tiff.pages import all_series
 
 _PLAIN_KINDS = ("shaped", "imagej", "ome", "generic", "uniform")
 _ABOUT_THE_OLD_LAYOUT = frozenset(

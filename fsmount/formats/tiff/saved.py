@@ -7,11 +7,12 @@ from fsmount.errors import RefusedSaveError
 from fsmount.formats.saved_file import SavedArray, SavedFile
 from fsmount.formats.skeleton import Form, Skeleton
 from fsmount.formats.spool import Spool, UnfinishedError
-from fsmount.formats.tiff import saved_header
 from fsmount.formats.tiff.chain import is_to_be_continued, require_signature
 from fsmount.formats.tiff.opening import opened
 from fsmount.formats.tiff.rewriting import uncompressed
-from fsmount.formats.tiff.saved_series import SavedSeries, all_series
+from fsmount.formats.tiff.saved_series import SavedSeries
+from fsmount.store.drivers.files.tiff import header
+from fsmount.store.drivers.files.tiff.pages import all_series
 
 
 class SavedTiff(SavedFile):
@@ -22,7 +23,7 @@ class SavedTiff(SavedFile):
         with opened(spool) as tiff:
             _require_linked_levels(tiff)
             _require_one_file(tiff)
-            found, images = all_series(tiff), saved_header.ome_images(tiff)
+            found, images = all_series(tiff), header.ome_images(tiff)
             if not found:
                 raise RefusedSaveError("it holds no image")
             described = images if len(images) == len(found) else [None] * len(found)
@@ -66,7 +67,7 @@ def _require_linked_levels(tiff: Any) -> None:
 
 
 def _require_one_file(tiff: Any) -> None:
-    if (root := saved_header.ome_root(tiff)) is None:
+    if (root := header.ome_root(tiff)) is None:
         return
     files = {each.text for each in root.iterfind(".//{*}TiffData/{*}UUID")}
     if len(files) > 1 or root.find("{*}BinaryOnly") is not None:

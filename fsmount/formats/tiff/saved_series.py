@@ -15,31 +15,15 @@ from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray
 from fsmount.formats.spool import PIECE_BYTES, IncompleteError, Spool
-from fsmount.formats.tiff import saved_header
 from fsmount.formats.tiff.imagej import ROLE_ORDER
 from fsmount.formats.tiff.opening import opened
-from fsmount.store.arrays import Array, Channel
+from fsmount.store.arrays import Array
+from fsmount.store.drivers.files.tiff import header
+from fsmount.store.drivers.files.tiff.pages import all_series, has_unknown_end
 from fsmount.store.runtime.jobs import current_job
 
-_SIGNED_CALIBRATION = {"cf": 0, "c0": -32768, "c1": 1}
 _BACKWARD_BY_ORIENTATION = {2: "X", 3: "YX", 4: "Y", 6: "X", 7: "YX", 8: "Y"}
 _COLOUR_PHOTOMETRICS = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
-_COUNTS = ("frames", "slices", "channels")
-_PLANAR_CONFIGURATION = 284
-_PRIMARIES = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
-_MOST_TRAILING_BYTES = 4  # a cloud-optimised GeoTIFF repeats the end of each tile
-
-
-def all_series(tiff: Any) -> list[Any]:
-    """tifffile takes any image of half the size for a reduced copy, whatever the file says."""
-    if (tiff.imagej_metadata or tiff.is_shaped) and _has_foreign_description(tiff):
-        tiff.is_imagej = tiff.is_shaped = False  # it has parsed the calibration, and keeps that
-    return [
-        level
-        for series in tiff.series
-        for level in series.levels
-        if level is series or not (level.keyframe.is_reduced or level.keyframe.is_subifd)
-    ]
 
 
 class SavedSeries(SavedArray):
@@ -63,12 +47,13 @@ class SavedSeries(SavedArray):
         letters = UNNAMED * is_stacked + series.axes.replace("I", UNNAMED)
         if not self._names_axes and not letters.endswith("S"):
             letters = letters.replace("S", UNNAMED)
-        self._is_transposed = saved_header.is_transposed(page) and {*"YX"} <= {*letters}
-        self.letters = saved_header.swapped(letters) if self._is_transposed else letters
-        self.backward_letters = _BACKWARD_BY_ORIENTATION.get(saved_header.orientation(page), "")
-        self.stated = saved_header.stated_of(tiff, page, ome_image)
+        self._is_transposed = header.is_transposed(page) and {*"YX"} <= {*letters}
+        self.letters = header.swapped(letters) if self._is_transposed else letters
+        self.backward_letters = _BACKWARD_BY_ORIENTATION.get(header.orientation(page), "")
+        self.stated = header.stated_of(tiff, page, ome_image)
         if "S" in letters and page.photometric in _COLOUR_PHOTOMETRICS:
-            self.stated = replace(self.stated, channels=_colour_channels(page))
+            colours = header.colour_channels(page.dtype, page.samplesperpixel)
+            self.stated = replace(self.stated, channels=colours)
         self.runs = _runs(list(found.values()))
         if self.runs is None:
             _require_segments(spool, tiff, list(found.values()))
@@ -153,30 +138,9 @@ def usual_orders(stack: Hyperstack) -> set[tuple[int, ...]]:
 
 
 def is_shifted(fields: dict[str, Any], dtype: np.dtype) -> bool:
-    """ImageJ saves int16 as uint16, with a calibration that takes 32768 off again."""
-    if "cf" not in fields:
-        return False
-    if dtype != np.uint16 or any(fields.get(n) != v for n, v in _SIGNED_CALIBRATION.items()):
+    if "cf" in fields and not header.is_shifted(fields, dtype):
         raise RefusedSaveError("it has a value calibration, which the array cannot keep")
-    return True
-
-
-def is_by_libtiff(page: Any) -> bool:
-    """Only it says how the samples of a pixel are arranged when there is just one."""
-    return page.samplesperpixel == 1 and _PLANAR_CONFIGURATION in page.tags
-
-
-def _has_foreign_description(tiff: Any) -> bool:
-    """GDAL and libvips pass on their input's, though they write one plane and perhaps overviews.
-
-    Until Bio-Formats has written its XML, the first image's stands for all of them.
-    """
-    if tiff.pages.is_multipage:
-        fields = tiff.imagej_metadata or {}
-        stated = max(fields.get("images", 1), math.prod(fields.get(name, 1) for name in _COUNTS))
-        return bool(fields) and (tiff.pages.get(1).is_reduced or len(tiff.pages) > stated)
-    is_all = tiff.filehandle.size <= _last_known_byte(tiff) + _MOST_TRAILING_BYTES
-    return is_all and is_by_libtiff(tiff.pages.first)
+    return "cf" in fields
 
 
 def _can_decode(page: Any) -> bool:
@@ -188,12 +152,6 @@ def _decoded(page: Any) -> np.ndarray:
     if any(page.databytecounts):
         return page.asarray(maxworkers=1)
     return np.full(page.keyframe.shape, page.keyframe.nodata, page.keyframe.dtype)
-
-
-def _colour_channels(page: Any) -> tuple[Channel, ...]:
-    shown = (0.0, 255.0) if page.dtype == np.uint8 else None
-    primaries = [Channel(name, colour, shown) for name, colour in _PRIMARIES.items()]
-    return (*primaries, *[Channel()] * (page.samplesperpixel - len(primaries)))
 
 
 def _pages(found: Sequence[Any]) -> Iterator[Any]:
@@ -243,16 +201,5 @@ def _require_segments(spool: Spool, tiff: Any, found: Sequence[Any]) -> None:
     if stop:
         spool.require_pixels(int(start), stop)
     # A writer that has stopped half-way leaves tiles that its directory does not know yet.
-    if has_gaps and spool.size > _last_known_byte(tiff) + _MOST_TRAILING_BYTES:
+    if has_gaps and has_unknown_end(tiff):
         raise IncompleteError("it is incomplete: some strips or tiles are missing")
-
-
-def _last_known_byte(tiff: Any) -> int:
-    ends, shape = [], tiff.tiff
-    for page in (each.aspage() for each in tiff.pages):
-        ends.append(
-            page.offset + shape.tagnosize + len(page.tags) * shape.tagsize + shape.offsetsize
-        )
-        ends += [tag.valueoffset + tag.valuebytecount for tag in page.tags]
-        ends += map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
-    return max(ends)

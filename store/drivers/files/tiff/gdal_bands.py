@@ -1,14 +1,14 @@
-"""What GDAL's own tags say of a saved TIFF's bands."""
+"""What GDAL's own tags say of a TIFF's bands."""
 
 from dataclasses import replace
 from typing import Any
 from xml.etree import ElementTree
 from xml.sax.saxutils import unescape
 
-from fsmount.formats.stated import Stated
-from fsmount.formats.tiff.geotiff import GDAL_METADATA, GDAL_NODATA
 from fsmount.store.arrays import Channel
+from fsmount.store.conventions.stated import Stated
 
+GDAL_METADATA, GDAL_NODATA = 42112, 42113
 _QUOTES = {"&quot;": '"', "&apos;": "'"}
 
 

@@ -1,0 +1,87 @@
+"""In a parser's process: an OME-TIFF of several files, which tifffile would open by itself."""
+
+import math
+from dataclasses import dataclass
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from fsmount.store.conventions.stated import Stated
+from fsmount.store.drivers.files.parser_process import OpenFile
+from fsmount.store.drivers.files.tiff import header
+from fsmount.store.errors import MetadataError
+
+_MOST_PLANES = 1 << 20
+
+
+@dataclass(frozen=True)
+class SharedImage:
+    name: str
+    letters: str
+    """Of the axes along which its planes lie."""
+    shape: tuple[int, ...]
+    plane: tuple[int, int]
+    planes: tuple[tuple[str, int] | None, ...]
+    """In C order, each one's file and page. The file with the XML has no name."""
+    stated: Stated
+
+
+@dataclass(frozen=True)
+class Shared:
+    images: tuple[SharedImage, ...] = ()
+    described_in: str | None = None
+    """The file that has the XML, if this one does not."""
+
+
+def shared_by(root: Element, own_name: str) -> Shared | None:
+    """None if all is in this file."""
+    if (elsewhere := root.find("{*}BinaryOnly")) is not None:
+        return Shared(described_in=elsewhere.attrib["MetadataFile"])
+    stated = root.iterfind(".//{*}TiffData/{*}UUID")
+    names = {each.text: each.get("FileName", "") for each in stated}
+    if (own := root.get("UUID")) is None:
+        own = next((key for key, name in names.items() if len(names) == 1 or name == own_name), "")
+    if names.keys() <= {own}:
+        return None
+    names |= {own: ""}
+    images = [each for each in root.iterfind("{*}Image") if each.find("*/{*}TiffData") is not None]
+    return Shared(tuple(_image(each, names) for each in images))
+
+
+def companion(file: OpenFile) -> Shared | None:
+    """Of a file that is only the XML."""
+    return shared_by(ElementTree.parse(file).getroot(), file.name)
+
+
+def _image(image: Element, names: dict[str | None, str]) -> SharedImage:
+    pixels = image.findall("{*}Pixels")[0]
+    channel = pixels.find("{*}Channel")
+    sizes = {letter: int(pixels.attrib[f"Size{letter}"]) for letter in "XYZCT"}
+    sizes["C"] //= 1 if channel is None else int(channel.get("SamplesPerPixel", 1))
+    letters = pixels.attrib["DimensionOrder"][:1:-1]
+    shape = [sizes[letter] for letter in letters]
+    if not 0 < (count := math.prod(shape)) <= _MOST_PLANES:
+        raise MetadataError(f"it states {count} planes, and the limit is {_MOST_PLANES}")
+    runs = []
+    for data in pixels.iterfind("{*}TiffData"):
+        first = np.ravel_multi_index([int(data.get(f"First{at}", 0)) for at in letters], shape)
+        length = int(data.get("PlaneCount", data.get("NumPlanes", int("IFD" in data.attrib))))
+        uuid = data.find("{*}UUID")
+        name = "" if uuid is None else names[uuid.text]
+        runs.append((int(first), length, name, int(data.get("IFD", 0))))
+    runs.sort()
+    planes: list[tuple[str, int] | None] = [None] * count
+    # One that states no length has all its file's pages, and so lasts until the next.
+    for (first, length, name, page), after in zip(runs, [*runs[1:], (count,)], strict=True):
+        for at in range(first, min(first + length, count) if length else after[0]):
+            planes[at] = name, page + at - first
+    long = [letter for letter in letters if sizes[letter] > 1]
+    return SharedImage(
+        image.get("Name", ""),
+        "".join(long),
+        tuple(sizes[letter] for letter in long),
+        (sizes["Y"], sizes["X"]),
+        (*planes,),
+        header.stated_in_ome(image),
+    )
