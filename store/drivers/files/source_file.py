@@ -3,13 +3,14 @@
 import os
 import pickle
 import posixpath
+import time
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from urllib.parse import unquote
 
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.files import parsers
-from fsmount.store.drivers.files.parser_process import OpenFile
+from fsmount.store.drivers.files.parser_process import OpenFile, Reply
 from fsmount.store.errors import ConflictError, MetadataError
 from fsmount.store.kv.base import StoreOptions, is_key
 from fsmount.store.kv.opening import open_as_stored, url_of
@@ -24,6 +25,12 @@ T = TypeVar("T")
 
 _BLOCK_BYTES = 64 << 10
 _UNPICKLED_GROWTH = 2
+
+
+class _Parsed(NamedTuple):
+    value: Any
+    reply: Reply
+    nbytes: int
 
 
 class SourceFile:
@@ -70,19 +77,20 @@ class SourceFile:
         """
         call = pickle.dumps((function, args))
 
-        def ask() -> tuple[Any, str | None, int]:
+        def ask() -> _Parsed:
             reply = parsers.ask(
                 self.identity, self.name, self.stat.size, call, self.read, self.store.waits
             )
             value = None if reply.failure else pickle.loads(reply.value)
-            return value, reply.failure, _UNPICKLED_GROWTH * len(reply.value)
+            return _Parsed(value, reply._replace(value=b""), _UNPICKLED_GROWTH * len(reply.value))
 
-        value, failure, _size = gather(
-            None, lambda: self.engine.cache.get((self.identity, call), ask, size=lambda x: x[2])
-        )
-        if failure:
-            raise self.refusal(failure)
-        return value
+        cache, key = self.engine.cache, (self.identity, call)
+        parsed = gather(None, lambda: cache.get(key, ask))
+        if parsed.reply.holds_until < time.monotonic():
+            cache.discard(key)
+        if parsed.reply.failure:
+            raise self.refusal(parsed.reply.failure)
+        return parsed.value
 
     def refusal(self, reason: str) -> MetadataError:
         return MetadataError(f"{self.url}: {reason}")
