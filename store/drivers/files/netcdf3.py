@@ -104,7 +104,8 @@ def _parse(file: OpenFile) -> tuple[dict[str, Any], dict[str, _Variable]]:
     attributes = dict(header.named(_ATTRIBUTES, header.attribute))
     variables = {}
     for name, (numbers, own, dtype, offset) in header.named(_VARIABLES, header.variable):
-        names, shape = (tuple(dimensions[n][part] for n in numbers) for part in (0, 1))
+        names = tuple(dimensions[number][0] for number in numbers)
+        shape = tuple(dimensions[number][1] for number in numbers)
         if 0 in shape[1:]:
             raise MetadataError(f"{name} has the record dimension elsewhere than first")
         strides = strides_of(shape, dtype.itemsize)
@@ -135,7 +136,7 @@ def _with_strings(variables: dict[str, _Variable]) -> dict[str, _Variable]:
             or not each.shape[-1]
         ):
             return each
-        names, shape, strides = (part[:-1] for part in (each.names, each.shape, each.strides))
+        names, shape, strides = each.names[:-1], each.shape[:-1], each.strides[:-1]
         dtype = np.dtype(f"S{each.shape[-1]}")
         return each._replace(names=names, shape=shape, strides=strides, dtype=dtype)
 

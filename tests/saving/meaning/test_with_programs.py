@@ -11,24 +11,14 @@ import zarr
 from PIL import Image
 
 from tests.support import volumes
-from tests.support.needs import require
 from tests.support.places import everywhere
 from tests.support.programs.bioformats import bfconvert
 from tests.support.programs.desktop_imagej import run_macro
+from tests.support.programs.ome_zarr_py import read_with_ome_zarr
 from tests.support.saving import noise, shell
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:Object at")
 STACK = noise((5, 40, 50))
-
-
-def read_with_ome_zarr(store):
-    """The image, and then its labels."""
-    try:
-        from ome_zarr.io import ZarrLocation
-        from ome_zarr.reader import Reader
-    except ImportError:
-        require(False, "ome-zarr")
-    return [node for node in Reader(ZarrLocation(store))() if node.data]
 
 
 @pytest.fixture

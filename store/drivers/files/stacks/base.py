@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from fsmount.store.arrays import Description, NodeArray, Origin
+import numpy as np
+
+from fsmount.store.arrays import Array, Cost, Description, NodeArray, Origin, Selection
 from fsmount.store.drivers.files.inside import READ_ONLY, Inside
 from fsmount.store.drivers.files.source_file import Reach, SourceFile
 from fsmount.store.drivers.files.stacks.series import STACK, Series
@@ -49,3 +51,17 @@ class StackedArray(NodeArray):
 
     def why_read_only(self) -> str:
         return READ_ONLY
+
+
+class WholeArray(StackedArray):
+    """One whose values another array has."""
+
+    def __init__(self, values: Array, description: Description, stack: Stack, path: str) -> None:
+        super().__init__(description, stack, path)
+        self._values = values
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return self._values.read(selection)
+
+    def cost(self, selection: Selection) -> Cost:
+        return self._values.cost(selection)

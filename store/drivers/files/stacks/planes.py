@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from fsmount.store.arrays import Array, Axis, Cost, Description, Selection, shape_of
 from fsmount.store.arrays.description import check_limits, role_of
+from fsmount.store.conventions.stated import Measure
 from fsmount.store.drivers.files import formats
-from fsmount.store.drivers.files.stacks.base import Stack, StackedArray
+from fsmount.store.drivers.files.stacks.base import Stack, StackedArray, WholeArray
 from fsmount.store.drivers.files.stacks.looks import looks_of
 from fsmount.store.errors import MetadataError
 
@@ -19,8 +21,10 @@ _PLANE_BYTES = 16 << 10
 
 class Planes(Stack):
     def node(self, path: str) -> StackedArray:
+        first, (is_one_image, measures) = self.plane(0), self._stated_by_first()
+        if is_one_image:
+            return WholeArray(first, first.description, self, path)
         self.learnt("are alike", self._require_alike, lambda _: 0)
-        first = self.plane(0)
         assert self.series.axes
         own, stated = first.description, self.series.axes
         free = [name for name in "ztc" if name not in own.names]
@@ -31,7 +35,7 @@ class Planes(Stack):
                 "which leaves none for its number"
             )
         sizes = zip(names, stated.values(), strict=True)
-        axes = (*(Axis(name, size, role_of(name), 1) for name, size in sizes), *own.axes)
+        axes = (*(_axis(name, size, measures.get(name.upper())) for name, size in sizes), *own.axes)
         check_limits([axis.size for axis in axes], [1] * len(axes), own.dtype.itemsize)
         storage = {**own.storage, "shape": [axis.size for axis in axes], "files": len(self.names)}
         storage["chunks"] = [axis.chunk for axis in axes]
@@ -42,6 +46,21 @@ class Planes(Stack):
 
     def plane(self, number: int) -> Array:
         return self.learnt(f"plane {number}", lambda: self._open(number), lambda _: _PLANE_BYTES)
+
+    def _stated_by_first(self) -> tuple[bool, Mapping[str, Measure]]:
+        """Whether its OME metadata has joined the files already, and the steps between planes."""
+        if self.names[0].lower().endswith(".png"):
+            return False, {}
+        from fsmount.store.drivers.files.tiff.inside import Tiff
+        from fsmount.store.drivers.files.tiff.ome_files import SharedImage
+
+        owner, (image, *_), _ = Tiff(self.file).contents()
+        if not isinstance(image, SharedImage):
+            return False, image.stated.calibration
+        joined = {place[0] or owner.name for place in image.planes if place}
+        if other := next((name for name in self.names if name not in joined), None):
+            raise self.file.refusal(f"it is one of the files of an OME-TIFF, and {other} is not")
+        return True, {}
 
     def _open(self, number: int) -> Array:
         file = self.file_named(self.names[number])
@@ -67,6 +86,13 @@ class Planes(Stack):
         numbers = sorted({*examples.values(), by_size[0]})  # the smallest may be cut short
         self.engine.workers.run_all(self.plane, numbers, waits=True, width=_OPENED_AT_ONCE)
         return True
+
+
+def _axis(name: str, size: int, measure: Measure | None) -> Axis:
+    axis = Axis(name, size, role_of(name), 1)
+    return (
+        replace(axis, scale=measure.step, unit=measure.unit) if measure and measure.step else axis
+    )
 
 
 def _difference(ours: Description, first: Description) -> str | None:

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from fsmount.store.arrays import Array, Cost, Description, Selection, cf, everything
+from fsmount.store.arrays import Array, Description, cf, everything
 from fsmount.store.arrays.blocks import blocks
 from fsmount.store.arrays.description import make_axes
 from fsmount.store.arrays.literal import LiteralArray
@@ -22,11 +20,12 @@ from fsmount.store.conventions.labelled.joined_axes import shared_description
 from fsmount.store.conventions.labelled.measures import Measure, MismatchError
 from fsmount.store.conventions.xarray import open_variables
 from fsmount.store.drivers.files import formats
-from fsmount.store.drivers.files.stacks.base import Stack, StackedArray
+from fsmount.store.drivers.files.stacks.base import Stack, StackedArray, WholeArray
 from fsmount.store.errors import InexactValueError, MetadataError, ViewError
 from fsmount.store.group import Group
 
 MOST_FILES = 20_000
+_FORMAT = "netcdf files"
 _OPENED_AT_ONCE = 32
 _VARIABLE_BYTES = 6 << 10
 _ALWAYS_COMPARED_BYTES, _DIGESTED_BYTES = 256 << 10, 4 << 20
@@ -57,8 +56,9 @@ class Times(Stack):
         each_bytes = _VARIABLE_BYTES * len(self.names)
         joined = self.learnt("joined", self._join, lambda found: each_bytes * len(found.arrays))
         if path:
-            return _Variable(joined.arrays[path], self, path)
-        group = self.group("netcdf files", joined.attributes, joined.arrays, joined.notes)
+            values = joined.arrays[path]
+            return WholeArray(values, _as_stored(values.description, len(self.names)), self, path)
+        group = self.group(_FORMAT, joined.attributes, joined.arrays, joined.notes)
         return replace(group, modified_ns=self.modified_ns)
 
     def _join(self) -> _Joined:
@@ -211,18 +211,9 @@ def _digest(array: Array) -> bytes:
     return digest.digest()
 
 
-class _Variable(StackedArray):
-    """Described as it would be stored, since the conventions apply to the stack anew."""
-
-    def __init__(self, values: Array, stack: Stack, path: str) -> None:
-        own, self._values = values.description, values
-        axes = make_axes(own.shape, [axis.chunk for axis in own.axes], own.names)
-        storage = {"format": "netcdf files", "shape": [*own.shape], "files": len(stack.names)}
-        plain = replace(own, axes=axes, companions={}, georeference=None, notes=(), storage=storage)
-        super().__init__(replace(plain, names_are_stated=True), stack, path)
-
-    def read(self, selection: Selection) -> np.ndarray:
-        return self._values.read(selection)
-
-    def cost(self, selection: Selection) -> Cost:
-        return self._values.cost(selection)
+def _as_stored(own: Description, files: int) -> Description:
+    """The conventions apply to the stack anew."""
+    axes = make_axes(own.shape, [axis.chunk for axis in own.axes], own.names)
+    storage = {"format": _FORMAT, "shape": [*own.shape], "files": files}
+    plain = replace(own, axes=axes, companions={}, georeference=None, notes=(), storage=storage)
+    return replace(plain, names_are_stated=True)

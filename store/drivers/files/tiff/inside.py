@@ -26,7 +26,7 @@ class Tiff(Inside):
     """An image with levels is a group that has them as `0`, `1` and so on."""
 
     def node(self, path: str) -> NodeArray | Group:
-        owner, found, notes = self._contents()
+        owner, found, notes = self.contents()
         steps = path.split("/") if path else []
         names = _names(found)
         has_mask = [isinstance(each, Image) and each.is_mask for each in found] == [False, True]
@@ -41,7 +41,7 @@ class Tiff(Inside):
         image = replace(image, notes=(*image.notes, *notes))
         return self._image_node(image, path, steps, [_MASK] * has_mask)
 
-    def _contents(self) -> tuple[SourceFile, Sequence[Image | SharedImage], tuple[str, ...]]:
+    def contents(self) -> tuple[SourceFile, Sequence[Image | SharedImage], tuple[str, ...]]:
         """The file that describes the images, those, and notes."""
         owner, found = self.file, self.file.parse(survey.survey, False)
         if (shared := found.shared) and shared.described_in:
