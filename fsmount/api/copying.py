@@ -9,11 +9,13 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from fsmount.api import session
+from fsmount.api import copying_groups, session
 from fsmount.api.addresses import Address, open_destination, repository_destination
 from fsmount.api.arrays.array import Array
 from fsmount.api.arrays.creating import ChunkSizes, chunking
 from fsmount.api.errors import StoreError, UsageError, public_errors
+from fsmount.api.mounted import behind_the_mount
+from fsmount.api.opening import Group, open_at
 from fsmount.api.per_process import PerProcess
 from fsmount.store.arrays import Description, Origin
 from fsmount.store.conventions import length_coordinates
@@ -27,6 +29,7 @@ from fsmount.store.location import Location, derive_key, urls_overlap
 from fsmount.store.runtime.workers import CORES
 from fsmount.store.writing.bulk import label_copies
 from fsmount.store.writing.bulk.array_copy import ArrayCopy
+from fsmount.store.writing.bulk.group_copy import GroupCopy
 from fsmount.store.writing.bulk.one_commit import commit_dataset, write_metadata
 from fsmount.store.writing.bulk.site import Claim, Site, claim_site
 
@@ -42,14 +45,14 @@ _REMOTE_PIECES_AT_ONCE = 8
 
 _Runner = tuple[Executor, Callable[[], int]]
 """Where pieces run, and how many it should be given at once."""
-_Work: TypeAlias = "ArrayCopy | TableCopy"
+_Work: TypeAlias = "ArrayCopy | GroupCopy | TableCopy"
 """A stage's pieces can run in any order, again if need be, once earlier stages are done."""
 _WorkIn = Callable[[PerProcess[KeyValueStore]], PerProcess[_Work]]
 """Gives the work for a destination."""
 
 
 def copy(
-    source: "Array | Table",
+    source: "Array | Table | Group | str | os.PathLike[str]",
     destination: str | os.PathLike[str] | Address,
     *,
     format: str | None = None,
@@ -57,13 +60,16 @@ def copy(
     shards: ChunkSizes | None = None,
     codec: str | None = None,
     levels: int | None = None,
+    coordinates: bool = False,
     overwrite: bool = False,
     scheduler: Any = None,
     progress: Callable[[int, int], object] | None = None,
     **options: Any,
 ) -> None:
-    """Store an array or table as a new dataset. Called again, it resumes.
+    """Store an array, a table or a group as a new dataset. Called again, it resumes.
 
+    `source` may also be a URL or a path, which may lie inside a running mount.
+    With `coordinates`, an array becomes an xarray group that holds those too.
     `scheduler` is a Dask address or `Client`. `progress` is told how much is done, and of how
     much. The options are the destination's.
     """
@@ -71,9 +77,14 @@ def copy(
     choices = Choices(*chunking(chunks, shards), codec, levels)
     report = progress or (lambda *_: None)
     with public_errors(str(address)):
-        origin, work_in = _plan(source, address, format, choices)
+        dataset = _dataset_named(source)
+        holds_arrays = isinstance(dataset, Array | Group)
+        if isinstance(dataset, Group) or (coordinates and isinstance(dataset, Array)):
+            origin, work_in = _plan_group(dataset, address, format, choices)
+        else:
+            origin, work_in = _plan(dataset, address, format, choices)
     refuse_overlap(origin.sources, address)
-    if isinstance(source, Array) and (into := address.run(lambda: repository_destination(address))):
+    if holds_arrays and (into := address.run(lambda: repository_destination(address))):
         if scheduler:
             raise UsageError(f"{address} is in an Icechunk repository: leave out the scheduler")
         address.run(lambda: _copy_in_one_commit(into, origin, work_in, report, overwrite))
@@ -114,10 +125,13 @@ def _copy_in_one_commit(
 
     def fill(draft: KeyValueStore) -> None:
         work = work_in(PerProcess(lambda: draft)).get()
-        assert isinstance(work, ArrayCopy)
+        assert isinstance(work, ArrayCopy | GroupCopy)
+        if isinstance(work, GroupCopy):
+            work.require_only_arrays()
         locations.extend(work.locations)
         write_metadata(draft, work.documents)
-        division, done = work.divide(), 0
+        division: Any = work.divide()
+        done = 0
         stages = [[*work.pieces(division, stage)] for stage in range(len(division))]
         report(0, total := sum(map(sum, stages)))
         for stage, sizes in enumerate(stages):
@@ -156,9 +170,11 @@ def _are_on_one_server(source: Location, destination: KeyValueStore) -> bool:
 def _claim(work: _Work, address: Address, overwrite: bool) -> Site:
     store, fingerprint = open_destination(address), _as_of_now(work.fingerprint, work.origin)
     extends = _as_of_now(*work.image_alone) if isinstance(work, ArrayCopy) else None
-    site = claim_site(
-        store, work.origin, fingerprint, work.divide(), overwrite=overwrite, extends=extends
-    )
+    how: Any = {
+        "extends": extends,
+        "replaces": work.replaces if isinstance(work, GroupCopy) else None,
+    }
+    site = claim_site(store, work.origin, fingerprint, work.divide(), overwrite=overwrite, **how)
     work.begin(site)
     return site
 
@@ -192,9 +208,32 @@ def _warn_of_coordinates(description: Description) -> None:
     others = [name for name in description.companions if name != grid_mapping_of(description)]
     if names := along + others:
         log.warning(
-            "the coordinates %s are not copied; to keep them, use to_xarray().to_zarr(DEST)",
+            "the coordinates %s are not copied; --coordinates makes a group that has them",
             ", ".join(names),
         )
+
+
+def _dataset_named(source: Any) -> Any:
+    """A folder of a mount is read from the mount's own source, and not through the kernel."""
+    if isinstance(source, str | os.PathLike):
+        address = Address.parse(source, "", {})
+        return open_at(behind_the_mount(address) or address)
+    behind = behind_the_mount(source._address) if isinstance(source, Group) else None
+    return open_at(behind) if behind else source
+
+
+def _plan_group(
+    source: Array | Group, address: Address, format: str | None, choices: Choices
+) -> tuple[Origin, _WorkIn]:
+    version = copying_groups.zarr_version(format, address.source)
+    found: PerProcess[Any]
+    if isinstance(source, Group):  # as it is now, and not as it was when it was opened
+        found, run = source._address.reopened().path(), source._address.run
+    else:
+        found, run = source._located()._handle, source._run
+    design = PerProcess(copying_groups.design, found, choices, version)
+    origin = run(design.get).whole_origin
+    return origin, lambda store: PerProcess(GroupCopy, design, store)
 
 
 def _plan(
@@ -215,7 +254,7 @@ def _plan(
     from fsmount.store.writing.bulk.table_copy import TableCopy, TableLayout
 
     if not isinstance(source, Table):
-        raise UsageError(f"only an array or a table can be copied, not {source!r:.200}")
+        raise UsageError(f"only an array, a table or a group can be copied, not {source!r:.200}")
     if format not in (None, "parquet") or (not format and driver_named_by(address.source)):
         raise UsageError(
             f"{address}: a table is written as parquet; one of its columns is an array"

@@ -253,6 +253,25 @@ class Options:
             return Revision(TAGS, self.tag)
         return Revision(BRANCHES, self.branch) if self.branch else None
 
+    def for_another_reader(self) -> dict[str, Any]:
+        """Those that are set and bear on reads, as JSON that `fsmount.open` takes as keywords."""
+        names = [spec.name for spec in fields(StoreOptions)]
+        names += ["memory", "state_dir", "host", "spill_size", "branch", "tag", "iceberg_catalog"]
+        usual = Options()
+        given: dict[str, Any] = {"ro": True} | ({"ttl": 0} if self.can_write else {})
+        for name in names:
+            if (value := getattr(self, name)) != getattr(usual, name):
+                is_several = isinstance(value, tuple | frozenset)
+                plain = (
+                    sorted(value)
+                    if is_several
+                    else str(value)
+                    if isinstance(value, Path)
+                    else value
+                )
+                given.setdefault(name, plain)
+        return given
+
     def for_store(self) -> StoreOptions:
         given = {spec.name: getattr(self, spec.name) for spec in fields(StoreOptions)}
         # From the first request: a writer must not open an array by metadata from the disk cache.

@@ -28,6 +28,8 @@ class Control(Protocol):
 
     def finish(self, caller: Caller) -> Report: ...
 
+    def origin(self, caller: Caller) -> Report: ...
+
 
 class LiveFile(File):
     """Rendered at each open, so it has no size and bypasses the page cache."""
@@ -55,10 +57,10 @@ class LiveFile(File):
 
 
 class ControlFolder(Folder):
-    """`about` is for the folder it is in, and `explain/NAME` for a name in that folder."""
+    """`about` and `origin` are for the folder it is in, and `explain/NAME` for a name in that."""
 
     def __init__(
-        self, control: Control, folder: Callable[[], Node], child: Callable[[str], Node]
+        self, control: Control, path: str, folder: Callable[[], Node], child: Callable[[str], Node]
     ) -> None:
         def explain(name: str) -> LiveFile:
             return LiveFile(lambda _: _explain(lambda: child(name)))
@@ -72,6 +74,7 @@ class ControlFolder(Folder):
             "log": LiveFile(control.log),
             "finish": LiveFile(control.finish, is_command=True),
             "about": LiveFile(lambda _: _explain(folder)),
+            "origin": LiveFile(lambda caller: control.origin(caller) | {"path": path}),
             "explain": _AnyName(explain),
             "undo": _AnyName(undo),
         }

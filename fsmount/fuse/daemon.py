@@ -142,6 +142,24 @@ class Daemon:
             commits["pending"] = [e for e in commits["pending"] if e.get("uid") == caller.uid]
         return report
 
+    def origin(self, caller: Caller) -> dict[str, Any]:
+        """What another process needs to read what we show. A URL may hold a password."""
+        if caller.uid not in (0, os.getuid()):
+            return {"error": "only whoever mounted it may ask for its source; name that instead"}
+        plan, options = self._plan, self._options.for_another_reader()
+        server = None
+        if self._mount_file is None:
+            server = (store := self._sources[0].catalog.store).location().server
+            # Our own environment may have chosen these.
+            options = {
+                k: v for k, v in store.settings.items() if k in ("endpoint", "region")
+            } | options
+        elif not os.path.exists(plan.source) or (
+            os.stat(plan.source).st_mtime_ns != self._mount_file.modified_ns
+        ):
+            return {"error": f"{plan.source} has changed since it was mounted; mount it again"}
+        return {"source": plan.source, "options": options, "server": server}
+
     def _is_an_owner(self, caller: Caller) -> bool:
         return caller.uid in (0, os.getuid(), self._options.uid)
 

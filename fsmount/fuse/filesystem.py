@@ -264,7 +264,10 @@ class Filesystem:
     ) -> Node:
         if name == CONTROL_FOLDER:  # answers even when the store does not
             return ControlFolder(
-                self._control, lambda: self.folder(parent), lambda other: self.child(parent, other)
+                self._control,
+                parent.path,
+                lambda: self.folder(parent),
+                lambda other: self.child(parent, other),
             )
 
         def stored() -> Node:

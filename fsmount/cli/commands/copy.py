@@ -37,6 +37,9 @@ def _sizes(
 @click.option("--shards", metavar="SIZES", callback=_sizes, help="The shape of Zarr v3 shards.")
 @click.option("--codec", metavar="NAME[:LEVEL]", help="Such as zstd:9, blosc-lz4, gzip or none.")
 @click.option("--levels", type=int, help="How many levels an OME-Zarr pyramid gets.")
+@click.option(
+    "--coordinates", is_flag=True, help="Make an array an xarray group, with its coordinates."
+)
 @click.option("--overwrite", is_flag=True, help="Delete the dataset at DEST first.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed cluster.")
 @click.option("-o", "for_source", multiple=True, metavar="OPTS", help="Mount options.")
@@ -46,22 +49,22 @@ def _sizes(
 def copy(
     source: str, destination: str, view: str, for_source: Any, for_destination: Any, **how: Any
 ) -> None:
-    """Store an array or table, or a view of one, as a new dataset at DEST.
+    """Store an array, a table or a group, or a view of one, as a new dataset at DEST.
+
+    SOURCE may be a path inside a running mount, which is then read from that mount's source.
 
     DEST appears once it is complete. After an interruption, the same command resumes.
     """
-    from fsmount.api import copying, errors, opening
+    from fsmount.api import copying, errors, mounted, opening
     from fsmount.api.addresses import Address
 
     try:
         origin = Address.of(source, view, given_options(for_source))
         target = Address.of(destination, "", given_options(for_destination or for_source))
-        opened = opening.open_at(origin)
-        if whole := origin.run(origin.top).source:
+        behind = mounted.behind_the_mount(origin)
+        opened = opening.open_at(behind or origin)
+        if not behind and (whole := origin.run(origin.top).source):
             copying.refuse_overlap([whole.catalog.store.location()], target)
-        if isinstance(opened, opening.Group):
-            members = ", ".join(list(opened)[:10]) or "it has none"
-            raise UsageError(f"{origin} is a group; name a member with --view ({members})")
         with progress_bar() as bar:
             update = functools.partial(bar.update, bar.add_task("copying", total=None))
             copying.copy(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import Array, Axis, Description, Role, picture, units
+from fsmount.store.arrays import Array, Axis, Description, Role, cf, picture, units
 from fsmount.store.arrays.blocks import chunks_for, extents
 from fsmount.store.arrays.description import MAX_CHUNK_BYTES
 from fsmount.store.arrays.views import index
@@ -26,6 +26,37 @@ def plain(array: Array, choices: Choices, version: int = 3) -> Blueprint:
     choices.refuse(f"Zarr v{version}", "levels", *(["shards"] if version == 2 else []))
     description = blueprint.with_calibration_restated(array.description)
     documents = _array(description, choices, version, **blueprint.image_attributes(description))
+    return _one_array(documents, version)
+
+
+def variable(array: Array, choices: Choices, version: int) -> Blueprint:
+    """Within a group, so its attributes go on naming its coordinates, bounds and grid mapping."""
+    choices.refuse(f"Zarr v{version}", *(["shards"] if version == 2 else []))
+    description = array.description
+    attributes = cf.stating_valid_range(description)
+    gone = ("_ARRAY_DIMENSIONS", "dimension_units", *description.layout_attributes)
+    kept = {
+        k: v for k, v in attributes.items() if k not in gone and not k.lower().startswith("_nczarr")
+    }
+    if version == 2 and not description.axes:
+        kept["_ARRAY_DIMENSIONS"] = []  # which xarray demands of a scalar too
+    if description.is_label or any(axis.unit for axis in description.axes):
+        description = blueprint.with_calibration_restated(description)
+        kept |= blueprint.portable_attributes(description) | blueprint.image_attributes(description)
+    return _one_array(_array_with(description, choices, version, kept), version)
+
+
+def level(array: Array, choices: Choices, version: int) -> Blueprint:
+    """Of an image whose own metadata is copied too, and has the calibration."""
+    choices.refuse(f"Zarr v{version}", *(["shards"] if version == 2 else []))
+    description = array.description
+    axes = tuple(replace(axis, unit=None) for axis in description.axes)
+    if description.missing_value is None:
+        choices = replace(choices, fill_value=0)
+    return _one_array(_array(replace(description, axes=axes), choices, version), version)
+
+
+def _one_array(documents: Documents, version: int) -> Blueprint:
     # Where there is no fill value, the specification leaves an unwritten chunk undefined.
     has_no_fill = version == 2 and documents[".zarray"]["fill_value"] is None
     return Blueprint(
@@ -58,11 +89,11 @@ def pyramid(array: Array, choices: Choices) -> Blueprint:
     choices = replace(choices, chunks=chunks_for(description, choices.chunks))
     shrinking = pyramid_levels(axes, choices.levels)
     documents: Documents = {}
-    for number, (_, level) in enumerate(shrinking):
-        own = _array(replace(description, axes=level), choices, 3)
+    for number, (_, of_level) in enumerate(shrinking):
+        own = _array(replace(description, axes=of_level), choices, 3)
         documents |= {join(str(number), name): content for name, content in own.items()}
     method = "mode" if description.is_label else "mean"
-    multiscale = stating.multiscale([level for _, level in shrinking], method, states_zero=True)
+    multiscale = stating.multiscale([each for _, each in shrinking], method, states_zero=True)
     ome: dict[str, Any] = {"multiscales": [multiscale]}
     if description.is_label:
         ome["image-label"] = {}
@@ -88,8 +119,15 @@ def pyramid_levels(
 
 
 def _array(description: Description, choices: Choices, version: int, **own: Any) -> Documents:
+    return _array_with(
+        description, choices, version, blueprint.portable_attributes(description) | own
+    )
+
+
+def _array_with(
+    description: Description, choices: Choices, version: int, attributes: dict[str, Any]
+) -> Documents:
     dtype, chunks = description.dtype, chunks_for(description, choices.chunks)
-    attributes = blueprint.portable_attributes(description) | own
     name, level = choices.codec_among(blueprint.CODECS)
     codec = name, blueprint.USUAL_LEVEL if level is None else level
     fill, layout = choices.fill_for(description), {"chunks": chunks}

@@ -17,8 +17,8 @@ from fsmount.store.drivers.blueprint import Blueprint
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.kv.base import KeyValueStore
 from fsmount.store.kv.values import NOW, Bytes, Listing, Stat, Value
-from fsmount.store.location import derive_key
-from fsmount.store.runtime.engine import MIB
+from fsmount.store.location import derive_key, join
+from fsmount.store.runtime.engine import MIB, Engine
 from fsmount.store.runtime.workers import WAITING_THREADS
 from fsmount.store.writing.bulk import label_copies
 from fsmount.store.writing.bulk.site import Site, write_documents
@@ -71,14 +71,16 @@ class ArrayCopy:
         store: KeyValueStore,
         blueprint: Blueprint,
         labels: Mapping[str, Blueprint],
+        folder: str = "",
     ) -> None:
+        """`folder` is its place in the copy of a group."""
         self.engine, self.blueprint, self._store = source.engine, blueprint, store
         images = [(source, blueprint)]
         if labels:
             found = label_copies.SourceLabels(source)
             images += [(found.open(name).array, design) for name, design in labels.items()]
-        self.documents = {key: v for each in labels.values() for key, v in each.documents.items()}
-        self.documents |= label_copies.list_documents([*labels]) | dict(blueprint.documents)
+        documents = label_copies.all_documents(blueprint, labels)
+        self.documents = {join(folder, key): data for key, data in documents.items()}
         self._levels: list[StoredArray] = []
         self._sources: list[Array] = []
         unpublished = _Unpublished(store, self.documents)
@@ -87,7 +89,7 @@ class ArrayCopy:
             for number, level in enumerate(design.levels):
                 if number:
                     array = reduce.downsample(self._levels[-1], level.factors, design.method)
-                stored = catalog.open_stored(level.path)
+                stored = catalog.open_stored(join(folder, level.path))
                 assert stored
                 self._sources.append(array)
                 self._levels.append(stored)
@@ -103,8 +105,12 @@ class ArrayCopy:
         """The fingerprint and the origin that it would have with no labels."""
         self.locations = [level.location for level in self._levels]
 
-    def divide(self) -> Division:
-        return [list(_block_shape(*pair)) for pair in zip(self._sources, self._levels, strict=True)]
+    def divide(self, most_bytes: int | None = None) -> Division:
+        most, pairs = (
+            most_bytes or most_block_bytes(self.engine),
+            zip(self._sources, self._levels, strict=True),
+        )
+        return [list(_block_shape(*pair, most)) for pair in pairs]
 
     def pieces(self, division: Division, stage: int) -> Iterator[int]:
         """The size of each, in bytes."""
@@ -166,14 +172,17 @@ class ArrayCopy:
         return first_element(values).tobytes() == fill and values.tobytes() == fill * values.size
 
 
-def _block_shape(source: Array, level: StoredArray) -> tuple[int, ...]:
+def most_block_bytes(engine: Engine) -> int:
+    return min(_MOST_BLOCK_BYTES, engine.working_memory)
+
+
+def _block_shape(source: Array, level: StoredArray, most: int) -> tuple[int, ...]:
     """Large enough, if memory allows, that few source chunks are needed by two blocks."""
     unit, shape, itemsize = level.object_shape, level.shape, level.dtype.itemsize
     if 0 in shape:
         return tuple(unit)
     axes = source.description.axes
     counts = [-(-min(axis.chunk, axis.size) // edge) for axis, edge in zip(axes, unit, strict=True)]
-    most = min(_MOST_BLOCK_BYTES, source.engine.working_memory)
     while math.prod([*counts, *unit, itemsize]) > most and max(counts, default=1) > 1:
         counts[counts.index(max(counts))] = -(-max(counts) // 2)
 

@@ -84,10 +84,17 @@ def design(
 
 def with_own_colours(view: Array, blueprint: Blueprint) -> Blueprint:
     """A label image that is copied by itself keeps its colours and properties, but has no image."""
-    if not (blueprint.method and view.description.is_label):
+    # They go by id, so they would fall on other objects of a `relabel`.
+    if not (blueprint.method and view.description.is_label) or view.origin.numbering:
         return blueprint
     stated = {key: value for key, value in SourceLabels(view).stated.items() if key != "source"}
     return _with_image_label(blueprint, stated)
+
+
+def all_documents(image: Blueprint, labels: Mapping[str, Blueprint]) -> dict[str, bytes]:
+    """The image's own come last."""
+    documents = {key: data for each in labels.values() for key, data in each.documents.items()}
+    return documents | list_documents([*labels]) | dict(image.documents)
 
 
 def list_documents(names: list[str]) -> dict[str, bytes]:

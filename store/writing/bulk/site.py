@@ -28,7 +28,7 @@ _CLEARED = "cleared"
 _DELETIONS_BETWEEN_CHECKS = 500
 _OF_A_TABLE = re.compile(r".*\.parquet(\.crc)?|\.?_(SUCCESS|metadata|common_metadata)(\.crc)?")
 # Deleted first, so that an old dataset disappears before any of its chunks does.
-_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json", "info")
+METADATA = ("zarr.json", ".zmetadata", ".zarray", ".zgroup", ".zattrs", "attributes.json", "info")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Site:
         if self.claim.replaces and _CLEARED not in self.notes():
             old = [k for k in walk(self.store, "", self.engine) if k not in (_CLAIM, sparing)]
             for key in old:
-                if key.rpartition("/")[2] in _METADATA:
+                if key.rpartition("/")[2] in METADATA:
                     self.store.delete(key)
             for start in range(0, len(old), _DELETIONS_BETWEEN_CHECKS):
                 self.check_claim()
@@ -93,10 +93,12 @@ def claim_site(
     *,
     overwrite: bool,
     extends: str | None = None,
+    replaces: Callable[[str], bool] | None = None,
 ) -> Site:
     """A new claim, or that of an interrupted run of the same copy.
 
     `extends` is the fingerprint of a copy whose stages are the first of this one's.
+    A group's copy says by `replaces` which objects of an earlier group it may overwrite.
     """
     engine, (found, version) = source.engine, _read_claim(store)
     if found and found.version == 1 and any(location.server for location in source.sources):
@@ -116,9 +118,13 @@ def claim_site(
     elif claim.replaces and not overwrite:
         raise exists
     elif claim.replaces and not found and not _is_one_dataset(store, engine):
-        raise ConflictError(
-            f"{store.url} is not overwritten, as it is not just one array, image or table"
-        )
+        if not replaces or store.stat(""):
+            raise ConflictError(
+                f"{store.url} is not overwritten, as it is not just one array, image or table"
+            )
+        keys = (key for key in walk(store, "", engine) if not key.startswith(f"{NOTES}/"))
+        if other := next((key for key in keys if not replaces(key)), None):
+            raise ConflictError(f"{store.url} is not overwritten, as the copy has no {other}")
     if claim.replaces and not store.is_remote:  # or a read-only chunk would stop it half-way
         store.check_intents([Intent(key, 0) for key in walk(store, "", engine)])
     try:
