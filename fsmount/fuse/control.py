@@ -4,17 +4,23 @@ Whoever may read the mount may ask, and whoever may write in it may undo: the ke
 modes. The names here are not a public interface.
 """
 
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from fsmount.errors import ForbiddenError, NoSuchPathError
 from fsmount.formats.layout import Literal
+from fsmount.formats.registry import FORMATS
 from fsmount.mount_table import CONTROL_FOLDER, LAST_COMMIT
+from fsmount.names import split_suffix
 from fsmount.saving.processes.writers import Caller
+from fsmount.store.drivers.files.inside import VIEWS
 from fsmount.store.errors import EngineError, ViewError
 from fsmount.store.runtime.jobs import current_job
 from fsmount.tree.nodes import File, Folder, Node
+from fsmount.tree.plain_files import PlainFile
+from fsmount.tree.zarr_stores import ZarrFolder
 
 Report = dict[str, Any]
 
@@ -57,7 +63,7 @@ class LiveFile(File):
 
 
 class ControlFolder(Folder):
-    """`about` and `origin` are for the folder it is in, and `explain/NAME` for a name in that."""
+    """`about` and `origin` are for the folder it is in; `explain` and `dataset`, for its names."""
 
     def __init__(
         self, control: Control, path: str, folder: Callable[[], Node], child: Callable[[str], Node]
@@ -76,6 +82,7 @@ class ControlFolder(Folder):
             "about": LiveFile(lambda _: _explain(folder)),
             "origin": LiveFile(lambda caller: control.origin(caller) | {"path": path}),
             "explain": _AnyName(explain),
+            "dataset": _AnyName(lambda name: LiveFile(lambda _: _dataset_meant_by(name, child))),
             "undo": _AnyName(undo),
         }
 
@@ -96,6 +103,17 @@ def _undo(control: Control, commit: str | None, caller: Caller) -> Report:
         return control.undo(commit, caller)
     except EngineError as error:
         return {"error": str(error)}
+
+
+def _dataset_meant_by(name: str, child: Callable[[str], Node]) -> Report:
+    """A file stands for the dataset that it shows or, if it is a stored one, that it holds."""
+    stem, suffix = split_suffix(name, [*FORMATS, "zarr"])
+    with contextlib.suppress(EngineError):
+        if isinstance(node := child(name), PlainFile):
+            return {"steps": [name + VIEWS]}
+        if suffix and isinstance(node, File | ZarrFolder):
+            return {"steps": [] if stem in ("data", "dataset") else [stem]}
+    return {"steps": [name]}
 
 
 def _explain(find: Callable[[], Node]) -> Report:

@@ -65,7 +65,7 @@ class OverNumberedFile(Destination):
         return Staged()
 
     def _key_of(
-        self, spool: Spool, writer: Writer, seen: Seen, versions: Mapping[str, ArrayFile]
+        self, spool: Spool, writer: Writer, seen: Seen, versions: dict[str, ArrayFile]
     ) -> str:
         self._last_read(versions).parsed(spool)[1].require_values()  # it may be unfinished
         if stated := stated_by(spool).numbering:
@@ -100,7 +100,7 @@ class OverNumberedFile(Destination):
             "which it has; start the program again and repeat the change, or use fsmount.open"
         )
 
-    def _last_read(self, versions: Mapping[str, ArrayFile]) -> OverFile:
+    def _last_read(self, versions: dict[str, ArrayFile]) -> OverFile:
         """A file with no header has the type of the numbering that was read."""
         return OverFile(next(reversed(versions.values()), self._now))
 
@@ -109,7 +109,7 @@ class OverNumberedFile(Destination):
         spool: Spool,
         writer: Writer,
         numberings: Mapping[str, Numbering],
-        versions: Mapping[str, ArrayFile],
+        versions: dict[str, ArrayFile],
     ) -> Evidence:
         as_read = {}
         for key in [key for key in versions if key in numberings][-_MOST_READINGS_COMPARED:]:
