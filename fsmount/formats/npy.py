@@ -1,11 +1,8 @@
 """NumPy's .npy, and the same bytes with no header."""
 
-import io
 import math
 import struct
-from typing import BinaryIO
 
-import numpy as np
 from numpy.lib import format as npy
 
 from fsmount.errors import RefusedSaveError
@@ -14,10 +11,10 @@ from fsmount.formats.layout import Layout, Literal, NotOfferedError, Pixels
 from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray, SavedFile
 from fsmount.formats.spool import IncompleteError, Spool
 from fsmount.store.arrays import Array
+from fsmount.store.drivers.files.npy import read_header
 
 # One page, so that mapped pixels start on a page. np.load refuses headers over 10,000 bytes.
 HEADER_BYTES = 4096
-_MOST_HEADER_BYTES = 1 << 16
 
 
 def raw_layout(array: Array) -> Layout:
@@ -46,7 +43,7 @@ class SavedNpy(SavedArray):
             raise RefusedSaveError("it is not a .npy file")
         with spool.path.open("rb") as file:
             try:
-                self.shape, self.is_fortran, dtype = _read_header(file)
+                self.shape, self.is_fortran, dtype = read_header(file)
             except Exception as error:  # NumPy lets the errors of Python's own parser through
                 if _has_whole_header(spool):
                     raise RefusedSaveError(f"its header cannot be used: {error}") from None
@@ -80,19 +77,6 @@ def outline(spool: Spool, array: Array) -> Outline | None:
     assert saved.runs
     (run,) = saved.runs
     return Outline(range(run.start), saved.stored_dtype, run, most_bytes=run.stop)
-
-
-def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
-    version = npy.read_magic(file)
-    if version == (1, 0):
-        return npy.read_array_header_1_0(file)
-    if version == (3, 0):  # UTF-8, for which NumPy has no public reader, so names are escaped
-        (size,) = struct.unpack("<I", file.read(4))
-        if size > _MOST_HEADER_BYTES or len(text := file.read(size)) < size:
-            raise ValueError(f"its header of {size} bytes is too long, or cut short")
-        text = text.decode().encode("ascii", "backslashreplace")
-        file = io.BytesIO(struct.pack("<I", len(text)) + text)
-    return npy.read_array_header_2_0(file)
 
 
 def _has_whole_header(spool: Spool) -> bool:

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -49,6 +49,15 @@ class Compass(enum.StrEnum):
     @property
     def is_eastward(self) -> bool:
         return self in (Compass.LONGITUDE, Compass.EASTING)
+
+
+class Direction(NamedTuple):
+    """The way in which positions rise along an axis of a scan."""
+
+    vector: tuple[float, ...]
+    """Of length 1, in three dimensions."""
+    frame: str
+    """The world that it is in."""
 
 
 Blocks = int | np.ndarray
@@ -104,6 +113,7 @@ class Axis:
     compass: Compass | None = field(default=None, repr=False)
     lattice: Lattice | None = field(default=None, repr=False)
     """Of a map's x and y."""
+    direction: Direction | None = field(default=None, repr=False)
 
     @property
     def chunk_count(self) -> int:

@@ -14,7 +14,7 @@ from fsmount.store.arrays import Array, Axis, Description, Role, picture
 from fsmount.store.arrays.blocks import Extents
 from fsmount.store.arrays.casts import converted
 from fsmount.store.arrays.views import index
-from fsmount.store.conventions import image_marks, volumes, volumes_restated
+from fsmount.store.conventions import image_marks, orientation, volumes, volumes_restated
 from fsmount.store.conventions.geo.stating import standing_alone
 from fsmount.store.errors import NotWritableError, ViewError
 
@@ -92,7 +92,7 @@ def portable_attributes(description: Description) -> dict[str, Any]:
     """Without those that describe where the values used to be."""
     dropped = _ABOUT_THE_OLD_LAYOUT + description.layout_attributes
     kept = {name: v for name, v in standing_alone(description).items() if name not in dropped}
-    return volumes_restated.with_axis_tags(kept, description.names)
+    return volumes_restated.with_axis_tags(kept, description.names) | orientation.marks(description)
 
 
 def pixel_size(axis: Axis) -> tuple[float, str | None]:
@@ -120,7 +120,7 @@ def image_attributes(description: Description) -> dict[str, Any]:
     """For plain Zarr, once its calibration is restated: what it would otherwise lose."""
     axes = [calibrated(axis) for axis in description.axes]
     pairs = zip(axes, description.axes, strict=True)
-    measured = [new for new, old in pairs if new.unit or not _counts_voxels(old)]
+    measured = [new for new, old in pairs if new.unit or new.direction or not _counts_voxels(old)]
     stated: dict[str, Any] = image_marks.of_values(description)
     if not volumes.has_own_origin(description):
         stated |= image_marks.of_origin(measured)
@@ -151,6 +151,7 @@ def _counts_voxels(axis: Axis) -> bool:
 
 def calibrated(axis: Axis) -> Axis:
     """A flipped axis keeps its extent, and an uneven one starts again from 0."""
+    axis = orientation.forwards(axis)
     scale, unit = pixel_size(axis)
     origin = (picture.lowest_position(axis) or 0.0) if _has_steps(axis) else 0.0
     return replace(axis, scale=scale, unit=unit, origin=origin, coordinate=None)

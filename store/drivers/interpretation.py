@@ -13,7 +13,13 @@ from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.multiscale.pyramid import Level
 from fsmount.store.arrays.views import index, values
 from fsmount.store.catalog import Catalog, Dataset
-from fsmount.store.conventions import image_marks, length_coordinates, webknossos, xarray
+from fsmount.store.conventions import (
+    image_marks,
+    length_coordinates,
+    orientation,
+    webknossos,
+    xarray,
+)
 from fsmount.store.conventions.geo.neighbours import located
 from fsmount.store.conventions.ome import members
 from fsmount.store.conventions.ome.image import Image, ome_attributes
@@ -32,7 +38,7 @@ def interpret(catalog: Catalog, path: str) -> "Dataset | None":
     node = catalog.node(path)
     if isinstance(node, NodeArray):
         description = located(catalog, path, _describe(catalog, path, node))
-        description = length_coordinates.with_note(description)
+        description = orientation.describe(length_coordinates.with_note(description))
         is_same = description is node.description
         return values.with_meant_sign(node if is_same else index.redescribe(node, description))
     if node is None and (layer := _open_layer(catalog, path, Group("implicit", {}, 0))):

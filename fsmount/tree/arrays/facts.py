@@ -8,6 +8,7 @@ from fsmount.names import escape, spell_size
 from fsmount.store.arrays import Array, everything
 from fsmount.store.arrays.description import without_marks
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
+from fsmount.store.conventions import orientation
 
 
 def summary(array: Array) -> dict[str, Any]:
@@ -36,6 +37,7 @@ def info(array: Array) -> dict[str, Any]:
     }
     if stated := description.georeference:
         facts["georeference"] = {"crs": stated.crs, "is_crs_assumed": stated.is_crs_assumed}
+    facts |= orientation.facts(description)
     if isinstance(array, MultiscaleImage):
         facts["levels"] = array.level_paths
         facts["attributes"] = {**description.attributes, **without_marks(array.group.attributes)}

@@ -30,6 +30,7 @@ class FileFormat:
 _BY_BIOFORMATS = "convert it to OME-Zarr with bioformats2raw, or to OME-TIFF with bfconvert"
 _HDF5 = (".h5", ".hdf5", ".he5", ".ims", ".nxs", ".nc", ".nc4")
 _TIFF = (".tif", ".tiff", ".btf", ".tf8", ".svs", ".ndpi", ".scn", ".qptiff", ".lsm", ".stk")
+_MRC = (".mrc", ".mrcs", ".mrc.gz", ".map.gz", ".mrc.bz2", ".map.bz2")
 
 FILE_FORMATS = [
     # HDF5 may follow a user block, such as MATLAB's.
@@ -39,7 +40,7 @@ FILE_FORMATS = [
     FileFormat("NumPy", (".npy",), rb"\x93NUMPY", "npy:Npy"),
     FileFormat("NRRD", (".nrrd", ".nhdr"), rb"NRRD000", "nrrd:Nrrd"),
     FileFormat("NIfTI", (".nii", ".nii.gz"), rb".{344}n[+i]1\0|.{4}n[+i]2\0", "nifti:Nifti"),
-    FileFormat("MRC", (".mrc", ".mrcs"), rb".{208}MAP[ \0]", "mrc:Mrc"),
+    FileFormat("MRC", _MRC, rb".{208}MAP[ \0]", "mrc:Mrc"),
     FileFormat("PNG", (".png",), rb"\x89PNG", "png:Png", is_listed=False),
     FileFormat("CZI", (".czi",), rb"ZISRAWFILE", next_step=_BY_BIOFORMATS),
     FileFormat("ND2", (".nd2",), rb"\xda\xce\xbe\x0a", next_step=_BY_BIOFORMATS),
