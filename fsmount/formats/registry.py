@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fsmount.formats import mrc, nifti, npy, nrrd
 from fsmount.formats.first_bytes import Outline
+from fsmount.formats.h5 import file as h5
 from fsmount.formats.layout import Content, Layout
 from fsmount.formats.netcdf import file as netcdf
 from fsmount.formats.netcdf import model as netcdf_model
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
 from fsmount.formats.stated import Annotations, Stated
-from fsmount.formats.tiff import geotiff, imagej, ome_tiff
+from fsmount.formats.tiff import geotiff, imagej, ome_tiff, slide
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.georeference import Georeference
 
@@ -31,6 +32,10 @@ class Format:
     parse: Callable[[Spool], SavedFile] | None = None
     """Without it, a saved file must have the very header that `layout` gives."""
     render: "Callable[[Table], Renderer] | None" = None
+    check_table: "Callable[[Table, bool], bool]" = lambda table, may_read: True
+    """Raises `NotOfferedError`. Gives False if it could tell only by reading rows, and may not."""
+    is_often_stored: bool = False
+    """Beside a table, `NAME.SUFFIX` is free for a real file, and among its parts one hides ours."""
     is_listed: bool = True
     check: Callable[[Array], object] | None = None
     """Refuses the same arrays as `layout`. A listing calls it instead, where that saves work."""
@@ -69,6 +74,7 @@ FORMATS = {
         is_for=geotiff.is_map,
         place=geotiff.place_of,
     ),
+    "slide.tif": Format(slide.layout, check=slide.stack_that_fits, is_for=slide.is_slide),
     "tiff": _TIFF,
     "ome.tiff": _TIFF,
     "nrrd": Format(nrrd.layout, check=nrrd.dtype_that_fits),
@@ -77,10 +83,21 @@ FORMATS = {
     "nc": Format(netcdf.layout, check=netcdf_model.check),
     # Time is a record dimension, however large the file.
     "records.nc": Format(netcdf.records_layout, check=netcdf_model.check, is_listed=False),
+    "h5": Format(h5.layout, check=h5.in_file_type),
     "csv": Format(render=_on_first_use("tables.lines:Csv")),
     "jsonl": Format(render=_on_first_use("tables.lines:JsonLines")),
     "arrow": Format(render=_on_first_use("tables.arrow:ArrowFile")),
     "tar": Format(render=_on_first_use("tables.tar:WebDataset")),
+    "parquet": Format(
+        render=_on_first_use("tables.parquet:ParquetFile"),
+        check_table=_on_first_use("tables.parquet:check"),
+        is_often_stored=True,
+    ),
+    "xlsx": Format(
+        render=_on_first_use("tables.xlsx:Workbook"),
+        check_table=_on_first_use("tables.xlsx_limits:check"),
+        is_often_stored=True,
+    ),
     "excel.csv": Format(render=_on_first_use("tables.lines:ExcelCsv"), is_listed=False),
 }
 

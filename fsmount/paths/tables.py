@@ -24,7 +24,7 @@ class TablePath(DatasetPath):
         contents = table.contents if isinstance(table, StoredTable) else Contents()
         parts = None if contents.split else parts  # a split's folder is ours, as a view's is
         self.source, self.table, self.parts = source, table, parts
-        self._splits = contents.splits
+        self._splits, self.is_listed_twice = contents.splits, contents.is_listed_twice
         self.key, self.modified_ns = parts.key if parts else None, table.origin.modified_ns
 
     def members(self) -> dict[str, None]:

@@ -107,7 +107,7 @@ class DatasetFolder(Folder):
 
     def _alias(self, name: str) -> Node | None:
         stem, suffix = names.split_suffix(name, FORMATS)
-        beside = self.member(stem) if suffix else None
+        beside = self.member(stem) if suffix and not FORMATS[suffix].is_often_stored else None
         if isinstance(beside, DatasetFolder) and suffix in beside.own.suffixes:
             return _as_alias(beside.own.find(f"data.{suffix}"))
         if suffix in self.own.suffixes:

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _ONCE_FREE = frozenset({*SHEETS, "data.geo.tif", "data.zarr", "dataset.zarr"})
 """Earlier versions stored ordinary files and folders of these names. Such a one hides ours."""
+_ONCE_FREE_SUFFIXES = (".h5", ".slide.tif", ".parquet", ".xlsx")
+"""The same in tables too, and also for the aliases of views, such as `flip_y.h5`."""
 
 
 class OrdinaryFolder(Folder):
@@ -60,7 +62,7 @@ def file_on(shelf: Shelf, name: str, stat: Stat) -> File:
 
 def child_of(folder: Folder, name: str) -> Node:
     """Ours come first, so that they cost no request and no new file can shadow them."""
-    if name in _ONCE_FREE and isinstance(getattr(folder, "path", None), ArrayPath | VariablesPath):
+    if _was_once_free(folder, name):
         listing = _listing_inside(shelf := shelf_of(folder))
         if shelf and (stored := listing.files.get(name)):
             return file_on(shelf, name, stored)
@@ -89,7 +91,7 @@ def entries_of(folder: Folder) -> Iterator[tuple[str, Node]]:
     listing = _listing_inside(shelf)
     unseen = {name for name in (*listing.files, *listing.folders) if not name.startswith(OURS)}
     for name, node in folder.entries():
-        if name in _ONCE_FREE and name in unseen:
+        if name in unseen and _was_once_free(folder, name):
             continue
         unseen.discard(name)
         if isinstance(node, File):
@@ -99,6 +101,15 @@ def entries_of(folder: Folder) -> Iterator[tuple[str, Node]]:
         assert shelf
         stat = listing.files.get(name)
         yield name, file_on(shelf, name, stat) if stat else Folder()
+
+
+def _was_once_free(folder: Folder, name: str) -> bool:
+    if not isinstance(folder, DatasetFolder):
+        return False
+    is_of_arrays = isinstance(folder.path, ArrayPath | VariablesPath)
+    if name.endswith(_ONCE_FREE_SUFFIXES):
+        return is_of_arrays or folder.path.is_table
+    return is_of_arrays and name in _ONCE_FREE
 
 
 def _mark_if_ordinary(file: File, shelf: Shelf | None, name: str) -> None:

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from fsmount.store.tables.declared import Declared
 
+PREFIX = b"dataset-toolkit."
 SCHEMA_KEY = b"dataset-toolkit.unischema.v1"
 ROW_GROUPS_KEY = b"dataset-toolkit.num_row_groups_per_file.v1"
 MOST_PICKLE_BYTES = 4 << 20

@@ -100,8 +100,13 @@ def test_advice_drops_the_axes_that_it_means(samples):
 
 
 def test_empty_and_scalar_arrays(samples):
-    assert info(samples.mount / "empty")["formats"] == ["data.npy", "data.raw"]
-    assert info(samples.mount / "scalar")["formats"] == ["data.npy", "data.raw", "data.nc"]
+    assert info(samples.mount / "empty")["formats"] == ["data.npy", "data.raw", "data.h5"]
+    assert info(samples.mount / "scalar")["formats"] == [
+        "data.npy",
+        "data.raw",
+        "data.nc",
+        "data.h5",
+    ]
     assert read_values(samples.mount / "scalar/data.nc") == 2.5
 
 
@@ -118,7 +123,7 @@ def folder_of(path, engine):
 def test_any_range_of_bytes_agrees_with_the_whole(samples, engine):
     store(samples.root / "ranges", noise((6, 530, 300), "int16"), chunks=(2, 128, 128))
     folder, generator = folder_of(samples.root / "ranges", engine), np.random.default_rng(0)
-    suffixes = formats_with("layout").keys() - {"geo.tif"}
+    suffixes = formats_with("layout").keys() - {"geo.tif", "slide.tif"}
     for name in [*(f"data.{suffix}" for suffix in sorted(suffixes)), "preview.png"]:
         content = folder.child(name).content()
         whole = bytes(content.read(0, content.size, wait=True))
@@ -133,6 +138,7 @@ def test_any_range_of_bytes_agrees_with_the_whole(samples, engine):
 def test_a_listing_has_just_the_files_that_can_be_looked_up(samples, name):
     folder = samples.mount / name
     suffixes = [suffix for suffix in formats_with("layout") if FORMATS[suffix].is_listed]
+    suffixes.remove("slide.tif")  # it opens for any picture, and is listed only for slides
     names = {"info.json", "preview.png", *(f"data.{suffix}" for suffix in suffixes)}
     listed = {entry.name for entry in os.scandir(folder) if entry.is_file()}
     assert listed == {each for each in names if (folder / each).exists()}

@@ -104,7 +104,8 @@ def test_only_the_excel_file_disarms_formulas(table):
     safe = ["'=1+1", "'+1", "'-x", "'@SUM(A1)", "\t'=1", " '=1", "a;'=1", "a=1"]
     expected = [["\ufeff'=name", "n"], *([text, "-1"] for text in safe)]
     assert read_csv(folder / "data.excel.csv") == expected
-    listed = ["columns", "data.arrow", "data.csv", "data.jsonl", "data.tar", "info.json"]
+    suffixes = ["arrow", "csv", "jsonl", "parquet", "tar", "xlsx"]
+    listed = ["columns", *(f"data.{suffix}" for suffix in suffixes), "info.json"]
     assert sorted(os.listdir(folder)) == listed
 
 

@@ -16,7 +16,7 @@ from tests.support.large_tables import mixed_rows
 from tests.support.tables import every_type, write
 from tests.support.unmounted import Tree, new_engine
 
-ALL = ["data.csv", "data.jsonl", "data.arrow", "data.tar"]
+ALL = ["data.csv", "data.jsonl", "data.arrow", "data.tar", "data.parquet", "data.xlsx"]
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_the_slowest_formats_are_unlisted_first_and_still_open(tree, tmp_path):
     table = tree(path)
     assert listed(table) == ["data.csv", "data.arrow", "data.tar"]
     (note,) = json.loads(table.read("info.json"))["notes"]
-    assert note.endswith("open by name: data.jsonl")
+    assert note.endswith("open by name: data.jsonl, data.parquet")
     assert table.node("data.jsonl").size_nowait() is None
     assert listed(table, "rows_0-1000") == listed(table, "shard_1of8") == ALL
 

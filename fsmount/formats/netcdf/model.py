@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.formats import attributes, limits
+from fsmount.formats import attributes, encoded, limits
 from fsmount.formats.layout import NotOfferedError, round_up
 from fsmount.formats.netcdf.transforms import LateTransform
 from fsmount.store.arrays import Array, Axis, Description, Role, cf, variables
@@ -20,10 +19,9 @@ from fsmount.store.arrays.casts import exact_cast, saturating_cast
 from fsmount.store.arrays.units import pascals_per
 from fsmount.store.arrays.variables import Variables
 from fsmount.store.arrays.views import index
-from fsmount.store.arrays.views.values import FLOAT64, ValueView, exact
+from fsmount.store.arrays.views.values import FLOAT64, exact
 from fsmount.store.conventions.cf_times import counts_time
 from fsmount.store.conventions.geo import variables as geo
-from fsmount.store.conventions.labelled.measures import TIME_UNITS
 from fsmount.store.errors import InexactValueError
 
 # Without CDF-5's small unsigned types: widened, they are open to every reader.
@@ -32,7 +30,6 @@ _INT32, _INT64, _CHAR = np.dtype("<i4"), np.dtype("<i8"), np.dtype("S1")
 _IN_THE_VARIABLES_TYPE = ("missing_value", *cf.RANGES, "flag_values", "flag_masks")
 _NOT_IN_NAMES = re.compile(r"^[^A-Za-z0-9_\x80-\U0010ffff]|[\x00-\x1f\x7f/\ud800-\udfff]| \Z")
 _LONGEST_NAME_BYTES = 240
-_TEXT_BYTES, _FEW_TEXTS, _TEXT_BYTES_OF_MANY = 4096, 4096, 256
 
 
 @dataclass(frozen=True)
@@ -187,52 +184,15 @@ def _counts_time(axis: Axis) -> bool:
 
 def _in_file_type(array: Array, *, is_data: bool) -> Array:
     if array.dtype.kind in "SUT" and array.dtype.itemsize:
-        return _as_characters(array)
+        return encoded.as_characters(array)
     if array.dtype.kind in "Mm":
-        array = _as_counts(array)
+        array = encoded.as_counts(array, "NetCDF")
     dtype = limits.file_dtype(array, _DTYPES, "NetCDF")
     # xarray stores most times and indices as int64, which alone would force CDF-5 on the file.
     units = str(array.description.attributes.get("units"))
     if dtype == _INT64 and not is_data and not units.startswith("nanosecond"):
         dtype = FLOAT64
     return exact(array, dtype)
-
-
-def _as_characters(array: Array) -> Array:
-    if array.dtype.kind == "S":
-        return array
-    width = array.dtype.itemsize  # UTF-8 is never longer than UTF-32
-    if array.dtype.kind == "T":  # the file's size is needed before any of them is read
-        width = _TEXT_BYTES if math.prod(array.shape) <= _FEW_TEXTS else _TEXT_BYTES_OF_MANY
-    dtype = np.dtype(f"S{width}")
-
-    def encode(values: np.ndarray) -> np.ndarray:
-        encoded = np.strings.encode(values, encoding="utf-8", errors="surrogatepass")
-        if encoded.itemsize > width:
-            raise InexactValueError(
-                f"a text of {encoded.itemsize:,} bytes is over the limit of {width:,} in this "
-                "NetCDF file; read it from Python"
-            )
-        return encoded.astype(dtype)
-
-    stated = {**array.description.attributes, "_Encoding": "utf-8"}
-    description = replace(array.description, dtype=dtype, attributes=stated)
-    return ValueView(array, description, ("utf-8", width), encode)
-
-
-def _as_counts(array: Array) -> Array:
-    """Times and durations the CF way: numbers, with their unit in an attribute."""
-    code, multiple = np.datetime_data(array.dtype)
-    if code not in TIME_UNITS or multiple != 1:
-        raise NotOfferedError(f"NetCDF has no unit for {array.dtype} values")
-    stated = {**array.description.attributes, "units": TIME_UNITS[code]}
-    if array.dtype.kind == "M":
-        stated["units"] += " since 1970-01-01"
-        stated["calendar"] = "proleptic_gregorian"
-    not_a_time = np.int64(np.iinfo(_INT64).min)
-    counts = replace(array.description, dtype=_INT64, attributes=stated, missing_value=not_a_time)
-    both_ways = lambda times: times.astype(_INT64), lambda numbers: numbers.astype(array.dtype)
-    return ValueView(array, counts, "counts", *both_ways)
 
 
 def _variable_attributes(description: Description) -> dict[str, np.ndarray]:

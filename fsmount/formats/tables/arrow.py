@@ -34,6 +34,11 @@ class ArrowFile(Renderer):
     def render(self, rows: pa.Table, first_row: int) -> np.ndarray:
         return np.frombuffer(self._batch(rows).serialize(), np.uint8)
 
+    def measure(self, rows: pa.Table, first_row: int) -> tuple[np.ndarray, int]:
+        """Notes the length of the batch's metadata."""
+        data = self.render(rows, first_row)
+        return data, 8 + _int32(data[:8].tobytes(), 4)
+
     def footer(self, pieces: Sequence[Piece]) -> bytes:
         """pyarrow's own footer for no rows, pointed at a list of ours that is added to it."""
         empty = self._without_rows()
@@ -46,7 +51,7 @@ class ArrowFile(Renderer):
         footer += struct.pack("<i", len(pieces))
         offset = len(self.header())
         for piece in pieces:
-            metadata_size = 8 + _int32(piece.opening, 4)
+            metadata_size = piece.note
             footer += _BLOCK.pack(offset, metadata_size, piece.size - metadata_size)
             offset += piece.size
         return _END_OF_STREAM + footer + struct.pack("<i", len(footer)) + _MAGIC[:6]

@@ -3,10 +3,12 @@
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from fsmount.formats.layout import Content, Literal
 from fsmount.store.tables.table import BLOCK_BYTES, Table
 
 _PIECE_BYTES = BLOCK_BYTES // 4
@@ -23,8 +25,8 @@ class Piece:
     """Within the block."""
     rows: int
     size: int
-    opening: bytes = b""
-    """Its first few bytes, unless it was measured without being rendered."""
+    note: Any = None
+    """What `measure` kept of it for the header or the footer."""
 
 
 class Renderer(abc.ABC):
@@ -44,6 +46,14 @@ class Renderer(abc.ABC):
 
     def footer(self, pieces: Sequence[Piece]) -> bytes:
         return b""
+
+    def measure(self, rows: pa.Table, first_row: int) -> tuple[np.ndarray, Any]:
+        """Renders a piece for the first time. Also gives its note, which is kept in memory."""
+        return self.render(rows, first_row), None
+
+    def frame(self, pieces: Sequence[Piece]) -> tuple[Content, Content]:
+        """What comes before the pieces, and what after."""
+        return Literal(self.header()), Literal(self.footer(pieces))
 
     def row_sizes(self, rows: pa.Table) -> np.ndarray | None:
         """What `render` would give for each, where that is much cheaper to know than to do."""

@@ -11,11 +11,11 @@ from fsmount.formats.hyperstack import Hyperstack, as_slide
 from fsmount.formats.layout import Content, Layout, NotOfferedError
 from fsmount.formats.stated import Annotations
 from fsmount.formats.tiff import ifd, imagej_metadata, ome_xml, pyramid
-from fsmount.formats.tiff.ifd import ASCII, IFD8, LONG, LONG8, RATIONAL, SHORT, Tags, TagValues
+from fsmount.formats.tiff.ifd import ASCII, IFD8, LONG, RATIONAL, SHORT, Tags
 from fsmount.formats.tiff.tiled import Arrangement, Tiles
 from fsmount.store.arrays import Array
 
-_TILE_OFFSETS, _TILE_BYTE_COUNTS, _SUB_IFDS = 324, 325, 330
+_SUB_IFDS = 330
 # A Java array of one plane's tile addresses must stay under 2 GiB.
 _MOST_TILES_PER_PLANE = 2**28 - 1
 _SUGGESTED_EDGE = 1 << 20
@@ -59,7 +59,7 @@ class _Directories:
     def __init__(self, levels: list[Tiles], dtype: np.dtype, first_tags: Tags) -> None:
         self._levels = levels
         self._first_tags = first_tags
-        self._tags = [_level_tags(tiles, dtype) for tiles in levels]
+        self._tags = [level_tags(tiles, dtype) for tiles in levels]
         self._planes = levels[0].level.full.planes
 
     def size(self) -> int:
@@ -70,17 +70,8 @@ class _Directories:
         """`tables` has each level's byte counts, then its offsets; `starts`, its first tile."""
 
         def tags_of(number: int, plane: int) -> Tags:
-            tiles = self._levels[number]
-            if (count := tiles.per_plane) == 1:
-                return self._tags[number] | {
-                    _TILE_OFFSETS: (LONG8, [starts[number] + plane * tiles.stride]),
-                    _TILE_BYTE_COUNTS: (LONG8, [tiles.tile_bytes]),
-                }
-            offsets = TagValues(count, tables[2 * number + 1] + 8 * count * plane)
-            return self._tags[number] | {
-                _TILE_OFFSETS: (LONG8, offsets),
-                _TILE_BYTE_COUNTS: (LONG8, TagValues(count, tables[2 * number])),
-            }
+            own = tables[2 * number : 2 * number + 2]
+            return self._tags[number] | self._levels[number].tags(plane, starts[number], *own)
 
         coarser = range(1, len(self._levels))
         sizes = [len(ifd.BIG.directory(tags_of(number, 0), 0, 0)) for number in coarser]
@@ -103,7 +94,7 @@ class _Directories:
         return ifd.BIG.chain(self._planes, pack)
 
 
-def _level_tags(tiles: Tiles, dtype: np.dtype) -> Tags:
+def level_tags(tiles: Tiles, dtype: np.dtype) -> Tags:
     stack = tiles.level.stack
     tags = ifd.image_tags(stack.size("Y"), stack.size("X"), stack.size("S"), dtype)
     tags[254] = (LONG, [int(stack is not tiles.level.full)])  # a reduced copy

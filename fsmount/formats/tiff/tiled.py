@@ -13,6 +13,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from fsmount.formats.layout import Content, Generated, padding, round_up
+from fsmount.formats.tiff.ifd import LONG8, Tags, TagValues
 from fsmount.formats.tiff.pyramid import TiffLevel
 from fsmount.store.arrays import Axis
 from fsmount.store.location import derive_key
@@ -24,8 +25,9 @@ PAGE = 4096
 READ_AHEAD_REACH = 4 * MIB
 """How far past a program's read its own buffer and the kernel's read-ahead may go together."""
 
-_TILE_UNIT = 16  # TIFF's rule
+TILE_UNIT = 16  # TIFF's rule
 _SHORTEST_EDGE, _USUAL_EDGE, _LONGEST_EDGE = 256, 512, 1024
+_TILE_OFFSETS, _TILE_BYTE_COUNTS = 324, 325
 _GAP = 2 * PAGE
 _SEQUENTIAL_AFTER = 8 * MIB
 _HUGE_PLANE_BYTES = 256 * MIB
@@ -35,27 +37,28 @@ _SMALLEST_GAP = 16 << 10
 def tile_edge(axis: Axis | None) -> int:
     """Whole chunks or an even share of one, where TIFF allows it."""
     if axis is None:
-        return _TILE_UNIT
-    aligned = math.lcm(axis.chunk, _TILE_UNIT)
+        return TILE_UNIT
+    aligned = math.lcm(axis.chunk, TILE_UNIT)
     if aligned <= _USUAL_EDGE:
         edge = _USUAL_EDGE // aligned * aligned
     else:
         edges = range(min(axis.chunk, _LONGEST_EDGE), _SHORTEST_EDGE - 1, -1)
-        shares = (edge for edge in edges if edge % _TILE_UNIT == 0 == axis.chunk % edge)
+        shares = (edge for edge in edges if edge % TILE_UNIT == 0 == axis.chunk % edge)
         edge = next(shares, _USUAL_EDGE if axis.chunk > _USUAL_EDGE else _SHORTEST_EDGE)
-    return min(edge, round_up(axis.size, _TILE_UNIT))
+    return min(edge, round_up(axis.size, TILE_UNIT))
 
 
 def _within(edge: int, size: int) -> int:
-    return edge if edge <= size else round_up(-(-size // 2), _TILE_UNIT)
+    return edge if edge <= size else round_up(-(-size // 2), TILE_UNIT)
 
 
 class Tiles:
-    def __init__(self, level: TiffLevel, dtype: np.dtype) -> None:
+    def __init__(self, level: TiffLevel, dtype: np.dtype, *, stays_within: bool = False) -> None:
         stack = level.stack
         self.level = level
         self.height, self.width = tile_edge(stack.axis("Y")), tile_edge(stack.axis("X"))
-        if stack.axis("S"):  # OpenSlide, through libtiff, misreads a tile that outgrows its image
+        # OpenSlide, through libtiff, misreads a tile that outgrows its image.
+        if stays_within or stack.axis("S"):
             self.height = _within(self.height, stack.size("Y"))
             self.width = _within(self.width, stack.size("X"))
         self._across = -(-stack.size("X") // self.width)
@@ -84,6 +87,18 @@ class Tiles:
             waits=array.origin.is_remote,
             sequential_after=_SEQUENTIAL_AFTER,
         )
+
+    def tags(self, plane: int, start: int, byte_counts: int, offsets: int) -> Tags:
+        """Where a plane's tiles are, given the addresses of the first tile and of the tables."""
+        if (count := self.per_plane) == 1:
+            return {
+                _TILE_OFFSETS: (LONG8, [start + plane * self.stride]),
+                _TILE_BYTE_COUNTS: (LONG8, [self.tile_bytes]),
+            }
+        return {
+            _TILE_OFFSETS: (LONG8, TagValues(count, offsets + 8 * count * plane)),
+            _TILE_BYTE_COUNTS: (LONG8, TagValues(count, byte_counts)),
+        }
 
     def offsets(self, start: int) -> Content:
         """The table of every tile's address, given that of the first."""

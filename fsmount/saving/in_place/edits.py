@@ -87,8 +87,10 @@ class Edit:
         try:
             if reason := self._map.why_not(offset, data):
                 handle.written.write(offset, written)
-                raise RefusedSaveError(reason)
-            if handle.can_map and self._map.is_like_mapped_pages(offset, len(data)):
+                if not self.file.layout.is_refused_at_close:
+                    raise RefusedSaveError(reason)
+                handle.lost_write = handle.lost_write or reason
+            elif handle.can_map and self._map.is_like_mapped_pages(offset, len(data)):
                 self._write_pages(handle, offset, written)
             else:
                 self._write_plainly(handle, offset, written, np.ones(len(data), bool))

@@ -5,24 +5,23 @@ from dataclasses import asdict
 from typing import Any
 
 from fsmount.errors import NoSuchPathError
-from fsmount.formats.layout import Content
-from fsmount.formats.registry import formats_with, is_listed
+from fsmount.formats.layout import Content, NotOfferedError
+from fsmount.formats.registry import FORMATS, formats_with, is_listed
 from fsmount.names import spell_size
 from fsmount.paths.base import DatasetPath, Source
 from fsmount.paths.tables import ColumnPath, TablePath
 from fsmount.store.conventions.huggingface import class_names
 from fsmount.store.drivers.lakes.table import LakeTable
 from fsmount.store.drivers.parquet.table import StoredTable
-from fsmount.store.tables.table import Table
 from fsmount.tree.nodes import AppendFolder, Contents, File, Folder, Node, json_file
 from fsmount.tree.tables.columns import ColumnContents
-from fsmount.tree.tables.listing import listed_suffixes
+from fsmount.tree.tables.offers import Offers, require_fit
 from fsmount.tree.tables.rendered import MeasuredFile, rendered_file
 
 
 def contents_in_table(path: DatasetPath) -> Contents:
     if isinstance(path, TablePath):
-        return _TableContents(path.source, path.table)
+        return _TableContents(path)
     return ColumnContents(path) if isinstance(path, ColumnPath) else Contents()
 
 
@@ -30,13 +29,14 @@ class _TableContents(Contents):
     source: Source
     hides_members = True
 
-    def __init__(self, source: Source, table: Table) -> None:
-        self.source, self.table, self.suffixes = source, table, formats_with("render")
-        self.modified_ns = table.origin.modified_ns
+    def __init__(self, path: TablePath) -> None:
+        self.source, self.table, self.suffixes = path.source, path.table, formats_with("render")
+        self.modified_ns = path.table.origin.modified_ns
+        self._path = path
 
     def entries(self) -> Iterator[tuple[str, Node]]:
         yield "info.json", self._info()
-        for suffix in listed_suffixes(self.table, self._wanted_suffixes()):
+        for suffix in self._offers().listed:
             yield f"data.{suffix}", rendered_file(self.table, suffix)
         if self.source.options.can_write and self.table.is_folder:
             yield "append", Folder()
@@ -44,7 +44,7 @@ class _TableContents(Contents):
     def find(self, name: str) -> Node | None:
         stem, _, suffix = name.partition(".")
         if stem == "data" and suffix in self.suffixes:
-            return rendered_file(self.table, suffix)
+            return None if self._is_stored(suffix) else self._file(suffix)
         if name == "append":
             return self._append()
         return self._info() if name == "info.json" else None
@@ -66,6 +66,25 @@ class _TableContents(Contents):
             raise NoSuchPathError("mount it with the writable option to append rows")
         return AppendFolder(source=self.source, table=self.table)
 
+    def _file(self, suffix: str) -> File:
+        try:
+            require_fit(self.table, suffix)
+        except NotOfferedError as refusal:
+            advice = f"; try {refusal.view}/data.{suffix}" if refusal.view else ""
+            raise NoSuchPathError(f"{refusal}{advice}") from None
+        return rendered_file(self.table, suffix)
+
+    def _is_stored(self, suffix: str) -> bool:
+        """A part, or any file among the parts, keeps its name."""
+        return FORMATS[suffix].is_often_stored and self._path.member(f"data.{suffix}") is not None
+
+    def _offers(self) -> Offers:
+        wanted, stored = self._wanted_suffixes(), self._stored_suffixes()
+        return Offers(self.table, wanted, stored, is_repeated=self._path.is_listed_twice)
+
+    def _stored_suffixes(self) -> list[str]:
+        return list(filter(self._is_stored, self.suffixes))
+
     def _wanted_suffixes(self) -> list[str]:
         return [s for s in self.suffixes if is_listed(s, self.source.options.formats)]
 
@@ -73,16 +92,17 @@ class _TableContents(Contents):
         def make(_: object) -> Content:
             return json_file(self._facts(), self.modified_ns).content()
 
-        return MeasuredFile(self.table, "text", make, *self._wanted_suffixes())
+        settings = self._wanted_suffixes(), self._stored_suffixes(), self._path.is_listed_twice
+        return MeasuredFile(self.table, "text", make, repr(settings))
 
     def _facts(self) -> dict[str, Any]:
         table, stored = self.table, self.table.stored
         assert isinstance(stored, StoredTable | LakeTable)
-        notes = list(stored.notes)
-        wanted = self._wanted_suffixes()
-        listed = listed_suffixes(table, wanted)
-        if slow := ", ".join(f"data.{suffix}" for suffix in wanted if suffix not in listed):
-            notes.append(f"these take long to measure, so are unlisted, but open by name: {slow}")
+        offers = self._offers()
+        refused = {
+            f"data.{suffix}": {"reason": str(refusal), "view": refusal.view}
+            for suffix, refusal in offers.refused.items()
+        }
         fields = table.schema
         schema = [{"name": f.name, "type": str(f.type), "nullable": f.nullable} for f in fields]
         for column in schema:
@@ -93,8 +113,11 @@ class _TableContents(Contents):
         return {
             "rows": table.row_count,
             "schema": schema,
-            "formats": [f"data.{suffix}" for suffix in self.suffixes],
-            "notes": notes,
+            "formats": [
+                f"data.{suffix}" for suffix in self.suffixes if suffix not in offers.refused
+            ],
+            "not_offered": refused,
+            "notes": [*stored.notes, *offers.notes],
             **(stored.facts() if isinstance(stored, LakeTable) else _facts_of_parts(stored)),
         }
 

@@ -49,6 +49,12 @@ _EFFORTS = {
     "jsonl": _Work(
         column=130_000, text_byte=7, binary_byte=9, nested_byte=28, integer=130, other=240
     ),
+    "parquet": _Work(
+        column=160_000, text_byte=9, binary_byte=3, nested_byte=15, integer=150, other=90
+    ),
+    "xlsx": _Work(
+        column=300_000, text_byte=33, binary_byte=55, nested_byte=80, integer=800, other=1100
+    ),
 }
 """In the order in which they get what time there is. Any other format counts as CSV."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fsmount.formats.layout import Content, Layout, Literal
+from fsmount.formats.layout import Content, Layout
 from fsmount.formats.registry import formats_with
 from fsmount.formats.tables.base import Piece, Renderer
 from fsmount.store.errors import CorruptDataError
@@ -24,7 +24,6 @@ from fsmount.store.tables.caching import find_cached
 from fsmount.store.tables.table import Table
 from fsmount.tree.nodes import File
 
-_OPENING_BYTES = 8
 _BYTES_PER_PIECE = 250
 # The rows, each column as text, and the lines that those are joined into.
 _COPIES_WHILE_RENDERING = 6
@@ -82,7 +81,8 @@ class MeasuredFile(File):
 def rendered_file(table: Table, suffix: str) -> MeasuredFile:
     def measure(measurement: _Measurement) -> Content:
         body = _Body(table, suffix, measurement)
-        return Layout(Literal(body.format.header()), body, Literal(body.format.footer(body.pieces)))
+        before, after = body.format.frame(body.pieces)
+        return Layout(before, body, after)
 
     return MeasuredFile(table, f".{suffix} file of a table", measure)
 
@@ -147,8 +147,8 @@ class _Body:
                     pieces.append(Piece(block, start, count, size))
                     continue
                 job.check()
-                data = self._render(rows, block, start, count)
-                piece = Piece(block, start, count, len(data), data[:_OPENING_BYTES].tobytes())
+                data, note = self.format.measure(*self._part(rows, block, start, count))
+                piece = Piece(block, start, count, len(data), note)
                 pieces.append(piece)
                 # It is about to be read, and so is worth a place on disk.
                 self._cache.get(self._key_of(piece), partial(np.asarray, data), keep=Keep.OR_SPILL)
@@ -158,7 +158,7 @@ class _Body:
     def _rendered(self, piece: Piece) -> np.ndarray:
         def render() -> np.ndarray:
             rows = self._table.read(piece.block, self._table.names)
-            return self._render(rows, piece.block, piece.start, piece.rows)
+            return self.format.render(*self._part(rows, piece.block, piece.start, piece.rows))
 
         if (data := find_cached(self._cache, self._key_of(piece))) is None:
             with self._reserve():
@@ -171,8 +171,9 @@ class _Body:
     def _reserve(self) -> AbstractContextManager[None]:
         return self._table.engine.reserve_rendering(_COPIES_WHILE_RENDERING * self._block_bytes)
 
-    def _render(self, rows: pa.Table, block: int, start: int, count: int) -> np.ndarray:
-        return self.format.render(rows.slice(start, count), int(self._first_rows[block]) + start)
+    def _part(self, rows: pa.Table, block: int, start: int, count: int) -> tuple[pa.Table, int]:
+        """Some of a block's rows, and the number of the first in the table."""
+        return rows.slice(start, count), int(self._first_rows[block]) + start
 
     def _key_of(self, piece: Piece) -> tuple[str, int, int]:
         return self._key, piece.block, piece.start

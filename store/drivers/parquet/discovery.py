@@ -43,6 +43,8 @@ class Contents:
     split: str = field(default="", repr=False)
     """If these are only one split of the folder `split_of`."""
     split_of: str = field(default="", repr=False)
+    is_listed_twice: bool = field(default=False, repr=False)
+    """Of a split: a walk also finds its rows through the folder that holds its parts."""
     splits: tuple[str, ...] = field(default=(), repr=False)
     """If the whole folder is in one split, which is then also offered by its name."""
     features: Any = field(default=None, repr=False)

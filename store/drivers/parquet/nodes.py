@@ -56,12 +56,14 @@ def _split_at(catalog: Catalog, path: str) -> Contents | Group | None:
         below = [n.partition("/")[2] for n in folder.splits if n.startswith(f"{name}/")]
         return Group(_FORMAT, {}, _modified_ns(everything), tuple(below)) if below else None
     parts = {join(above, key): everything.parts[join(above, key)] for key in keys}
+    unlisted = folder.node.unlisted if isinstance(folder.node, Group) else ()
     return Contents(
         parts,
         common_metadata=everything.common_metadata,
         is_surely_one_table=False,
         split=name,
         split_of=above,
+        is_listed_twice=any("/" in key or key not in unlisted for key in keys),
         features=stated_features(catalog, above, keys[0]),
     )
 

@@ -3,7 +3,7 @@
 A struct is a dict by field number. Reading past the end of the data raises `IndexError`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -41,6 +41,16 @@ class Reader:
             kind = tag & 15
             fields[number] = kind == TRUE if kind <= FALSE else self._value(kind, depth)
         return fields
+
+    def fields(self) -> Iterator[tuple[int, int]]:
+        """The number and type of each field of a struct. The caller must read each one's value."""
+        number = 0
+        while tag := self._byte():
+            number = number + (tag >> 4) if tag >> 4 else self._value(I16, 0)
+            yield number, tag & 15
+
+    def field_value(self, kind: int) -> Any:
+        return kind == TRUE if kind <= FALSE else self._value(kind, 0)
 
     def list_header(self) -> tuple[int, int]:
         """How many members follow, and their type."""
@@ -89,7 +99,12 @@ def binary(number: int, value: bytes) -> Field:
 
 
 def structs(number: int, items: list[bytes]) -> Field:
-    return number, LIST, bytes([0xF0 | STRUCT]) + varint(len(items)) + b"".join(items)
+    return number, LIST, list_header(len(items)) + b"".join(items)
+
+
+def list_header(count: int) -> bytes:
+    """Of a list of structs."""
+    return bytes([0xF0 | STRUCT]) + varint(count)
 
 
 def struct(fields: Iterable[Field], *, after: int = 0) -> bytes:
