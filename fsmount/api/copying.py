@@ -225,13 +225,13 @@ def _dataset_named(source: Any) -> Any:
 def _plan_group(
     source: Array | Group, address: Address, format: str | None, choices: Choices
 ) -> tuple[Origin, _WorkIn]:
-    version = copying_groups.zarr_version(format, address.source)
+    format = copying_groups.format_for(format, address.source)
     found: PerProcess[Any]
     if isinstance(source, Group):  # as it is now, and not as it was when it was opened
         found, run = source._address.reopened().path(), source._address.run
     else:
         found, run = source._located()._handle, source._run
-    design = PerProcess(copying_groups.design, found, choices, version)
+    design = PerProcess(copying_groups.design, found, choices, format)
     origin = run(design.get).whole_origin
     return origin, lambda store: PerProcess(GroupCopy, design, store)
 

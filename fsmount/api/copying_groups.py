@@ -33,23 +33,23 @@ _VERSIONS = {"zarr": 3, "ome-zarr": 3, "zarr2": 2}
 _MOST_DEPTH = 64
 
 
-def zarr_version(format: str | None, url: str) -> int:
+def format_for(format: str | None, url: str) -> str:
     if (name := format or driver_named_by(url) or "zarr") not in _VERSIONS:
         raise ViewError(f"a group is written as {', '.join(_VERSIONS)}, not as {name}")
     driver_to_create(format, url)  # which refuses the names of files
-    return _VERSIONS[name]
+    return name
 
 
-def design(found: DatasetPath | Array, choices: Choices, version: int) -> GroupDesign:
+def design(found: DatasetPath | Array, choices: Choices, format: str) -> GroupDesign:
     """Of a group or a view of one, or of an array among its coordinates."""
     if isinstance(found, Array):
-        walk = _Walk(found.origin, choices, version)
+        walk = _Walk(found.origin, choices, format)
         walk.add_view(labels.with_labels(found))
     elif isinstance(found, VariablesPath):
-        walk = _Walk(_origin_of(found.source, None, found.modified_ns), choices, version)
+        walk = _Walk(_origin_of(found.source, None, found.modified_ns), choices, format)
         walk.add_view(found.variables)
     elif isinstance(found, GroupPath) and _holds_arrays(found.group):
-        walk = _Walk(_origin_of(found.source, found.key, found.modified_ns), choices, version)
+        walk = _Walk(_origin_of(found.source, found.key, found.modified_ns), choices, format)
         walk.add_group(found, "")
     else:
         members = [name for name, plain_object in found.members().items() if not plain_object]
@@ -59,8 +59,9 @@ def design(found: DatasetPath | Array, choices: Choices, version: int) -> GroupD
 
 
 class _Walk:
-    def __init__(self, origin: Origin, choices: Choices, version: int) -> None:
-        self._design, self._choices, self._version = GroupDesign(origin), choices, version
+    def __init__(self, origin: Origin, choices: Choices, format: str) -> None:
+        self._design, self._choices, self._version = GroupDesign(origin), choices, _VERSIONS[format]
+        self._wants_images = format == "ome-zarr"
         self._groups: dict[str, Mapping[str, Any]] = {}
 
     def add_view(self, variables: Variables) -> None:
@@ -77,7 +78,8 @@ class _Walk:
         names = _stored_names(folder)
         if folder.group:
             self._groups[at] = folder.group.attributes
-        if not is_in_an_image and (view := folder.as_variables()):
+        view = None if is_in_an_image else folder.as_variables()
+        if view and (view.variables.coordinates or not self._makes_images_in(folder)):
             # A coordinate of a group above stays there, unless that group is left behind.
             own = {n: a for n, a in view.variables.arrays.items() if n in names or not at}
             self._add_variables(view.variables, own, at)
@@ -110,6 +112,12 @@ class _Walk:
             self._design.objects[at] = PlainObject(source.catalog.store, key, stat)
         elif isinstance(found, ArrayPath) and isinstance(image := found.array, MultiscaleImage):
             self._add_image(GroupPath(found.source, found.key or "", image.group), image, at)
+        elif (
+            isinstance(found, ArrayPath)
+            and self._makes_images_in(folder)
+            and _is_picture(found.array)
+        ):
+            self._add_pyramid(found.array, at)
         elif isinstance(found, ArrayPath):
             self._add_array(found.array, at, self._choices, is_level=is_in_an_image)
         elif isinstance(found, GroupPath) and (not found.group or _holds_arrays(found.group)):
@@ -120,6 +128,10 @@ class _Walk:
             self._add_objects(source, key, at)
         else:
             raise ViewError(f"{at} cannot be copied with its group; copy the members one by one")
+
+    def _makes_images_in(self, folder: GroupPath) -> bool:
+        """A plain array in a Zarr is meant as one, as are those of the tables beside an image."""
+        return self._wants_images and bool(folder.group and not folder.group.is_zarr)
 
     def _add_variables(self, variables: Variables, wanted: Mapping[str, Array], at: str) -> None:
         self._design.has_variables, data = True, variables.data
@@ -153,19 +165,23 @@ class _Walk:
         if self._choices.levels is None and group_metadata.can_stay_as_it_is(image, self._version):
             self.add_group(folder, at, is_in_an_image=True)
             return
+        self._add_pyramid(image, at)
+        if image.group.is_zarr:
+            remade = {LABELS, *(path.partition("/")[0] for path in image.level_paths)}
+            self._add_all(folder, [n for n in _stored_names(folder) if n not in remade], at, False)
+
+    def _add_pyramid(self, image: Array, at: str) -> None:
         with _naming(at):
             if self._version == 2:
                 raise ViewError("only an image that is OME-Zarr 0.4 already is written as zarr2")
             array = blueprints.as_image(image)
             choices = group_metadata.choices_for(array.description, self._choices)
-            bare = label_copies.with_own_colours(array, blueprints.pyramid(array, choices))
-            blueprint = group_metadata.with_other_attributes(bare, image)
+            blueprint = label_copies.with_own_colours(array, blueprints.pyramid(array, choices))
+            if isinstance(image, MultiscaleImage):
+                blueprint = group_metadata.with_other_attributes(blueprint, image)
             warn = functools.partial(log.warning, "%s: the labels %r are not copied: %s", at)
             own_labels = label_copies.design(array, choices, blueprint, warn)
         self._design.members[at] = Member(array, blueprint, own_labels)
-        if image.group.is_zarr:
-            remade = {LABELS, *(path.partition("/")[0] for path in image.level_paths)}
-            self._add_all(folder, [n for n in _stored_names(folder) if n not in remade], at, False)
 
     def _add_objects(self, source: Source, key: str, at: str) -> None:
         store = source.catalog.store
@@ -195,6 +211,13 @@ def _stored_names(folder: GroupPath) -> list[str]:
 
 def _holds_arrays(group: Group | None) -> bool:
     return bool(group and (group.has_zarr_conventions or group.format in ("n5", "implicit")))
+
+
+def _is_picture(array: Array) -> bool:
+    with contextlib.suppress(ViewError):
+        blueprints.as_image(array)
+        return True
+    return False
 
 
 def _is_plain_table(found: object) -> bool:

@@ -3,9 +3,11 @@
 import json
 import warnings
 
+import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tifffile
 import xarray as xr
 import zarr
 
@@ -218,3 +220,41 @@ def test_the_command_takes_the_options_of_a_bucket_s_mount(mount, s3_endpoint, t
     mounted = mount(bucket.url, bucket.options, "writable", "ttl=never", "missing=404+403")
     mounts.fsmount("copy", "a", tmp_path / "a", "--view", "z_1-3", cwd=mounted.path)
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "a"), CELLS[1:3])
+
+
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_64BIT"])
+def test_a_netcdf_file_is_copied_whole(tmp_path, format):
+    weather().to_netcdf(file := tmp_path / "weather.nc", format=format)
+    fsmount.copy(file, tmp_path / "copy")
+    with xr.open_dataset(file) as expected:
+        xr.testing.assert_identical(open_strictly(tmp_path / "copy"), expected)
+
+
+def test_an_hdf5_file_is_copied_whole(tmp_path):
+    with h5py.File(tmp_path / "scan.h5", "w") as file:
+        file.attrs.update({"lab": "ours", "gains": np.arange(3.0)})
+        file.create_dataset("in/raw", data=IMAGE, chunks=(1, 2, 8, 8), compression="gzip")
+        file["in"].attrs["depth"] = np.int16(1)
+        file["cells"], file["count"], file["names"] = CELLS, 7, ["a", "St Ives"]
+        file["cells"].attrs["element_size_um"] = [2, 0.5, 0.5]
+    fsmount.copy(tmp_path / "scan.h5", tmp_path / "copy")
+    group = zarr.open_group(tmp_path / "copy")
+    assert dict(group.attrs) == {"lab": "ours", "gains": [0, 1, 2]}
+    assert (group["in"].attrs["depth"], group["count"][()]) == (1, 7)
+    assert group["names"][:].tolist() == ["a", "St Ives"]
+    np.testing.assert_array_equal(group["in/raw"], IMAGE)
+    np.testing.assert_array_equal(group["cells"], CELLS)
+    axes = fsmount.open(tmp_path / "copy", "cells")._array.description.axes
+    assert [axis.scale for axis in axes] == [2, 0.5, 0.5]
+
+
+def test_a_tiff_of_several_images_is_copied_whole(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "two.ome.tif") as file:
+        file.write(IMAGE, photometric="minisblack", metadata={"axes": "CZYX"})
+        file.write(CELLS[0], metadata={"axes": "YX"})
+    fsmount.copy(tmp_path / "two.ome.tif", tmp_path / "copy.ome.zarr")
+    reader, io = (pytest.importorskip(f"ome_zarr.{name}") for name in ("reader", "io"))
+    names = list(fsmount.open(tmp_path / "two.ome.tif"))
+    for name, expected in zip(names, (IMAGE, CELLS[0]), strict=True):
+        image = next(reader.Reader(io.parse_url(tmp_path / "copy.ome.zarr" / name))())
+        np.testing.assert_array_equal(image.data[0], expected)
