@@ -10,6 +10,7 @@ from typing import Any
 from fsmount import names
 from fsmount.errors import NoSuchPathError, UsageError
 from fsmount.formats.registry import FORMATS
+from fsmount.paths import plates
 from fsmount.paths.base import ArrayPath, DatasetPath, UnreadablePath, ViewLabelsPath
 from fsmount.paths.mount_file import MountFilePath
 from fsmount.paths.stored import GroupPath
@@ -34,6 +35,7 @@ from fsmount.tree.nodes import (
     text_file,
 )
 from fsmount.tree.plain_files import PlainFile
+from fsmount.tree.plates import ImagesFolder
 from fsmount.tree.readme import README, introduce_datasets
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ class DatasetFolder(Folder):
         yield from (entry for entry in self.own.entries() if entry[0] not in members)
         if self.views and VIEWS not in members and not self._is_behind_a_link():
             yield VIEWS, Folder()
+        yield from ((name, Folder()) for name in self._of_a_plate())
         yield from ((n, ListedFile()) for n in outputs.listed_in(self.path) if n not in members)
         for name, blob in members.items():
             yield name, PlainFile(blob) if blob else Folder()
@@ -69,14 +72,24 @@ class DatasetFolder(Folder):
     def member(self, name: str) -> Node | None:
         if (found := self.path.find(name)) is None:
             return None
+        if isinstance(found, plates.PlateImagesPath):
+            return ImagesFolder(found)
         return PlainFile(found) if isinstance(found, Blob) else DatasetFolder(found)
 
     def lists_folder(self, name: str) -> bool:
-        is_suggested = bool(self.views and self.views.vouches_for(name))
-        return is_suggested or self.path.lists_dataset(name) or self.own.lists_folder(name)
+        if self.views and self.views.vouches_for(name):
+            return True
+        if name in plates.LISTED and name in self._of_a_plate():
+            return True
+        return self.path.lists_dataset(name) or self.own.lists_folder(name)
 
     def explain(self) -> dict[str, Any]:
-        return self.own.explain()
+        made = self._of_a_plate()
+        return self.own.explain() | ({"computed": made} if made else {})
+
+    def _of_a_plate(self) -> list[str]:
+        ours = (name for name in plates.LISTED if name in self.path.unlisted)
+        return [name for name in ours if name not in self.path.members()]
 
     def _views(self, name: str) -> Node | None:
         return self.views if name == VIEWS else None
@@ -166,6 +179,8 @@ def _as_alias(file: Node | None) -> Node | None:
 def _contents_of(path: DatasetPath) -> Contents:
     if isinstance(path, ViewLabelsPath):
         return FixedContents({}, {"kind": "this view of the image's labels"})
+    if isinstance(path, plates.PlateImagesPath):  # as a mount file's dataset, so with no links
+        return FixedContents({}, {"kind": "the plate's fields"})
     if isinstance(path, GroupPath):
         return GroupContents(path)
     if isinstance(path, VariablesPath):

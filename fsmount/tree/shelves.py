@@ -13,8 +13,9 @@ from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import CancelledError, StoreError, ViewError
 from fsmount.store.kv.values import Listing, Stat
-from fsmount.store.location import OURS, join
+from fsmount.store.location import OURS, PLACEHOLDER, join
 from fsmount.tree.arrays.sheet import SHEETS
+from fsmount.tree.arrays.views_folder import VIEWS
 from fsmount.tree.folders import DatasetFolder
 from fsmount.tree.nodes import AppendFolder, File, Folder, Node
 from fsmount.tree.plain_files import PlainFile
@@ -106,6 +107,10 @@ def entries_of(folder: Folder) -> Iterator[tuple[str, Node]]:
 def _was_once_free(folder: Folder, name: str) -> bool:
     if not isinstance(folder, DatasetFolder):
         return False
+    if name == VIEWS and folder.views and (shelf := shelf_of(folder)):
+        # A file that is saved in ours is stored under that name too, but mkdir leaves a mark.
+        is_made = PLACEHOLDER in _listing_inside(shelf.below(name)).files
+        return is_made or name in _listing_inside(shelf).files
     is_of_arrays = isinstance(folder.path, ArrayPath | VariablesPath)
     if name.endswith(_ONCE_FREE_SUFFIXES):
         return is_of_arrays or folder.path.is_table

@@ -91,7 +91,8 @@ def _files_for(path: Path, failures: list[str], parent_shape: Any = None) -> Ite
             is_wanted = name != "dataset.nc" or _is_plain_file(child)
         else:
             is_wanted = name == "info.json" or (name not in _ROW_BY_ROW and _is_folder(child))
-        if is_wanted and not child.is_symlink():  # it leads to what is read anyway
+        is_repeat = child.is_symlink() or name in facts.get("computed", ())
+        if is_wanted and not is_repeat:
             yield from _files_for(child, failures, shape)
 
 

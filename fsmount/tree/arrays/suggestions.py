@@ -34,6 +34,7 @@ class Suggestion(NamedTuple):
     view: str
     """A path below the array's folder."""
     purpose: str
+    is_channel: bool = False
 
 
 def suggestions_for(array: Array) -> list[Suggestion]:
@@ -51,11 +52,16 @@ def suggestions_for(array: Array) -> list[Suggestion]:
     return [*{each.name: each for each in found}.values()]
 
 
+def is_plain_word(text: str) -> bool:
+    """Whether it stands in a view's name as it is, and can be taken for no number or position."""
+    return bool(_PLAIN_WORD.fullmatch(text))
+
+
 def spell_axis(description: Description, axis: Axis) -> str:
     """By position where its name could be read as an operator, or as the start of another's."""
     word = axis.name
     is_shadowed = any(other.startswith(f"{word}_") for other in description.names)
-    if _PLAIN_WORD.fullmatch(word) and word.partition("_")[0] not in OPERATORS and not is_shadowed:
+    if is_plain_word(word) and word.partition("_")[0] not in OPERATORS and not is_shadowed:
         return word
     return f"d{description.names.index(word)}"
 
@@ -138,8 +144,9 @@ class _Chooser:
             name = channel.name or ""
             if name and counts[name] == 1 and len(names.escape(name)) <= _LONGEST_CHANNEL_NAME:
                 # Any other name could be read as indices, a list or an alias's suffix.
-                view = f"{word}_{name if _PLAIN_WORD.fullmatch(name) else at}"
-                yield Suggestion(names.as_file_name(f"{word}_{name}"), view, "that channel alone")
+                view = f"{word}_{name if is_plain_word(name) else at}"
+                link = names.as_file_name(f"{word}_{name}")
+                yield Suggestion(link, view, "that channel alone", is_channel=True)
 
     def conversions(self) -> Iterator[Suggestion]:
         if self._is_packed:

@@ -90,7 +90,9 @@ def _well(stated: Mapping[str, Any], rows: Mapping[str, int], columns: Mapping[s
 
 
 def _most_fields(stated: Mapping[str, Any]) -> int | None:
-    counts = [each.get("maximumfieldcount") for each in stated.get("acquisitions") or [{}]]
+    counts: list[Any] = [
+        each.get("maximumfieldcount") for each in stated.get("acquisitions") or [{}]
+    ]
     for given in (counts, [stated.get("field_count")]):
         if all(type(count) is int and count > 0 for count in given):
             return int(max(given))
