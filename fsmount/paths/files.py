@@ -8,9 +8,13 @@ from fsmount.paths.base import DatasetPath, Source, UnreadablePath
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.files import formats
 from fsmount.store.drivers.files.inside import VIEWS
+from fsmount.store.drivers.files.references import parquet_form
+from fsmount.store.drivers.files.references.store import ReferenceStore
 from fsmount.store.drivers.files.source_file import Reach, SourceFile
+from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import MetadataError
 from fsmount.store.kv.values import Listing, Stat
+from fsmount.store.location import join
 from fsmount.store.runtime.evidence import observe_unversioned
 
 TopOf = Callable[[Source], DatasetPath]
@@ -40,7 +44,25 @@ def reach_of(source: Source) -> Reach:
     return reaches[catalog]
 
 
-def dataset_in(source: Source, key: str, stat: Stat, top_of: TopOf) -> DatasetPath:
+def references_at(source: Source, key: str, top_of: TopOf) -> DatasetPath | None:
+    """If the folder at `key`, which passes for a Zarr v2 group, holds references as Parquet."""
+    catalog, own = source.catalog, join(key, parquet_form.METADATA)
+    if not (parquet_form.is_at(catalog, key) and (stat := catalog.stat(own))):
+        return None
+
+    def open_file(file: SourceFile) -> Catalog:
+        return open_catalog(parquet_form.ParquetReferences(file), file.engine)
+
+    return dataset_in(source, own, stat, top_of, open_file)
+
+
+def dataset_in(
+    source: Source,
+    key: str,
+    stat: Stat,
+    top_of: TopOf,
+    open_file: Callable[[SourceFile], Catalog] = formats.open_file,
+) -> DatasetPath:
     """What is in that version of the file at `key`."""
     catalog, store = source.catalog, source.catalog.store
     is_near = not (store.waits or store.is_snapshot or catalog.engine.ttl == math.inf)
@@ -52,7 +74,7 @@ def dataset_in(source: Source, key: str, stat: Stat, top_of: TopOf) -> DatasetPa
     return opened(
         source,
         ("file", key, stat.fingerprint),
-        lambda: formats.open_file(SourceFile(catalog, key, stat, reach_of(source))),
+        lambda: open_file(SourceFile(catalog, key, stat, reach_of(source))),
         top_of,
         recheck if is_near or source.options.can_write else None,
     )
@@ -61,7 +83,7 @@ def dataset_in(source: Source, key: str, stat: Stat, top_of: TopOf) -> DatasetPa
 def opened(
     outer: Source,
     what: tuple[str, ...],
-    open_catalog: Callable[[], Catalog],
+    open_inner: Callable[[], Catalog],
     top_of: TopOf,
     recheck: Callable[[], None] | None = None,
 ) -> DatasetPath:
@@ -69,8 +91,16 @@ def opened(
 
     def make() -> Source:
         observe_unversioned()  # so after `ttl` it looks again for the files that it needs
-        options = replace(outer.options, ro=True)
-        return Source(open_catalog(), options, outer.family, recheck=recheck)
+        options, catalog = replace(outer.options, ro=True), open_inner()
+        if not isinstance(references := catalog.store, ReferenceStore):
+            return Source(catalog, options, outer.family, recheck=recheck)
+
+        def recheck_all() -> None:
+            if recheck:
+                recheck()
+            references.recheck()
+
+        return Source(catalog, options, outer.family, recheck=recheck_all)
 
     try:
         return top_of(outer.catalog.remember(what, make, lambda _: _SOURCE_BYTES))

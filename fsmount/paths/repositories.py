@@ -6,10 +6,14 @@ from functools import partial
 from fsmount import names
 from fsmount.errors import NoSuchPathError
 from fsmount.paths.base import DatasetPath, Source, UnreadablePath
+from fsmount.paths.files import reach_of
+from fsmount.store.catalog import Catalog
+from fsmount.store.drivers.files.source_file import Reach
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import PermanentError
 from fsmount.store.kv.icechunk import BRANCHES, NOUNS, TAGS, Revision, RevisionStore
 from fsmount.store.kv.opening import open_repository
+from fsmount.store.kv.targets import Resolve
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.writing.history.past import PastStore
 
@@ -24,6 +28,8 @@ def repository_at(source: Source, key: str, format: int, top_of: TopOf) -> Datas
 
     def open_store() -> RevisionStore:
         inner = open_repository(store, key, format, options.for_store())
+        reach = partial(reach_of(source).place_of, inner.url)
+        inner.follow_virtual_chunks(lambda: reach, source.catalog.engine.cache)
         if options.can_write:
             inner.share_writes(single_writer=options.single_writer)
         return inner
@@ -37,9 +43,18 @@ def repository_at(source: Source, key: str, format: int, top_of: TopOf) -> Datas
 
 def offer_revisions(top: DatasetPath, source: Source, top_of: TopOf) -> DatasetPath:
     if isinstance(store := source.catalog.store, RevisionStore):
+        store.follow_virtual_chunks(
+            partial(_reach_from, source, store), source.catalog.engine.cache
+        )
         folders = {k: partial(_Revisions, source, store, k, top_of) for k in (BRANCHES, TAGS)}
         top.unlisted = {**top.unlisted, **folders}
     return top
+
+
+def _reach_from(source: Source, store: RevisionStore) -> Resolve:
+    """Of a repository that is the source itself. Its own files are within it, not its chunks."""
+    files = Catalog(store.below, source.catalog.engine, (), Catalog.node)
+    return partial(Reach(files, source.options.for_store()).place_of, store.url)
 
 
 class _Revisions(DatasetPath):

@@ -21,6 +21,7 @@ from fsmount.store.drivers import icechunk
 from fsmount.store.drivers.blob import Blob
 from fsmount.store.drivers.files import formats
 from fsmount.store.drivers.files.inside import READ_ONLY, VIEWS
+from fsmount.store.drivers.files.references import parquet_form
 from fsmount.store.drivers.files.stacks.series import STACK
 from fsmount.store.drivers.icechunk import RepositoryError
 from fsmount.store.drivers.lakes.discovery import LakeError, refuse_writes_within
@@ -53,7 +54,9 @@ def open_source(source: str, options: Options, engine: Engine) -> Source:
     catalog = _open_catalog(source, options, engine)
     store = catalog.store
     if not options.revision and (_is_file_by_name(catalog) or _is_other_file(catalog)):
-        return _file_source(catalog, options)
+        return _read_only(Source(catalog, options, is_file=True))
+    if _is_zarr2(catalog.open("")) and parquet_form.is_at(catalog, ""):
+        return _read_only(Source(catalog, options))
     if revision := options.revision:
         if not isinstance(store, RevisionStore):
             raise UsageError(f"{store.url} has no {revision}, as it is no Icechunk repository")
@@ -95,12 +98,16 @@ def _is_file(catalog: Catalog) -> bool:
     return False
 
 
-def _file_source(catalog: Catalog, options: Options) -> Source:
-    source = Source(catalog, options, is_file=True)
+def _is_zarr2(dataset: object) -> bool:
+    return isinstance(dataset, Group) and dataset.format == "zarr2"
+
+
+def _read_only(source: Source) -> Source:
+    """A file, or a folder of references."""
     if isinstance(top := top_of(source), UnreadablePath):
         raise MetadataError(top.reason)
-    if options.can_write:
-        raise NotWritableError(f"{catalog.store.url}: {READ_ONLY}")
+    if source.options.can_write:
+        raise NotWritableError(f"{source.catalog.store.url}: {READ_ONLY}")
     return source
 
 
@@ -161,6 +168,8 @@ def _dataset_at(source: Source, key: str) -> DatasetPath | None:
     dataset = source.catalog.open(key)
     if isinstance(dataset, Array):
         return _StoredArrayPath(source, key, dataset)
+    if _is_zarr2(dataset) and (references := files.references_at(source, key, top_of)):
+        return references
     if dataset is None or isinstance(dataset, Group):
         return dataset and offer_plate(GroupPath(source, key, dataset), source, key, dataset)
     from fsmount.paths.tables import TablePath  # these load pyarrow

@@ -3,6 +3,7 @@
 import os
 import pickle
 import posixpath
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -12,8 +13,9 @@ from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.files import parsers
 from fsmount.store.drivers.files.parser_process import OpenFile, Reply
 from fsmount.store.errors import ConflictError, MetadataError
-from fsmount.store.kv.base import StoreOptions, is_key
+from fsmount.store.kv.base import KeyValueStore, StoreOptions, is_key
 from fsmount.store.kv.opening import open_as_stored, url_of
+from fsmount.store.kv.targets import Targets
 from fsmount.store.kv.values import ANY_AGE, Bytes, Stat
 from fsmount.store.location import derive_key, join, public_url
 from fsmount.store.runtime.cache import Keep, Made
@@ -115,6 +117,18 @@ class SourceFile:
             raise
 
 
+class Followed(NamedTuple):
+    """What a reference file has led to."""
+
+    identity: str
+    """The file's."""
+    state: str
+    """Differs once the file or a target has changed."""
+    modified_ns: int
+    targets: Targets
+    stores: set[KeyValueStore]
+
+
 class Reach:
     """A file can name any other, and its author need not be the user whose rights we read with.
 
@@ -125,19 +139,28 @@ class Reach:
         self.catalog, self._options = catalog, options
         self._outside: dict[str, Catalog] = {}
         self._opening = JobLock()
+        self.followed: dict[str, Followed] = {}
+        """By the URL of each reference file. `lock` guards a replacement."""
+        self.lock = threading.Lock()
 
     def resolve(self, target: str, named_by: str) -> tuple[Catalog, str]:
         """Where `target` lies. It may be relative to the file with the URL `named_by`."""
         url = _absolute(target, named_by)
-        if (key := _key_below(self.catalog.store.url, url)) is not None:
-            return self.catalog, key
-        for prefix in self._options.allow_refs:
-            if (key := _key_below(url_of(prefix), url)) is not None:
-                return self._catalog_at(prefix), key
+        # A source and a prefix go by their real paths, and a name may reach them through a link.
+        for spelling in (url, url_of(url)) if url.startswith("/") else (url,):
+            if (key := _key_below(self.catalog.store.url, spelling)) is not None:
+                return self.catalog, key
+            for prefix in self._options.allow_refs:
+                if (key := _key_below(url_of(prefix), spelling)) is not None:
+                    return self._catalog_at(prefix), key
         raise MetadataError(
             f"{named_by} refers to {url}, which is outside the source; "
             f"if you trust the file, add allow_refs={url.rpartition('/')[0] or '/'}"
         )
+
+    def place_of(self, named_by: str, target: str) -> tuple[KeyValueStore, str]:
+        catalog, key = self.resolve(target, named_by)
+        return catalog.store, key
 
     def _catalog_at(self, prefix: str) -> Catalog:
         with self._opening:

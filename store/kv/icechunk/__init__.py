@@ -2,11 +2,14 @@
 
 import abc
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from fsmount.store.kv.layer import Layer
+from fsmount.store.kv.targets import Resolve
 from fsmount.store.location import join
+from fsmount.store.runtime.cache import Cache
 
 ICECHUNK_BRANCH = "refs/branch.main/ref.json"
 """Format 1 has such a file for each branch."""
@@ -56,6 +59,10 @@ class RevisionStore(Layer):
     @abc.abstractmethod
     def at(self, revision: Revision) -> "RevisionStore":
         """The same folder there. It may be written if this may."""
+
+    @abc.abstractmethod
+    def follow_virtual_chunks(self, reach: Callable[[], Resolve], cache: Cache) -> None:
+        """In every revision, as far as `reach` allows. Only the first call counts."""
 
     @abc.abstractmethod
     def share_writes(self, *, single_writer: bool) -> None:

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
 
 import icechunk
 from fsspec.asyn import get_loop
@@ -28,7 +28,7 @@ from fsmount.store.kv.icechunk.storage import (
     trusting,
 )
 from fsmount.store.kv.patience import patiently
-from fsmount.store.kv.values import NOW
+from fsmount.store.kv.values import NOW, Answer
 from fsmount.store.location import join, redact
 from fsmount.store.runtime.evidence import gather
 from fsmount.store.runtime.jobs import JobLock, current_job
@@ -40,10 +40,27 @@ class NoSuchRevisionError(PermanentError):
     pass
 
 
+class VirtualChunkError(PermanentError):
+    """The library is never allowed to follow one."""
+
+
+Wanted = Sequence[tuple[str, slice | None]]
+"""Chunks by their whole keys, each with a part."""
+
+
+class Follower(Protocol):
+    """Of virtual chunks."""
+
+    def read(self, snapshot: str, wanted: Wanted, limit: int | None) -> list[Answer]: ...
+
+    def is_known(self, snapshot: str, key: str) -> bool: ...
+
+
 # By text, as Icechunk 1 has nearly one class of error, and 2 has one for all that a server answers.
 _KINDS: dict[type[StoreError], str] = {
     ConflictError: "^branch update conflict",
     NoSuchRevisionError: "^(ref not found|snapshot id not found|invalid (ref name|snapshot id))",
+    VirtualChunkError: "virtual (chunk|ref)",
     AccessDeniedError: (
         "AccessDenied|InvalidAccessKeyId|(Expired|Invalid)Token|SignatureDoesNotMatch|Unauthorized"
         "|status code: 40[13]|Permission denied"
@@ -62,6 +79,7 @@ class Library:
         check_reachable(files, key)
         self.files, self.key, self.format, self.timeout = files, key, format, timeout
         self.url = files.describe(key)
+        self.follower: Follower | None = None
         self._opened: tuple[object, icechunk.Repository] | None = None
         self._opening = JobLock()
         self._snapshots: dict[str, icechunk.SnapshotInfo] = {}
@@ -91,6 +109,12 @@ class Library:
             raise NoSuchRevisionError(
                 f"{self.url} has no {revision}: see which it has in {revision.kind}/ of its mount"
             ) from None
+
+    def read_virtual(self, snapshot: str, wanted: Wanted, limit: int | None) -> list[Answer]:
+        if self.follower is None:
+            where = join(self.url, wanted[0][0])
+            raise PermanentError(f"{where}: it is virtual, and nothing says how far it may lead")
+        return self.follower.read(snapshot, wanted, limit)
 
     def names_of(self, kind: str) -> set[str]:
         if kind == BRANCHES:

@@ -1,8 +1,9 @@
 """A branch or tag of an Icechunk repository, with its earlier snapshots under `.history/`."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,14 +12,18 @@ from fsmount.store.kv import base
 from fsmount.store.kv.base import KeyValueStore, StoreOptions
 from fsmount.store.kv.icechunk import BRANCHES, HISTORY, TAGS, Revision, RevisionStore
 from fsmount.store.kv.icechunk.committing import LOG, Commit
-from fsmount.store.kv.icechunk.library import Library
+from fsmount.store.kv.icechunk.library import Library, VirtualChunkError
 from fsmount.store.kv.icechunk.refs import RefStore, key_of, names_in
 from fsmount.store.kv.icechunk.session import SessionStore
+from fsmount.store.kv.icechunk.virtual import VirtualChunks
 from fsmount.store.kv.layer import Pinned
 from fsmount.store.kv.streams import Body
-from fsmount.store.kv.values import ANY_AGE, NOW, Listing, Stat, Value
+from fsmount.store.kv.targets import Resolve
+from fsmount.store.kv.values import ANY_AGE, NOW, ByteRange, Listing, Stat, Value
 from fsmount.store.location import join
+from fsmount.store.runtime.cache import Cache
 from fsmount.store.runtime.evidence import gather
+from fsmount.store.runtime.jobs import current_job
 
 T = TypeVar("T")
 WithDiskCache = Callable[[KeyValueStore, StoreOptions], KeyValueStore]
@@ -70,6 +75,10 @@ class IcechunkStore(RevisionStore):
         is_same = revision == self._revision
         return self if is_same else IcechunkStore(self._repository, revision, self.folder)
 
+    def follow_virtual_chunks(self, reach: Callable[[], Resolve], cache: Cache) -> None:
+        if (library := self._library).follower is None:
+            library.follower = VirtualChunks(library, reach(), cache)
+
     def allow_writes(self, *, single_writer: bool) -> None:
         self.share_writes(single_writer=single_writer)
         if reason := self.why_read_only(""):
@@ -119,26 +128,67 @@ class IcechunkStore(RevisionStore):
         return SessionStore(self._library, url, snapshot, self.folder)
 
     def _locate(self, key: str, not_before: float) -> tuple[KeyValueStore | None, str]:
+        name, within = self._snapshot_of(key, not_before)
+        return self._snapshot(name) if name else None, within
+
+    def _snapshot_of(self, key: str, not_before: float) -> tuple[str | None, str]:
         """The snapshot that `key` is in, and the key within it."""
         first, _, rest = key.partition("/")
         if first != HISTORY:
-            return self._snapshot(self._tip.get(not_before)), key
+            return self._tip.get(not_before), key
         name, _, rest = rest.partition("/")
         if name not in self._visited and name not in self._library.ancestors(
             self._tip.get(not_before)
         ):
             return None, rest
         self._visited.add(name)
-        return self._snapshot(name), rest
+        return name, rest
+
+    def _fetch_all(
+        self, ranges: Sequence[ByteRange], limit: int | None, not_before: float
+    ) -> base.Answers:
+        """Virtual chunks are read last and together, so that neighbours share a request."""
+        virtual: dict[str, dict[int, tuple[str, slice | None]]] = {}
+
+        def ask(number: int) -> Value | None:
+            key, part, _ = ranges[number]
+            found = self._unless_virtual(base.check_key(key), part, limit, not_before)
+            current_job().note_progress()
+            if not isinstance(found, tuple):
+                return found
+            virtual.setdefault(found[0], {})[number] = found[1], part
+            return None
+
+        answers = self._answer_all([functools.partial(ask, n) for n in range(len(ranges))])
+        for snapshot, wanted in virtual.items():
+            found = self._library.read_virtual(snapshot, [*wanted.values()], limit)
+            for number, answer in zip(wanted, found, strict=True):
+                answers[number] = answer._replace(true_at=answers[number].true_at)
+        return answers
 
     def _read(
         self, key: str, part: slice | None, limit: int | None, not_before: float = NOW
     ) -> Value | None:
+        if not isinstance(found := self._unless_virtual(key, part, limit, not_before), tuple):
+            return found
+        answer = self._library.read_virtual(found[0], [(found[1], part)], limit)[0].checked()
+        return answer.stat and Value(answer.data, answer.stat)
+
+    def _unless_virtual(
+        self, key: str, part: slice | None, limit: int | None, not_before: float
+    ) -> Value | tuple[str, str] | None:
+        """For a virtual chunk, its snapshot and its whole key there."""
         if key == join(HISTORY, LOG):
             log = self._log(not_before)
             return Value(self._cut(key, log.data, part, limit), log.stat)
-        snapshot, within = self._locate(key, not_before)
-        return _from_snapshot(snapshot.read, within, part, limit=limit) if snapshot else None
+        name, within = self._snapshot_of(key, not_before)
+        if name is None:
+            return None
+        whole, follower = join(self.folder, within), self._library.follower
+        if not (follower and follower.is_known(name, whole)):
+            with contextlib.suppress(VirtualChunkError):
+                return _from_snapshot(self._snapshot(name).read, within, part, limit=limit)
+        return name, whole
 
     def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
         if key == join(HISTORY, LOG):

@@ -14,7 +14,7 @@ from zarr.buffer import cpu
 
 from fsmount.store.errors import CorruptDataError, NotWritableError, StoreError
 from fsmount.store.kv.base import Expected
-from fsmount.store.kv.icechunk.library import Library
+from fsmount.store.kv.icechunk.library import Library, VirtualChunkError
 from fsmount.store.kv.layer import Layer
 from fsmount.store.kv.streams import Body, in_memory
 from fsmount.store.kv.values import NOW, Bytes, Listing, Stat, Value
@@ -93,7 +93,14 @@ class SessionStore(Layer):
         self._check_size(key, stop - start, limit)
         if start >= stop:
             return Value(b"", stat)
-        data = self._get(key, RangeByteRequest(start, stop), stop - start)
+        try:
+            data = self._get(key, RangeByteRequest(start, stop), stop - start)
+        except VirtualChunkError:
+            # A disk cache keeps a snapshot for ever, so other readers follow these above that.
+            if self._draft is None:
+                raise
+            wanted = [(self._path(key), part)]
+            data = self._library.read_virtual(self._snapshot, wanted, limit)[0].checked().data
         if data is None or len(data) != stop - start:
             raise CorruptDataError(f"{self.describe(key)} is shorter than its manifest says")
         self._count(requests=1, bytes_read=len(data))
