@@ -26,8 +26,7 @@ def file_dtype(array: Array, held: Iterable[str], format_name: str) -> np.dtype:
         if holds(choice, dtype):
             return choice
     if array.description.is_label and dtype.kind in "iu":
-        widest = "uint32" if np.dtype("uint32") in choices else "uint16"
-        raise NotOfferedError(reason, f"exact_{widest}")
+        raise NotOfferedError(reason, "relabel")
     kind = "c" if dtype.kind == "c" and any(choice.kind == "c" for choice in choices) else "f"
     nearest = max((choice for choice in choices if choice.kind == kind), key=lambda c: c.itemsize)
     raise NotOfferedError(reason, f"as_{nearest.name}")

@@ -11,7 +11,7 @@ from fsmount import names
 from fsmount.errors import NoSuchPathError, UsageError
 from fsmount.formats.registry import FORMATS
 from fsmount.paths import plates
-from fsmount.paths.base import ArrayPath, DatasetPath, UnreadablePath, ViewLabelsPath
+from fsmount.paths.base import ArrayPath, DatasetPath, RelabelPath, UnreadablePath, ViewLabelsPath
 from fsmount.paths.mount_file import MountFilePath
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
@@ -22,6 +22,7 @@ from fsmount.store.runtime.workers import Workers
 from fsmount.tree import outputs
 from fsmount.tree.arrays.contents import ArrayContents
 from fsmount.tree.arrays.files import ArrayFile
+from fsmount.tree.arrays.relabelled import RelabelContents
 from fsmount.tree.arrays.sheet import SHEETS
 from fsmount.tree.arrays.views_folder import VIEWS, views_of
 from fsmount.tree.groups import GroupContents, VariablesContents
@@ -192,6 +193,8 @@ def _contents_of(path: DatasetPath) -> Contents:
     if isinstance(path, MountFilePath):
         readme = text_file(introduce_datasets([*path.entries.values()]), path.modified_ns)
         return FixedContents({README: readme}, {"kind": "mount file", "datasets": [*path.entries]})
+    if isinstance(path, RelabelPath):
+        return RelabelContents(path)
     if isinstance(path, ArrayPath) and not path.is_column:
         return ArrayContents(path.source, path.array)
     from fsmount.tree.tables.contents import contents_in_table  # loads pyarrow

@@ -1,11 +1,13 @@
 """Ordinary files in the tree: which shelf each folder has, and what is on it."""
 
+import contextlib
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 from fsmount.errors import NoSuchPathError
-from fsmount.paths.base import ArrayPath, Source
+from fsmount.paths.base import ArrayPath, RelabelPath, Source
+from fsmount.paths.relabel import BEHIND_THE_LINK, RELABEL
 from fsmount.paths.shelf import INSIDE, Shelf
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
@@ -17,6 +19,7 @@ from fsmount.store.location import OURS, PLACEHOLDER, join
 from fsmount.tree.arrays.sheet import SHEETS
 from fsmount.tree.arrays.views_folder import VIEWS
 from fsmount.tree.folders import DatasetFolder
+from fsmount.tree.links import Link, ListedLink
 from fsmount.tree.nodes import AppendFolder, File, Folder, Node
 from fsmount.tree.plain_files import PlainFile
 
@@ -80,6 +83,8 @@ def child_of(folder: Folder, name: str) -> Node:
             raise
         stat = listing.files.get(name)
         node = file_on(shelf, name, stat) if stat else OrdinaryFolder(shelf.source)
+    if name == RELABEL and isinstance(getattr(node, "path", None), RelabelPath):
+        return Link(BEHIND_THE_LINK, folder.modified_ns)
     if isinstance(node, Folder):
         node.above = node.above or (folder, name)
     elif isinstance(node, File) and node.sources and not node.generations:
@@ -91,17 +96,29 @@ def entries_of(folder: Folder) -> Iterator[tuple[str, Node]]:
     shelf = shelf_of(folder)
     listing = _listing_inside(shelf)
     unseen = {name for name in (*listing.files, *listing.folders) if not name.startswith(OURS)}
+    # The files that were saved in relabel must not lead a walk into it.
+    lacks_link = BEHIND_THE_LINK in listing.folders and _links_to_relabel(folder)
+    unseen -= {BEHIND_THE_LINK} if lacks_link else set()
     for name, node in folder.entries():
+        lacks_link = lacks_link and name != RELABEL
         if name in unseen and _was_once_free(folder, name):
             continue
         unseen.discard(name)
         if isinstance(node, File):
             _mark_if_ordinary(node, shelf, name)
         yield name, node
+    if lacks_link:
+        yield RELABEL, ListedLink()
     for name in sorted(unseen):
         assert shelf
         stat = listing.files.get(name)
         yield name, file_on(shelf, name, stat) if stat else Folder()
+
+
+def _links_to_relabel(folder: Folder) -> bool:
+    with contextlib.suppress(NoSuchPathError, ViewError):
+        return isinstance(child_of(folder, RELABEL), Link)
+    return False
 
 
 def _was_once_free(folder: Folder, name: str) -> bool:
@@ -114,7 +131,7 @@ def _was_once_free(folder: Folder, name: str) -> bool:
     is_of_arrays = isinstance(folder.path, ArrayPath | VariablesPath)
     if name.endswith(_ONCE_FREE_SUFFIXES):
         return is_of_arrays or folder.path.is_table
-    return is_of_arrays and name in _ONCE_FREE
+    return is_of_arrays and (name in _ONCE_FREE or name.partition(".")[0] == RELABEL)
 
 
 def _mark_if_ordinary(file: File, shelf: Shelf | None, name: str) -> None:

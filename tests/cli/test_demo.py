@@ -89,10 +89,11 @@ def test_the_side_view(demo, imagej):
 
 def test_the_labels(demo, imagej):
     open_suggested(demo, imagej, "labels/cells")
-    labels = demo.stored("organoid/labels/cells/0")[48]
+    ids = demo.stored("organoid/labels/cells/0")[...]
+    labels = np.searchsorted(np.unique(ids), ids[48])
     assert len(np.unique(labels)) > 30
     np.testing.assert_array_equal(imagej.plane(48), labels)
-    assert "exact_uint16" in os.listdir(demo.point / "organoid/labels/cells")
+    assert "relabel" in os.listdir(demo.point / "organoid/labels/cells")
 
 
 def test_the_commands(demo):

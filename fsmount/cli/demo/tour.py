@@ -9,8 +9,8 @@ Views are folders that you name: a maximum projection of the nuclei:
     imagej organoid/c_0/project_z_max.tif
 The membranes from the side, with cubic voxels, in 8 bits:
     imagej organoid/c_1/bin_y2+x2/y_66-/transpose_y+z+x/window_100to2000.tif
-The cells' labels, as a type that ImageJ has:
-    imagej organoid/labels/cells/exact_uint16.tif
+The cells' labels, numbered from 1 in a type that ImageJ has:
+    imagej organoid/labels/cells/relabel.tif
 Map it in NumPy, which fetches only the chunks that you touch:
     python -c "import numpy; print(numpy.load('organoid/data.npy', 'r')[0, 48].max())"
 Save a mask in labels/, from any program, and it becomes a label image of the Zarr:

@@ -79,7 +79,8 @@ def stack_that_fits(array: Array) -> Hyperstack:
     if array.dtype.name in _FILE_DTYPES:
         itemsize = np.dtype(_FILE_DTYPES[array.dtype.name]).itemsize
     else:
-        cast, itemsize = ("exact_uint16", 2) if array.description.is_label else ("as_float32", 4)
+        of_labels = "relabel" if array.dtype.kind in "iu" else "exact_uint16"
+        cast, itemsize = (of_labels, 2) if array.description.is_label else ("as_float32", 4)
         reasons.append(f"ImageJ cannot hold {array.dtype} values exactly")
     try:
         stack = as_hyperstack(array)

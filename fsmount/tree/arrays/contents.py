@@ -11,9 +11,10 @@ from fsmount.formats import limits, preview
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.registry import FORMATS, formats_with, is_listed
 from fsmount.formats.zarr import arrays as zarr
+from fsmount.paths import relabel
 from fsmount.paths.base import Source
 from fsmount.store.arrays import Array
-from fsmount.store.errors import CancelledError, EngineError
+from fsmount.store.errors import CancelledError, EngineError, ViewError
 from fsmount.tree.arrays import sheet
 from fsmount.tree.arrays.advice import view_that_fits
 from fsmount.tree.arrays.facts import fetch_cost, info, summary
@@ -21,6 +22,7 @@ from fsmount.tree.arrays.files import ArrayFile, PreviewFile
 from fsmount.tree.arrays.map_info import info_file
 from fsmount.tree.arrays.overlays import Overlay, overlay_of
 from fsmount.tree.arrays.planes import Planes
+from fsmount.tree.links import ListedLink
 from fsmount.tree.nodes import Contents, File, Folder, ListedFile, Node
 from fsmount.tree.numbered import NumberedFolder
 from fsmount.tree.zarr_stores import ARRAY_STORE, ZarrFolder
@@ -46,12 +48,16 @@ class ArrayContents(Contents):
     def entries(self) -> Iterator[tuple[str, Node]]:
         """Names only, as a walk over thousands of arrays wants no more."""
         yield "info.json", ListedFile()
-        listed_views = {}
+        listed_views: dict[str, Node] = {}
         for name, offer in self._offers(
             filter(self._is_listed, self._names()), self._check
         ).items():
             if isinstance(offer, NotOfferedError):
-                if offer.listed and name != PLANES:
+                if offer.listed == relabel.RELABEL:
+                    with contextlib.suppress(ViewError):
+                        relabel.check(self.array)
+                        listed_views[offer.listed] = ListedLink()
+                elif offer.listed and name != PLANES:
                     listed_views[offer.listed] = Folder()
             elif not isinstance(offer, NumberedFolder) or offer.files.count <= MOST_LISTED_PLANES:
                 yield name, offer

@@ -11,8 +11,8 @@ from fsmount.tree.links import Link, ListedLink
 from fsmount.tree.nodes import Folder, ListedFile, Node, text_file
 
 VIEWS, README = "views", "README.txt"
-_SLOW_TO_OPEN = ("bin_", "relabel")
-"""Opening one of these may read values: a time coordinate, or all the labels."""
+_SLOW_TO_OPEN = ("bin_",)
+"""Opening one of these may read values: a time coordinate."""
 
 _INTRODUCTION = """\
 A view is a folder inside an array's folder, with data.* files of its own. Nothing is computed
