@@ -17,7 +17,7 @@ from fsmount.names import split_view
 from fsmount.paths.base import DatasetPath, Source, follow
 from fsmount.paths.history import top_with_history
 from fsmount.paths.mount_file import MountFilePath
-from fsmount.paths.stored import open_source
+from fsmount.paths.opening import open_source
 from fsmount.store.drivers.lakes.discovery import refuse_writes_within
 from fsmount.store.errors import NotWritableError, StoreError
 from fsmount.store.kv.base import KeyValueStore

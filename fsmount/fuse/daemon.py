@@ -25,7 +25,7 @@ from fsmount.fuse.protocol import Feature
 from fsmount.paths.base import Source
 from fsmount.paths.history import top_with_history
 from fsmount.paths.mount_file import MountFilePath
-from fsmount.paths.stored import open_source
+from fsmount.paths.opening import open_source
 from fsmount.saving.operations import Saving
 from fsmount.saving.processes.writers import Caller, Writer
 from fsmount.store.errors import PendingCommitError

@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Iterable, Mapping
 
 from fsmount import names
-from fsmount.config.options import Options
-from fsmount.errors import NoSuchPathError, UsageError
+from fsmount.errors import NoSuchPathError
 from fsmount.paths import files, stacks
 from fsmount.paths.base import ArrayPath, DatasetPath, Source, UnreadablePath, follow
 from fsmount.paths.lakes import LakeFiles, as_top_of_lake
@@ -14,133 +13,23 @@ from fsmount.paths.repositories import offer_revisions, repository_at
 from fsmount.paths.variables import VariablesPath
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
-from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.ome.members import LABELS, takes_labels
 from fsmount.store.conventions.xarray import open_variables
-from fsmount.store.drivers import icechunk
 from fsmount.store.drivers.blob import Blob
-from fsmount.store.drivers.files import formats
-from fsmount.store.drivers.files.inside import READ_ONLY, VIEWS
-from fsmount.store.drivers.files.references import parquet_form
+from fsmount.store.drivers.files.inside import VIEWS
 from fsmount.store.drivers.files.stacks.series import STACK
 from fsmount.store.drivers.icechunk import RepositoryError
-from fsmount.store.drivers.lakes.discovery import LakeError, refuse_writes_within
+from fsmount.store.drivers.lakes.discovery import LakeError
 from fsmount.store.drivers.parquet.discovery import BrokenTableError, has_parquet_suffix
-from fsmount.store.drivers.registry import open_catalog
-from fsmount.store.errors import (
-    AccessDeniedError,
-    MetadataError,
-    NotWritableError,
-    StoreError,
-    ViewError,
-)
+from fsmount.store.errors import AccessDeniedError, MetadataError, ViewError
 from fsmount.store.group import Group
 from fsmount.store.kv.base import KeyValueStore
-from fsmount.store.kv.icechunk import RevisionStore
-from fsmount.store.kv.icechunk.finding import format_at
-from fsmount.store.kv.opening import open_as_stored, open_in_repository, open_repository, url_of
 from fsmount.store.kv.values import Stat
 from fsmount.store.location import AS_FILES, OURS, is_plain_name, join
-from fsmount.store.runtime.engine import Engine
 from fsmount.store.runtime.jobs import current_job
 
 # Listing more takes long enough to hold up other requests, even from the cache.
 _MOST_MEMBERS_AT_ONCE = 500
-_PAGE = (b"<!", b"<h", b"<H")
-
-
-def open_source(source: str, options: Options, engine: Engine) -> Source:
-    """Raises, naming the cause, unless there is something to mount."""
-    catalog = _open_catalog(source, options, engine)
-    store = catalog.store
-    if not options.revision and (_is_file_by_name(catalog) or _is_other_file(catalog)):
-        return _read_only(Source(catalog, options, is_file=True))
-    if _is_zarr2(catalog.open("")) and parquet_form.is_at(catalog, ""):
-        return _read_only(Source(catalog, options))
-    if revision := options.revision:
-        if not isinstance(store, RevisionStore):
-            raise UsageError(f"{store.url} has no {revision}, as it is no Icechunk repository")
-        catalog = open_catalog(store := store.at(revision), engine)
-    if catalog.open("") is None:
-        listing = catalog.list("")
-        if listing is None:
-            raise UsageError(f"{store.url}: found no dataset, and the server gives no listing")
-        if not (listing.files or listing.folders):
-            if isinstance(store, RevisionStore):
-                if store.folder:
-                    raise UsageError(f"{store.url}: the repository has no such group or array")
-            elif store.is_remote and not options.can_write:
-                raise UsageError(f"{store.url}: nothing is there")
-    if options.can_write:
-        refuse_writes_within(store, engine)
-        store.allow_writes(single_writer=options.single_writer)
-    return Source(catalog, options)
-
-
-def _is_file_by_name(catalog: Catalog) -> bool:
-    """That spares a file the requests that look for a store."""
-    return formats.format_named_by(catalog.store.url) is not None and _is_file(catalog)
-
-
-def _is_other_file(catalog: Catalog) -> bool:
-    if catalog.open("") is not None:
-        return False
-    listing = catalog.list("")
-    return not (listing and (listing.files or listing.folders)) and _is_file(catalog)
-
-
-def _is_file(catalog: Catalog) -> bool:
-    """A web server answers for a folder with a page."""
-    with contextlib.suppress(AccessDeniedError):
-        if stat := catalog.stat(""):
-            is_listed = catalog.list("") is not None
-            return is_listed or not catalog.read_start("", stat, 64).lstrip().startswith(_PAGE)
-    return False
-
-
-def _is_zarr2(dataset: object) -> bool:
-    return isinstance(dataset, Group) and dataset.format == "zarr2"
-
-
-def _read_only(source: Source) -> Source:
-    """A file, or a folder of references."""
-    if isinstance(top := top_of(source), UnreadablePath):
-        raise MetadataError(top.reason)
-    if source.options.can_write:
-        raise NotWritableError(f"{source.catalog.store.url}: {READ_ONLY}")
-    return source
-
-
-def _open_catalog(source: str, options: Options, engine: Engine) -> Catalog:
-    """Only a source that is no dataset costs requests to see if it is, or is in, a repository."""
-    settings, refusal = options.for_store(), None
-    try:
-        catalog = open_catalog(store := open_as_stored(source, settings), engine)
-    except StoreError:
-        if "://" in url_of(source) or not (inner := open_in_repository(source, settings)):
-            raise
-        return open_catalog(inner, engine)
-    catalog.iceberg_catalog = options.iceberg_catalog
-    if _is_file_by_name(catalog):
-        return catalog
-    try:
-        if isinstance(found := catalog.open(""), Group) and found.is_zarr:
-            icechunk.probe(catalog, "")  # `cp -r` through a mount makes a repository a group too
-        if found is not None:
-            return catalog
-    except RepositoryError as error:
-        return open_catalog(open_repository(store, "", error.format, settings), engine)
-    except AccessDeniedError as error:  # as for absent keys where listing is denied
-        refusal = error
-    listing = None if refusal else catalog.list("")
-    if listing is None and (format := format_at(store, "")):
-        return open_catalog(open_repository(store, "", format, settings), engine)
-    is_empty = not (listing and (listing.files or listing.folders))
-    if is_empty and (inner := open_in_repository(source, settings)):
-        return open_catalog(inner, engine)
-    if refusal:
-        raise refusal
-    return catalog
 
 
 def top_of(source: Source) -> DatasetPath:
@@ -164,11 +53,15 @@ def store_below(sources: Iterable[Source], url: str) -> KeyValueStore | None:
     return None
 
 
+def is_zarr2(dataset: object) -> bool:
+    return isinstance(dataset, Group) and dataset.format == "zarr2"
+
+
 def _dataset_at(source: Source, key: str) -> DatasetPath | None:
     dataset = source.catalog.open(key)
     if isinstance(dataset, Array):
         return _StoredArrayPath(source, key, dataset)
-    if _is_zarr2(dataset) and (references := files.references_at(source, key, top_of)):
+    if is_zarr2(dataset) and (references := files.references_at(source, key, top_of)):
         return references
     if dataset is None or isinstance(dataset, Group):
         return dataset and offer_plate(GroupPath(source, key, dataset), source, key, dataset)

@@ -14,7 +14,7 @@ import pytest
 from fsmount.config.options import Options
 from fsmount.fuse import protocol
 from fsmount.fuse.protocol import NUMBER, TRANSFER_IN, Opcode
-from fsmount.paths.stored import open_source
+from fsmount.paths.opening import open_source
 from fsmount.store.errors import StalledError
 from fsmount.store.runtime.cache import _Flight
 from fsmount.store.runtime.jobs import Job, JobLock, current_job

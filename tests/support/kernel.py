@@ -13,7 +13,8 @@ from fsmount.fuse import protocol
 from fsmount.fuse.filesystem import Filesystem
 from fsmount.fuse.kernel import Operations
 from fsmount.fuse.protocol import NUMBER, TRANSFER_IN, Opcode
-from fsmount.paths.stored import open_source, top_of
+from fsmount.paths.opening import open_source
+from fsmount.paths.stored import top_of
 from fsmount.saving.operations import Saving
 from fsmount.saving.processes.writers import Writer
 from fsmount.store.runtime.spill import Room

@@ -12,7 +12,8 @@ import zarr
 from fsmount.config.options import Options
 from fsmount.formats.layout import Literal
 from fsmount.formats.spool import Spool
-from fsmount.paths.stored import open_source, top_of
+from fsmount.paths.opening import open_source
+from fsmount.paths.stored import top_of
 from fsmount.saving.destinations.outputs import output_in
 from fsmount.saving.destinations.over_files import OverFile
 from fsmount.store.writing.transactions.committer import Committer

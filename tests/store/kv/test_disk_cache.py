@@ -16,7 +16,7 @@ import pytest
 import zarr
 
 from fsmount.config.options import Options
-from fsmount.paths.stored import open_source
+from fsmount.paths.opening import open_source
 from fsmount.store.arrays.array import Patch
 from fsmount.store.drivers.registry import open_catalog
 from fsmount.store.errors import StoreError
