@@ -42,6 +42,13 @@ FILE_FORMATS = [
     FileFormat("NIfTI", (".nii", ".nii.gz"), rb".{344}n[+i]1\0|.{4}n[+i]2\0", "nifti:Nifti"),
     FileFormat("MRC", _MRC, rb".{208}MAP[ \0]", "mrc:Mrc"),
     FileFormat("PNG", (".png",), rb"\x89PNG", "png:Png", is_listed=False),
+    FileFormat(
+        "kerchunk",
+        (".json",),
+        rb'\s*\{\s*"',
+        "references.json_form:JsonReferences",
+        is_listed=False,
+    ),
     FileFormat("CZI", (".czi",), rb"ZISRAWFILE", next_step=_BY_BIOFORMATS),
     FileFormat("ND2", (".nd2",), rb"\xda\xce\xbe\x0a", next_step=_BY_BIOFORMATS),
     FileFormat("Leica LIF", (".lif",), next_step=_BY_BIOFORMATS),
