@@ -155,7 +155,7 @@ def test_no_reference_leads_out(tmp_path, web):
     ways = str(secret), secret.as_uri(), "../inside-not", f"{inside}/../inside-not", "link"
     for number, target in enumerate([*ways, f"{web.url}/inside-not"]):
         written(inside / f"{number}.json", one_array([[target, 0, 4]]))
-        with pytest.raises(fsmount.Error, match=r"outside the source|leads out"):
+        with pytest.raises(fsmount.Error, match=r"(outside|leaves) the source"):
             fsmount.open(inside, f"{number}.json.views/a").read()
     assert web.requests == []
 

@@ -15,8 +15,8 @@ from tests.support.repositories import FORMATS, HAS_FORMAT_2, Repository
 VALUES = np.arange(1200 * 200, dtype="u2").reshape(1200, 200)
 
 
-def refer(repository, location, rows=range(1200), checksum=None):
-    """With a chunk for each row. Format 2 compresses the locations of a thousand or more."""
+def refer(repository, location, rows=(0, 900, 901, 902), checksum=None):
+    """With a chunk for each row."""
     with repository.change() as store:
         layout = {"shape": VALUES.shape, "chunks": (1, 200), "compressors": None}
         zarr.create_array(store, name="g/a", dtype="u2", overwrite=True, **layout)
@@ -35,13 +35,14 @@ def target(tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_they_are_followed_within_the_source_or_with_leave(tmp_path, target, mount, format):
-    refer(repository := Repository(tmp_path / "repo", format), target.as_uri(), range(1199))
+    count = 1100 if format > 1 else 20  # format 2 compresses the locations of a thousand or more
+    refer(repository := Repository(tmp_path / "repo", format), target.as_uri(), range(count))
     with repository.change() as store:
         zarr.open_array(store, path="g/a")[3] = 7
-    expected = VALUES.copy()
-    expected[3], expected[1199] = 7, 0
+    expected = VALUES[: count + 1].copy()
+    expected[3], expected[count] = 7, 0
     top = mount(tmp_path) / "repo"
-    np.testing.assert_array_equal(np.load(top / "g/a/data.npy"), expected)
+    np.testing.assert_array_equal(np.load(top / f"g/a/y_0-{count + 1}/data.npy"), expected)
     earlier = top / ".history" / repository.history()[1]
     np.testing.assert_array_equal(np.load(earlier / "g/a/y_3/data.npy"), VALUES[3])
     with pytest.raises(fsmount.Error, match=f"allow_refs={tmp_path}"):
