@@ -122,7 +122,7 @@ class Layout:
 
     bypasses_page_cache = False
     """Then the kernel reads nothing ahead, but the file cannot be mapped."""
-    scratch = range(0)
+    scratch: Sequence[range] = ()
     """Bytes of the header that a program may write in place, to no effect, such as a lock flag."""
     is_refused_at_close = False
     """A change to the header fails the close and not the write, which would crash its library."""

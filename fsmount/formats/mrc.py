@@ -14,6 +14,8 @@ _MODES = {"int8": 0, "uint16": 6, "int16": 1, "float16": 12, "float32": 2, "comp
 _IMAGES, _VOLUME, _VOLUMES = 0, 1, 401
 _ANGSTROMS_PER_MICRON = 1e4
 _HEADER_BYTES = 1024
+_STATISTICS = range(76, 88), range(216, 220)
+"""mrcfile measures them whenever it is given values."""
 _LARGEST_FLOAT = 3.4e38
 
 
@@ -44,4 +46,6 @@ def layout(array: Array) -> Layout:
     struct.pack_into("<3fi", header, 76, 0, -1, -2, space_group)
     struct.pack_into("<i", header, 108, 20141)
     struct.pack_into("<3f4s4sf", header, 196, *origin, b"MAP ", b"DD\0\0", -1)
-    return Layout(Literal(bytes(header)), Pixels(exact(stack.ordered("TCSZYX"), dtype)))
+    file = Layout(Literal(bytes(header)), Pixels(exact(stack.ordered("TCSZYX"), dtype)))
+    file.scratch = _STATISTICS
+    return file

@@ -97,6 +97,11 @@ def with_fields(header: bytes, fields: Mapping[str, Any]) -> bytes:
     return bytes(changed)
 
 
+def fields_of_unscaled(dtype: np.dtype) -> dict[str, Any]:
+    code, bits = _DATATYPES[dtype.name], 8 * dtype.itemsize
+    return {"datatype": code, "bitpix": bits, "scl_slope": 1, "scl_inter": 0}
+
+
 def packing_of(array: Array) -> tuple[float, float] | None:
     """NIfTI has no missing value, and scaling one would make it pass for a measurement."""
     described = array.description

@@ -19,7 +19,7 @@ _TYPES = {name: name for name in INTEGER_TYPES} | {"float32": "float", "float64"
 _KINDS = {Role.SPACE: "domain", Role.TIME: "time", Role.CHANNEL: "list", Role.ROW: "list"}
 _MOST_AXES = 16
 _ALIGNMENT = 64
-_RAS_TO_LPS = -1, -1, 1
+RAS_TO_LPS = -1, -1, 1
 
 
 def dtype_that_fits(array: Array) -> np.dtype:
@@ -102,7 +102,7 @@ def geometry(description: Description) -> dict[str, str]:
 
 def _of_a_scan(pose: Pose, space: Sequence[int], rank: int) -> dict[str, str]:
     count, is_anatomical = len(pose.steps), pose.frame in orientation.ANATOMICAL
-    signs = np.array(_RAS_TO_LPS if is_anatomical else (1, 1, 1))
+    signs = np.array(RAS_TO_LPS if is_anatomical else (1, 1, 1))
 
     def vector(numbers: np.ndarray) -> str:
         return _vector(float(f"{number:.14g}") + 0.0 for number in (numbers * signs)[:count])

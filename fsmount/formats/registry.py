@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from fsmount.formats import mrc, nifti, npy, nrrd
@@ -15,6 +16,7 @@ from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
 from fsmount.formats.stated import Annotations, Stated
 from fsmount.formats.tiff import geotiff, imagej, ome_tiff, slide
+from fsmount.formats.volumes.gzipped import Gzipped
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.georeference import Georeference
 
@@ -54,6 +56,11 @@ def _on_first_use(name: str) -> Callable[..., Any]:
     return lambda *arguments: pkgutil.resolve_name(f"fsmount.formats.{name}")(*arguments)
 
 
+def _volume(suffix: str, layout: Callable[[Array], Layout], **others: Any) -> Format:
+    parse, outline = (_on_first_use(f"volumes.saved:{name}") for name in ("parse", "outline"))
+    return Format(layout, partial(parse, suffix), outline=partial(outline, suffix), **others)
+
+
 _TIFF = Format(
     parse=_on_first_use("tiff.saved:SavedTiff"), outline=_on_first_use("tiff.arriving:outline")
 )
@@ -77,9 +84,15 @@ FORMATS = {
     "slide.tif": Format(slide.layout, check=slide.stack_that_fits, is_for=slide.is_slide),
     "tiff": _TIFF,
     "ome.tiff": _TIFF,
-    "nrrd": Format(nrrd.layout, check=nrrd.dtype_that_fits),
-    "nii": Format(nifti.layout, check=nifti.stack_that_fits),
-    "mrc": Format(mrc.layout),
+    "nrrd": _volume("nrrd", nrrd.layout, check=nrrd.dtype_that_fits),
+    "nii": _volume("nii", nifti.layout, check=nifti.stack_that_fits),
+    "nii.gz": _volume(
+        "nii.gz",
+        lambda array: Gzipped(nifti.layout(array)),
+        check=nifti.stack_that_fits,
+        is_listed=False,
+    ),
+    "mrc": _volume("mrc", mrc.layout),
     "nc": Format(netcdf.layout, check=netcdf_model.check),
     # Time is a record dimension, however large the file.
     "records.nc": Format(netcdf.records_layout, check=netcdf_model.check, is_listed=False),
@@ -112,6 +125,7 @@ def is_listed(suffix: str, chosen: Collection[str] | None) -> bool:
 
 
 def stated_by(content: Content) -> Stated:
-    """What the header says of the first image. Only a TIFF's says anything."""
+    """What the header says of the first image. Only a TIFF's or a volume's says anything."""
     is_tiff = bytes(content.read(0, min(2, content.size), wait=True) or b"") in (b"II", b"MM")
-    return _on_first_use("tiff.saved_header:stated_by")(content) if is_tiff else Stated()
+    module = "tiff.saved_header" if is_tiff else "volumes.saved"
+    return _on_first_use(f"{module}:stated_by")(content)

@@ -144,6 +144,10 @@ class SavedFile:
         """All of its values, for a place that has room for just one array."""
         return self.series[0]
 
+    def as_labels(self) -> "SavedFile":
+        """A file whose stored numbers are the values that this one means."""
+        return self
+
     def shown_from(self, saved: SavedArray, array: Array, form: Form) -> Layout | None:
         """Shows `array`, into which `as_one` went, as this very file, if any layout can."""
         if saved.runs is None or not form.holds_all_of(array):

@@ -67,14 +67,24 @@ def dataset_in(
     catalog, store = source.catalog, source.catalog.store
     is_near = not (store.waits or store.is_snapshot or catalog.engine.ttl == math.inf)
 
+    halves: list[SourceFile] = []
+
+    def open_catalog() -> Catalog:
+        file = SourceFile(catalog, key, stat, reach_of(source))
+        file.other_halves = halves
+        return open_file(file)
+
     def recheck() -> None:
         if not stat.is_of(store.stat_many([key])[0].checked().stat):
             catalog.note_replaced(key)
+        for half in halves:
+            if not half.stat.is_of(half.store.stat_many([half.key])[0].checked().stat):
+                half.note_replaced()
 
     return opened(
         source,
         ("file", key, stat.fingerprint),
-        lambda: open_file(SourceFile(catalog, key, stat, reach_of(source))),
+        open_catalog,
         top_of,
         recheck if is_near or source.options.can_write else None,
     )

@@ -9,9 +9,13 @@ from typing import Any
 from fsmount.errors import NoSuchPathError
 from fsmount.formats import npy
 from fsmount.formats.layout import Layout, NotOfferedError
+from fsmount.formats.registry import formats_with
 from fsmount.formats.skeleton import Skeleton
 from fsmount.formats.tiff import geotiff, imagej, ome_tiff
 from fsmount.formats.tiff.restating import restated
+from fsmount.formats.volumes import restating
+from fsmount.formats.volumes.gzipped import Gzipped
+from fsmount.formats.volumes.reading import SUFFIXES as VOLUMES
 from fsmount.paths.base import DatasetPath, Source, ViewLabelsPath
 from fsmount.paths.stored import GroupPath
 from fsmount.store.arrays import Array
@@ -104,6 +108,10 @@ def _as_saved(
             is_alike &= is_calibrated_alike(
                 replace(now, unit=unit, scale=scale, origin=origin), now
             )
+    if suffix in VOLUMES:
+        kept = skeleton if is_alike else restating.restated(skeleton, arrays[0], suffix)
+        layout = kept.layout(arrays) if kept else None
+        return Gzipped(layout) if layout and suffix.endswith(".gz") else layout
     if suffix == "npy" or (is_alike and notes["overlay"] == overlay.digest):
         return skeleton.layout(arrays)
     # OME-XML has much that a new header would lack, and no overlay of ImageJ's to keep up with.
@@ -116,6 +124,8 @@ def _made(array: Array, suffix: str, overlay: Overlay) -> Layout:
     try:
         if suffix == "npy":
             return npy.npy_layout(array)
+        if suffix in VOLUMES:
+            return formats_with("layout")[suffix](array)
         if geotiff.is_map(array):
             return geotiff.layout(array)
         if suffix.startswith("ome.") and array.dtype.name not in ("int64", "uint64"):

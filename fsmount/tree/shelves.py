@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _ONCE_FREE = frozenset({*SHEETS, "data.geo.tif", "data.zarr", "dataset.zarr"})
 """Earlier versions stored ordinary files and folders of these names. Such a one hides ours."""
-_ONCE_FREE_SUFFIXES = (".h5", ".slide.tif", ".parquet", ".xlsx")
+_ONCE_FREE_SUFFIXES = (".nii.gz", ".h5", ".slide.tif", ".parquet", ".xlsx")
 """The same in tables too, and also for the aliases of views, such as `flip_y.h5`."""
 
 

@@ -11,6 +11,7 @@ from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.multiscale.pyramid import Level, steps_between
 from fsmount.store.arrays.views import index
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions import orientation
 from fsmount.store.conventions.geo.stating import standing_alone
 from fsmount.store.conventions.ome import stating
 from fsmount.store.conventions.ome.image import Image
@@ -62,8 +63,9 @@ def image(site: Site, description: Description) -> Design:
     others = {"omero": stating.omero(channels, description.dtype)} if channels else {}
     # Whatever lies in a folder of that name is read as labels, which must not be averaged.
     is_label = site.path.rpartition("/")[2] == LABELS and description.dtype.kind in "iu"
-    method = "mode" if is_label else "mean"
-    own = [standing_alone(replace(description, axes=axes)) for axes in levels]
+    method = "mode" if is_label or description.is_label else "mean"
+    others |= {"image-label": {}} if description.is_label else {}
+    own = [_placed(replace(description, axes=axes)) for axes in levels]
     return _pyramid(site, levels, description.dtype, method, others, own)
 
 
@@ -79,10 +81,15 @@ def label_image(
         )
         for model in models
     ]
-    own = [standing_alone(replace(model.description, attributes={})) for model in models]
+    own = [_placed(replace(model.description, attributes={})) for model in models]
     ome = {"image-label": {"source": {"image": "../../"}}}
     within = labelled_image(site.catalog, site.path.rpartition("/")[0])
     return _pyramid(site, levels, dtype, "mode", ome, own, within)
+
+
+def _placed(description: Description) -> dict[str, Any]:
+    """A level's attributes, which keep it in its place on a map or in a scanner."""
+    return standing_alone(description) | orientation.marks(description)
 
 
 def _pyramid(
@@ -115,7 +122,7 @@ def _pyramid(
         if site.version == 2:  # as OME-Zarr has required since 0.2
             documents[".zarray"] |= {"dimension_separator": "/", "fill_value": 0}
         stored = zarr.open_new_array(site.catalog, path, documents)
-        described = stated.describe(name, stored.description, ())
+        described = orientation.describe(stated.describe(name, stored.description, ()))
         level = Level(name, index.redescribe(stored, described), stored)
         try:
             steps_between([*made.values(), level], method)

@@ -6,6 +6,7 @@ from fsmount.store.arrays import Array, StoredArray
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.placement import lies_over
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions import orientation
 from fsmount.store.conventions.ome import stating
 from fsmount.store.conventions.ome.members import LABELS
 from fsmount.store.drivers.zarr import documents as zarr
@@ -23,6 +24,7 @@ _FROM_A_GEOTIFF = (
     *("proj:wkt2", "spatial:transform", "grid_mapping", "missing_value"),
     *("scale_factor", "add_offset", "scales", "offsets", "units", "long_name"),
 )
+_FROM_A_VOLUME = ("nrrd_header", "nifti_header", "mrc_header")
 
 
 def series_of(catalog: Catalog, key: str) -> list[tuple[str, Array]]:
@@ -43,7 +45,8 @@ def arrays_that_suit(catalog: Catalog, key: str, designs: Sequence[Design]) -> l
     def essence(path: str, array: Array) -> object:
         described, is_image = array.description, isinstance(array, MultiscaleImage)
         names = described.names if is_image or described.names_are_stated else None
-        meaning = [described.attributes.get(name) for name in _FROM_A_GEOTIFF]
+        meaning = [described.attributes.get(name) for name in _FROM_A_GEOTIFF + _FROM_A_VOLUME]
+        meaning.append(described.marks.get(orientation.MARK))
         return path, is_image, array.shape, array.dtype, names, meaning
 
     series = series_of(catalog, key)

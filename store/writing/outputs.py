@@ -29,7 +29,7 @@ from fsmount.store.writing.transactions.transaction import Transaction
 
 MARK = f"{MARK_PREFIX}saved_as"
 RECORDS = f"{OURS}-outputs-v1"
-_SUFFIXES = ("ome.tiff", "ome.tif", "tiff", "tif", "npy")
+_SUFFIXES = ("ome.tiff", "ome.tif", "tiff", "tif", "npy", "nrrd", "nii", "nii.gz", "mrc")
 _DOCUMENTS = {"zarr3": ["zarr.json"], "zarr2": [".zarray", ".zgroup", ".zattrs"]}
 
 

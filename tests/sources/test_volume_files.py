@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import json
+import os
 from types import SimpleNamespace
 
 import mrcfile
@@ -82,6 +83,16 @@ def test_detached_values_stay_within_the_source(tmp_path):
         fsmount.open(tmp_path / "in/a.nhdr")
     allowed = fsmount.open(tmp_path / "in/a.nhdr", allow_refs=str(tmp_path))
     np.testing.assert_array_equal(allowed[...], VALUES)
+
+
+def test_new_detached_values_show_at_the_next_open(tmp_path, mount):
+    at = SimpleNamespace(disk=tmp_path)
+    nrrd.write(str(at.disk / "a.nhdr"), VALUES, {"encoding": "gzip"}, index_order="C")
+    at.mount = mount(tmp_path).path
+    assert_holds(at, "a.nhdr", VALUES)
+    (data,) = at.disk.glob("a.raw*")
+    data.write_bytes(gzip.compress((VALUES + 1).tobytes()))
+    assert_holds(at, "a.nhdr", VALUES + 1)
 
 
 @pytest.mark.parametrize(
@@ -196,3 +207,22 @@ def test_one_stream_may_follow_another(at, compress):
     whole = (at.disk / "a.mrc").read_bytes()
     (at.disk / "b.mrc").write_bytes(compress(whole[:1100]) + compress(whole[1100:]))
     assert_holds(at, "b.mrc", VALUES)
+
+
+def test_a_stream_larger_than_memory_is_fetched_once(tmp_path, web, mount):
+    """It does not shrink, so the bytes that are fetched count those that are decoded."""
+    plane = noise((1024, 1024), dtype="uint8")
+    header = "NRRD0004\ntype: uint8\ndimension: 3\nsizes: 1024 1024 96\nencoding: gzip\n\n"
+    with open(tmp_path / "a.nrrd", "wb") as file:
+        file.write(header.encode())
+        with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=0) as stream:
+            for z in range(96):
+                stream.write(plane + z)
+    top = mount(f"{web.url}/a.nrrd", "memory=64M", "spill_size=0").path
+    with open(top / "data.raw", "rb") as file:
+        for z in range(96):
+            assert file.read(plane.size) == (plane + z).tobytes()
+    assert sum(sent for *_, sent in web.requests) < 1.2 * os.path.getsize(tmp_path / "a.nrrd")
+    web.requests.clear()
+    np.testing.assert_array_equal(np.load(top / "z_30/y_0-9/data.npy"), plane[:9] + 30)
+    assert sum(sent for *_, sent in web.requests) < 12 << 20

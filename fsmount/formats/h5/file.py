@@ -48,7 +48,7 @@ def layout(array: Array) -> Layout:
     file = Layout(
         Literal(structures.header("data", array.shape, kind, pixels.size, stated)), pixels
     )
-    file.scratch, file.is_refused_at_close = structures.OPEN_FLAG, True
+    file.scratch, file.is_refused_at_close = [structures.OPEN_FLAG], True
     return file
 
 

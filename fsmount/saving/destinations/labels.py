@@ -54,6 +54,7 @@ class LabelOutput(NamedOutput):
         # Labels that may have been put together from many parts do not give way to a misfit.
         misfit = RefusedSaveError if exists else NotAnArrayError
         try:
+            file = file.as_labels()
             (saved := file.as_one()).values()
         except IncompleteError:
             raise

@@ -9,7 +9,7 @@ from fsmount.errors import RefusedSaveError
 from fsmount.formats.georeference import Fit, runs_backwards
 from fsmount.formats.saved_file import UNNAMED, SavedArray, SavedFile
 from fsmount.formats.stated import Measure, Stated
-from fsmount.saving.destinations import maps
+from fsmount.saving.destinations import maps, volumes
 from fsmount.saving.destinations.base import NotAnArrayError, Staged
 from fsmount.saving.destinations.named import NamedOutput, Plan, unless_no_array
 from fsmount.store.arrays import Axis, Channel, Description, Role
@@ -69,7 +69,7 @@ def _plan(site: Site, saved: SavedArray, dimensions: Dimensions | None) -> Plan:
     axes = (
         _as_variable(site, saved, dimensions, others, beside) if dimensions else _plain_axes(saved)
     )
-    attributes = {}
+    attributes = volumes.plain_attributes(saved, None if dimensions else axes)
     if saved.stated.georeference:
         axes = axes or make_axes(shape, shape, [each.lower() for each in letters])
         own = maps.located(
@@ -118,6 +118,7 @@ def _as_image(site: Site, saved: SavedArray, roles: dict[str, int]) -> Plan:
         axes.append(replace(axis, channels=channels or None) if role == "C" else axis)
     only = channels[0] if channels and "C" not in roles else None
     described = Description(tuple(axes), saved.dtype, only_channel=only)
+    described = volumes.as_stated(described, saved, roles.values())
     design = designs.image(site, maps.located(described, saved, [*roles]))
     matching = {own: at for at, own in enumerate(roles.values())}
     # Its own calibration says nothing of where on a map it lies.

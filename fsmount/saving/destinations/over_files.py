@@ -10,10 +10,13 @@ from fsmount.formats.saved_copy import SavedCopy, outline
 from fsmount.formats.saved_file import SavedArray, SavedFile
 from fsmount.formats.skeleton import Form
 from fsmount.formats.spool import Spool
+from fsmount.formats.volumes.reading import volume_in
+from fsmount.formats.volumes.saved import SavedVolume
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.destinations.calibration import stage_calibration
 from fsmount.saving.destinations.overlays import stage_overlay
 from fsmount.saving.destinations.recoding import Recoding, in_order_of
+from fsmount.saving.destinations.volumes import stage_header
 from fsmount.store.arrays import Array
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.arrays.files import ArrayFile
@@ -54,7 +57,10 @@ class OverFile(Destination):
             recoding.stage(form, transaction)
         else:
             saved.stage(array, form, transaction)
-        if saved.stated.calibration or saved.stated.annotations is not None:
+        if isinstance(saved, SavedVolume):
+            read = volume_in(as_read, file.suffix) if as_read else None
+            stage_header(transaction, self.source.catalog, file.array, saved.volume, read)
+        elif saved.stated.calibration or saved.stated.annotations is not None:
             catalog, before = self.source.catalog, stated_by(as_read) if as_read else None
             stage_calibration(transaction, catalog, file.as_stated, saved.stated, before)
             stage_overlay(transaction, catalog, self._array, saved.stated.annotations, before)

@@ -38,8 +38,8 @@ class PixelMap:
                 served = np.frombuffer(segment.read(first, last, wait=True) or b"", np.uint8)
                 differs = served != np.frombuffer(data, np.uint8, stop - start, start - offset)
                 differs[self._runs.within(start, stop)] = False
-                scratch = self.layout.scratch
-                differs[max(scratch.start - start, 0) : max(scratch.stop - start, 0)] = False
+                for scratch in self.layout.scratch:
+                    differs[max(scratch.start - start, 0) : max(scratch.stop - start, 0)] = False
                 if differs.any():
                     return "it changed the file's header"
         return None

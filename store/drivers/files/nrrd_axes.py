@@ -10,7 +10,7 @@ import numpy as np
 from fsmount.store.arrays import Axis, Role
 from fsmount.store.arrays.description import make_axes, role_of
 from fsmount.store.conventions import orientation
-from fsmount.store.drivers.files.volume import in_colour, without_usual_directions
+from fsmount.store.drivers.files.volume import in_colour
 from fsmount.store.errors import MetadataError
 
 OF_GEOMETRY = (
@@ -47,9 +47,7 @@ def axes_in(fields: Fields) -> tuple[tuple[Axis, ...], tuple[Axis, ...], bool, t
             axes, dropped = _in_the_world(fields, axes, directed)
         except (MetadataError, ValueError) as error:
             notes.append(f"its space directions are ignored: {error}")
-    is_named = any(a.direction and a.direction.frame != orientation.UNNAMED for a in axes)
-    found = tuple(axes[::-1]) if is_named or dropped else without_usual_directions(axes[::-1])
-    return found, tuple(dropped), has_roles, tuple(notes)
+    return tuple(axes[::-1]), tuple(dropped), has_roles, tuple(notes)
 
 
 def understood(fields: Fields, axes: Sequence[Axis]) -> list[str]:

@@ -44,6 +44,8 @@ class SourceFile:
         self.url = self.store.describe(key)
         self.name = self.url.rpartition("/")[2]
         self.identity = derive_key(self.store.location(key), stat)
+        self.other_halves: list[SourceFile] = []
+        """Of a header: the file with its values, which an open checks as it does this one."""
 
     def read(self, start: int, stop: int) -> Bytes:
         """For headers and indexes. It is clipped at the end of the file."""
@@ -62,6 +64,11 @@ class SourceFile:
         blocks = dict(self.engine.cache.get_many(keys, make, not_before=ANY_AGE))
         skipped = numbers[0] * _BLOCK_BYTES
         return b"".join(blocks[at] for at in range(len(keys)))[start - skipped : stop - skipped]
+
+    def read_once(self, start: int, stop: int) -> Bytes:
+        """The same for a stream, whose bytes would push what they decode to out of the cache."""
+        span = range(start, min(stop, self.stat.size))
+        return self._fetch([span])[0] if span else b""
 
     def read_many(self, spans: list[range]) -> list[Bytes]:
         """The same for the nodes of an index, which lie apart and so are fetched together."""

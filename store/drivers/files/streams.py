@@ -122,7 +122,7 @@ class _Stream:
     def _read(self, start: int, stop: int) -> bytes:
         first, data = self._input
         if start < first or min(stop, self._file.stat.size) > first + len(data):
-            first, data = start, bytes(self._file.read(start, start + self._input_bytes))
+            first, data = start, bytes(self._file.read_once(start, start + self._input_bytes))
             self._input = first, data
         return data[start - first : stop - first]
 

@@ -13,6 +13,7 @@ import numpy as np
 from fsmount.store.arrays import Axis, Channel, Description, picture
 from fsmount.store.arrays.description import check_limits
 from fsmount.store.arrays.stored import NodeArray
+from fsmount.store.conventions.orientation import UNNAMED
 from fsmount.store.drivers.files.arrays import StridedArray, run_chunks, strides_of
 from fsmount.store.drivers.files.decoders import CutShortError, compression_of, decoder_for
 from fsmount.store.drivers.files.inside import Inside
@@ -51,6 +52,8 @@ class Volume:
     is_label: bool = False
     may_be_default: bool = True
     """Steps of 1 from an origin of 0 may be only what its writer puts where it knows nothing."""
+    signs: tuple[int, ...] = (1, 1, 1)
+    """From the directions of its axes to the numbers that it has for them."""
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -73,6 +76,7 @@ class Volume:
             tuple(replace(a, scale=a.scale or 1.0, origin=a.origin or 0.0) for a in each)
             for each in (self.axes, self.dropped)
         )
+        axes = axes if dropped else _without_usual_directions(axes)
         more = "some of its header is too long for an attribute, and is left out"
         return Description(
             axes,
@@ -86,6 +90,7 @@ class Volume:
 
 def array_of(volume: Volume, inside: Inside, file: SourceFile) -> NodeArray:
     """`file` has the values."""
+    inside.file.other_halves[:] = [file] * (file is not inside.file)
     shape, stored = volume.shape, volume.stored
     chunks = run_chunks(shape, strides := strides_of(shape, stored.itemsize), stored.itemsize)
     chunks = tuple(max(1, chunk) for chunk in chunks)
@@ -145,10 +150,10 @@ def in_colour(axis: Axis) -> Axis:
     return replace(axis, channels=(*picture.RGB, Channel("alpha"))[: axis.size])
 
 
-def without_usual_directions(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+def _without_usual_directions(axes: Sequence[Axis]) -> tuple[Axis, ...]:
     """In a world with no name, an array's x, y and z are taken to run along the world's."""
     order = picture.space_order(Description(tuple(axes), np.dtype("u1")))[::-1]
     usual = dict(zip(order, map(tuple, np.eye(3)), strict=False))
-    if any(a.direction and a.direction.vector != usual.get(at) for at, a in enumerate(axes)):
+    if any(a.direction not in (None, (usual.get(at), UNNAMED)) for at, a in enumerate(axes)):
         return tuple(axes)
     return tuple(replace(axis, direction=None) for axis in axes)

@@ -214,7 +214,7 @@ def test_which_names_make_an_output(saver, root):
     for name in ("scan.tif", "scan.NPY"):
         with pytest.raises(ExistsError):
             output_in(saver.top, name)
-    for name in ("raw.npy", "day.tif", "a.csv", "a.nrrd", "zarr.json.tif", ".tif"):
+    for name in ("raw.npy", "day.tif", "a.csv", "a.nhdr", "zarr.json.tif", ".tif"):
         assert output_in(saver.top, name) is None
     assert output_in(saver.node("scan"), "a.tif") is None
     assert all(saver.node(name).is_alias for name in ("raw.npy", "scan.tif", "raw/z_0.tif"))
