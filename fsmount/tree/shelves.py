@@ -83,7 +83,8 @@ def child_of(folder: Folder, name: str) -> Node:
             raise
         stat = listing.files.get(name)
         node = file_on(shelf, name, stat) if stat else OrdinaryFolder(shelf.source)
-    if name == RELABEL and isinstance(getattr(node, "path", None), RelabelPath):
+    is_in_an_array = isinstance(getattr(folder, "path", None), ArrayPath)  # and not a mount file
+    if name == RELABEL and is_in_an_array and isinstance(getattr(node, "path", None), RelabelPath):
         return Link(BEHIND_THE_LINK, folder.modified_ns)
     if isinstance(node, Folder):
         node.above = node.above or (folder, name)
