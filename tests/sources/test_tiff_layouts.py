@@ -23,7 +23,7 @@ def noise(shape, dtype, seed=0):
 
 def assert_reads(path, wanted, inside=""):
     array = fsmount.open(path, inside)
-    np.testing.assert_array_equal(array[...], wanted, strict=True)
+    np.testing.assert_array_equal(np.asarray(array), wanted, strict=True)
     part = tuple(slice(size // 3, None, 2) for size in wanted.shape)
     np.testing.assert_array_equal(fsmount.open(path, inside)[part], wanted[part])
 

@@ -25,6 +25,7 @@ COMPLEX_INTEGER = 5
 
 _KNOWN = {RAW, LZW, LERC, PACKBITS, *FAXES, *EERS, *STREAMS, *IMAGES}
 _SAMPLE_FORMAT, _T4_OPTIONS, _LERC_PARAMETERS = 339, 292, 50674
+_OLD_JPEG = 6
 _REWRITE = "gdal_translate or tiffcp may be able to rewrite it"
 
 
@@ -89,6 +90,10 @@ def coding_of(page: Any) -> Coding:
         raise MetadataError(f"NumPy has no type for its samples of {page.bitspersample} bits")
     if compression not in _KNOWN or (compression in EERS and not page.parent.is_eer):
         raise MetadataError(f"{_compression_name(compression)} is not decoded; {_REWRITE}")
+    if compression in FAXES and (page.bitspersample, page.shaped[-1]) != (1, 1):
+        raise MetadataError("it has a fax's compression, and more than one bit for a pixel")
+    if compression == _OLD_JPEG and not _has_whole_jpegs(page):
+        raise MetadataError(f"its old-style JPEG strips are not decoded; {_REWRITE}")
     is_jpeg = IMAGES.get(compression) == "jpeg"
     if page.is_subsampled and (not is_jpeg or page.planarconfig == 2):
         raise MetadataError(f"subsampled colours are decoded only from JPEG; {_REWRITE}")
@@ -113,6 +118,15 @@ def coding_of(page: Any) -> Coding:
     if predictor != 1 and not (coding.has_whole_values and predictor in tifffile.TIFF.UNPREDICTORS):
         raise MetadataError(f"predictor {predictor} is not decoded for its samples; {_REWRITE}")
     return coding
+
+
+def _has_whole_jpegs(page: Any) -> bool:
+    """Some writers cut a single JPEG into strips, or leave out its header."""
+    file, offset, length = page.parent.filehandle, page.dataoffsets[0], page.databytecounts[0]
+    file.seek(offset)
+    start = file.read(2)
+    file.seek(max(offset, offset + length - 64))
+    return start == b"\xff\xd8" and b"\xff\xd9" in file.read(64)
 
 
 def _compression_name(code: int) -> str:

@@ -77,14 +77,17 @@ def _decompress(coding: Coding, data: Bytes) -> Any:
 def _libtiff(coding: Coding, data: Bytes, shape: Shape) -> np.ndarray:
     """As the only strip of a TIFF, since imagecodecs' own LZW decoder can crash on damaged data."""
     rows, is_fax = shape[0] * shape[1], coding.compression in codes.FAXES
-    width = shape[2] * shape[3] if is_fax else _stored_bytes(coding, shape) // rows
+    width = shape[2] if is_fax else _stored_bytes(coding, shape) // rows
     tags = {256: width, 257: rows, 258: 1 if is_fax else 8, 259: coding.compression, 262: 1}
     tags |= {273: 0, 278: rows, 279: len(data)}
     tags |= {292: dict(coding.settings)["options"]} if coding.compression == 3 else {}
     tags[273] = 14 + 12 * len(tags)
     entries = (struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
     start = struct.pack("<4sIH", b"II*\0", 8, len(tags))
-    found = imagecodecs.tiff_decode(b"".join([start, *entries, bytes(4), data]))
+    try:
+        found = imagecodecs.tiff_decode(b"".join([start, *entries, bytes(4), data]))
+    except imagecodecs.TiffError:
+        raise ValueError(f"the {coding.name} data of a strip or tile is damaged") from None
     return np.packbits(found.reshape(rows, width), axis=1).ravel() if is_fax else found.ravel()
 
 

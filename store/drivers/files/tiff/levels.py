@@ -24,6 +24,10 @@ Address = tuple[str, int, int]
 """Of a level: "image" or "page", the number of that, and the level's."""
 
 
+class CutShortError(MetadataError):
+    """That is the whole file's fault, and not one image's."""
+
+
 @dataclass(frozen=True)
 class Level:
     address: Address
@@ -96,7 +100,7 @@ def spans_in(series: Any, level: Level, block: int) -> np.ndarray:
 
 def _require_bytes(size: int, needed: int) -> None:
     if needed > size:
-        raise MetadataError(f"it is cut short: it has {size} bytes, and needs at least {needed}")
+        raise CutShortError(f"it is cut short: it has {size} bytes, and needs at least {needed}")
 
 
 def _require_alike(series: Any, page: Any, coding: Coding) -> None:

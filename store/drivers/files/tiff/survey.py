@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree.ElementTree import Element
@@ -69,7 +70,7 @@ class _Opened:
 
 def survey(file: OpenFile, is_alone: bool) -> Survey:
     """With `is_alone`, what it says of other files is passed over."""
-    with heeded(_damaged):
+    with _heeded():
         opened = file.opened_by(_Opened)
         tiff = opened.tiff
         if not tiff.pages:
@@ -90,7 +91,7 @@ def survey(file: OpenFile, is_alone: bool) -> Survey:
 
 def page_image(file: OpenFile, number: int) -> Image:
     """One page, with the reduced copies below it."""
-    with heeded(_damaged):
+    with _heeded():
         opened = file.opened_by(_Opened)
         try:
             page = opened.tiff.pages.get(number)
@@ -102,12 +103,14 @@ def page_image(file: OpenFile, number: int) -> Image:
 
 
 def spans_in(file: OpenFile, level: Level, block: int) -> np.ndarray:
-    with heeded(_damaged):
+    with _heeded():
         return levels.spans_in(file.opened_by(_Opened).series_at(level.address), level, block)
 
 
-def _damaged(complaint: str) -> MetadataError:
-    return MetadataError(f"it is damaged or cut short ({complaint})")
+def _heeded() -> AbstractContextManager[None]:
+    return heeded(
+        lambda why: MetadataError(f"it is damaged or cut short ({why})"), is_finished=True
+    )
 
 
 def _image(tiff: Any, number: int, pyramid: list[Any], ome_image: Element | None) -> Image:
@@ -116,9 +119,9 @@ def _image(tiff: Any, number: int, pyramid: list[Any], ome_image: Element | None
     for at, each in enumerate(pyramid):
         try:
             found.append(levels.level_of(each, ("image", number, at)))
+        except levels.CutShortError:
+            raise
         except MetadataError as error:
-            if "cut short" in str(error):
-                raise
             if not at:
                 return Image(series.name, problem=str(error))
             notes.append(f"level {at} is left out: {error}")
