@@ -154,3 +154,13 @@ def test_a_senseless_private_tag_hides_nothing(tmp_path):
         path.read_bytes().replace(struct.pack("<HH", 60000, 3), struct.pack("<HH", 60000, 99), 1)
     )
     np.testing.assert_array_equal(fsmount.open(path), values)
+
+
+def test_part_of_an_edge_tile_does_not_pass_for_a_narrower_one(tmp_path):
+    values = noise((16, 20), "u1")
+    tifffile.imwrite(path := tmp_path / "a.tif", values, tile=(16, 16), compression="lzw")
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        lengths = tiff.pages.first.tags["TileByteCounts"]
+        lengths.overwrite([lengths.value[0], lengths.value[1] * 3 // 4])
+    with pytest.raises(fsmount.Error, match="LZW data of a strip or tile is damaged"):
+        np.asarray(fsmount.open(path))

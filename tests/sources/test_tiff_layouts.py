@@ -1,6 +1,8 @@
 """Every way in which a TIFF stores its values, against tifffile and GDAL."""
 
+import io
 import itertools
+import re
 
 import imagecodecs
 import numpy as np
@@ -125,3 +127,31 @@ def test_pages_with_their_own_jpeg_tables(tmp_path):
     with tifffile.TiffFile(tmp_path / "a.tif") as tiff:
         assert tiff.pages[0].jpegtables != tiff.pages[1].jpegtables
         assert_reads(tmp_path / "a.tif", np.stack([page.asarray() for page in tiff.pages]))
+
+
+def test_a_hamamatsu_slide_is_one_jpeg_that_is_read_between_its_restarts(tmp_path):
+    settings = {"restart_marker_blocks": 4, "subsampling": 0}
+    Image.fromarray(noise((24, 64, 3), "u1")).save(jpeg := io.BytesIO(), "jpeg", **settings)
+    data = jpeg.getvalue()
+    scan = data.index(b"\xff\xda") + 14
+    starts = [
+        scan,
+        *(found.end() for found in re.finditer(rb"\xff[\xd0-\xd7]", data) if found.end() > scan),
+    ]
+    tags = [
+        (65420, "I", 1, 1),
+        (65421, "f", 1, 20.0),
+        (271, "s", 0, "Hamamatsu"),
+        (65426, "I", len(starts), starts),
+    ]
+    layout = {"shape": (24, 64, 3), "dtype": "u1", "rowsperstrip": 24, "subsampling": (1, 1)}
+    tifffile.imwrite(
+        tmp_path / "a.tif",
+        iter([data]),
+        compression="jpeg",
+        extratags=tags,
+        metadata=None,
+        **layout,
+    )
+    assert fsmount.open(tmp_path / "a.tif").chunks == (8, 32, 3)
+    assert_reads(tmp_path / "a.tif", imagecodecs.jpeg_decode(data))

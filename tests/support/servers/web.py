@@ -98,8 +98,8 @@ class _FileHandler(QuietHandler):
                 "Last-Modified": formatdate(stat.st_mtime, usegmt=True),
             }
             headers = {name: headers[name] for name in self.server.validators}
-            if not wanted:
-                return 200, file.read(), headers
+            if not wanted:  # HEAD needs only the length, and a file may be huge
+                return 200, range(stat.st_size) if self.command == "HEAD" else file.read(), headers
             first, last = wanted.removeprefix("bytes=").split("-")
             start = int(first) if first else max(0, stat.st_size - int(last))
             stop = min(stat.st_size, int(last) + 1 if first and last else stat.st_size)

@@ -46,12 +46,15 @@ class Coding:
     settings: tuple[tuple[str, Any], ...]
     """Of its decoder."""
 
+    def stored_bytes(self, shape: Sequence[int]) -> int:
+        """Of a segment of that shape, before it is compressed. Each row starts a new byte."""
+        depth, height, width, samples = shape
+        pixel = sum(self.bits) if isinstance(self.bits, tuple) else self.bits * samples
+        return depth * height * -(-width * pixel // 8)
+
     @property
     def row_bytes(self) -> int:
-        """Of a segment, before it is compressed."""
-        _, _, width, samples = self.segment
-        pixel = sum(self.bits) if isinstance(self.bits, tuple) else self.bits * samples
-        return -(-width * pixel // 8)
+        return self.stored_bytes((1, 1, *self.segment[2:]))
 
     @property
     def per_page(self) -> int:
@@ -62,6 +65,10 @@ class Coding:
     def has_whole_values(self) -> bool:
         """Whether a segment decompresses to the bytes of an array of `dtype`."""
         return self.bits == 8 * self.dtype.itemsize and self.sample_format != COMPLEX_INTEGER
+
+    @property
+    def has_raw_strips(self) -> bool:
+        return self.compression == RAW and not self.is_tiled
 
     @property
     def name(self) -> str:

@@ -36,6 +36,8 @@ def heeded(refusal: Callable[[str], Exception], *, is_finished: bool = False) ->
         if not complaints:
             raise
     except Exception as error:
+        if is_finished and isinstance(error, MemoryError):
+            raise
         complaints.append(str(error) or type(error).__name__)
     finally:
         _listener.reset(outer)

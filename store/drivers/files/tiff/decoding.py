@@ -39,10 +39,12 @@ def decode(coding: Coding, data: Bytes, inside: Shape, jpeg_tables: bytes | None
         bits = dict(coding.settings)["bits"]
         values = imagecodecs.eer_decode(data, shapes[0][1:3], *bits).reshape(shapes[0])
     elif coding.compression in (codes.LZW, *codes.FAXES):
+        # libtiff stops when it has enough, so part of a tile could pass for a narrower one.
+        shapes = [shape for shape in shapes if shape[2] == full[2]]
         values = _first(shapes, lambda shape: _values(coding, _libtiff(coding, data, shape), shape))
     else:
         plain = _decompress(coding, data)
-        fitting = [shape for shape in shapes if _stored_bytes(coding, shape) == len(plain)]
+        fitting = [shape for shape in shapes if coding.stored_bytes(shape) == len(plain)]
         values = _values(coding, plain, (*fitting, shapes[0])[0])
     return values[tuple(map(slice, inside))]
 
@@ -57,14 +59,8 @@ def _first(shapes: Iterable[Shape], attempt: Callable[[Shape], T]) -> T:
     raise failures[0]
 
 
-def _stored_bytes(coding: Coding, shape: Shape) -> int:
-    depth, height, width, samples = shape
-    pixel = sum(coding.bits) if isinstance(coding.bits, tuple) else coding.bits * samples
-    return depth * height * -(-width * pixel // 8)
-
-
 def _decompress(coding: Coding, data: Bytes) -> Any:
-    size = _stored_bytes(coding, coding.segment)
+    size = coding.stored_bytes(coding.segment)
     if coding.compression == codes.RAW:
         return data
     if coding.compression == codes.PACKBITS:
@@ -77,7 +73,7 @@ def _decompress(coding: Coding, data: Bytes) -> Any:
 def _libtiff(coding: Coding, data: Bytes, shape: Shape) -> np.ndarray:
     """As the only strip of a TIFF, since imagecodecs' own LZW decoder can crash on damaged data."""
     rows, is_fax = shape[0] * shape[1], coding.compression in codes.FAXES
-    width = shape[2] if is_fax else _stored_bytes(coding, shape) // rows
+    width = shape[2] if is_fax else coding.stored_bytes(shape) // rows
     tags = {256: width, 257: rows, 258: 1 if is_fax else 8, 259: coding.compression, 262: 1}
     tags |= {273: 0, 278: rows, 279: len(data)}
     tags |= {292: dict(coding.settings)["options"]} if coding.compression == 3 else {}
@@ -92,7 +88,7 @@ def _libtiff(coding: Coding, data: Bytes, shape: Shape) -> np.ndarray:
 
 
 def _values(coding: Coding, plain: Any, shape: Shape) -> np.ndarray:
-    if len(plain) < (size := _stored_bytes(coding, shape)):
+    if len(plain) < (size := coding.stored_bytes(shape)):
         raise CorruptDataError(f"a strip or tile has {len(plain)} of its {size} bytes")
     stored, dtype = np.frombuffer(plain, np.uint8, size), coding.dtype.newbyteorder("<")
     if not coding.has_whole_values:

@@ -1,14 +1,14 @@
 """A TIFF file as an image, or as a group of its several images."""
 
-import re
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fsmount.store.arrays import Array, Description, NodeArray
 from fsmount.store.conventions.ome import stating
 from fsmount.store.drivers.files.inside import Inside
 from fsmount.store.drivers.files.source_file import SourceFile
-from fsmount.store.drivers.files.tiff import ome_files, survey
+from fsmount.store.drivers.files.tiff import survey
 from fsmount.store.drivers.files.tiff.arrays import array_of, chunks_of
 from fsmount.store.drivers.files.tiff.describing import FORMAT, description_of
 from fsmount.store.drivers.files.tiff.levels import Level
@@ -19,7 +19,6 @@ from fsmount.store.errors import CorruptDataError, MetadataError
 from fsmount.store.group import Group
 
 _MASK = "mask"
-_FIT_FOR_A_FOLDER = re.compile(r"\w[\w .,+#()-]{0,99}")
 
 
 class Tiff(Inside):
@@ -28,35 +27,35 @@ class Tiff(Inside):
     def node(self, path: str) -> NodeArray | Group:
         owner, found, notes = self.contents()
         steps = path.split("/") if path else []
-        names = _names(found)
-        has_mask = [isinstance(each, Image) and each.is_mask for each in found] == [False, True]
-        if has_mask and steps[:1] == [_MASK]:
-            return self._image_node(_as_mask(*found), path, steps[1:])  # type: ignore[arg-type]
-        if len(found) > 1 and not has_mask:
-            if not steps:
-                return self.group(FORMAT, {}, names, notes)
-            found = [found[names.index(steps.pop(0))]]
-        if isinstance(image := found[0], SharedImage):
+        first, second = itertools.islice(itertools.chain(found.values(), [None]), 2)
+        members: list[str] = []
+        if len(found) == 2 and isinstance(first, Image) and isinstance(second, Image):
+            members = [_MASK] * (second.is_mask and not first.is_mask)
+            if members and steps[:1] == members:
+                return self._image_node(_as_mask(first, second), path, steps[1:])
+        is_group = len(found) > 1 and not members
+        if is_group and not steps:
+            return self.group(FORMAT, {}, found, notes)
+        image = found[steps.pop(0) if is_group else next(iter(found))]
+        if isinstance(image, SharedImage):
             return self._shared_node(owner, image, path, steps)
-        image = replace(image, notes=(*image.notes, *notes))
-        return self._image_node(image, path, steps, [_MASK] * has_mask)
+        return self._image_node(replace(image, notes=image.notes + notes), path, steps, members)
 
-    def contents(self) -> tuple[SourceFile, Sequence[Image | SharedImage], tuple[str, ...]]:
+    def contents(self) -> tuple[SourceFile, Mapping[str, Image | SharedImage], tuple[str, ...]]:
         """The file that describes the images, those, and notes."""
-        owner, found = self.file, self.file.parse(survey.survey, False)
-        if (shared := found.shared) and shared.described_in:
-            try:
-                owner = self.file.named(shared.described_in)
-                if bytes(owner.read(0, 2)) in (b"II", b"MM"):
-                    shared = owner.parse(survey.survey, False).shared
-                else:
-                    shared = owner.parse(ome_files.companion)
-                if not (shared and shared.images):
-                    raise owner.refusal(f"it does not say what {self.file.name} holds")
-            except MetadataError as error:
-                note = f"its pages are shown without their OME metadata: {error}"
-                return self.file, self.file.parse(survey.survey, True).images, (note,)
-        return owner, shared.images if shared else found.images, ()
+        found = self.file.parse(survey.survey, False)
+        if not found.described_in:
+            return self.file, found.images, ()
+        try:
+            owner = self.file.named(found.described_in)
+            is_tiff = bytes(owner.read(0, 2)) in (b"II", b"MM")
+            found = owner.parse(survey.survey, False) if is_tiff else owner.parse(survey.companion)
+            if not isinstance(next(iter(found.images.values()), None), SharedImage):
+                raise owner.refusal(f"it does not say what {self.file.name} holds")
+        except MetadataError as error:
+            note = f"its pages are shown without their OME metadata: {error}"
+            return self.file, self.file.parse(survey.survey, True).images, (note,)
+        return owner, found.images, ()
 
     def _image_node(
         self, image: Image, path: str, steps: list[str], members: Sequence[str] = ()
@@ -93,13 +92,13 @@ class Tiff(Inside):
         model = files[known[0][0]].parse(survey.page_image, known[0][1])
         if (sides := model.levels[0].coding.page[2:4]) != shared.plane:
             raise owner.refusal(f"it states planes of {shared.plane}, and they are {sides}")
-        levels = [
+        levels = tuple(
             replace(each, shape=shared.shape + each.shape, letters=shared.letters + each.letters)
             for each in model.levels
-        ]
+        )
         lost = len(shared.planes) - len(known)
         notes = [f"{lost} of its planes are in no file, and reading one is an error"] * bool(lost)
-        image = replace(model, levels=levels, stated=shared.stated, notes=(*model.notes, *notes))  # type: ignore[arg-type]
+        image = replace(model, levels=levels, stated=shared.stated, notes=(*model.notes, *notes))
         described = [*map(self._describe, [image] * len(levels), levels, model.levels)]
         if not steps and len(levels) > 1:
             return self._pyramid(described)
@@ -117,13 +116,6 @@ class Tiff(Inside):
 
         first, every = open_plane(shared.planes.index(known[0])), [files[n] for n in sorted(files)]
         return Scattered(described[at], self, path, every, first, open_plane)
-
-
-def _names(images: Sequence[Image | SharedImage]) -> list[str]:
-    """Their own, if each has one that tells it apart. Otherwise their numbers."""
-    names = [image.name for image in images]
-    are_usable = len(set(names)) == len(names) and all(map(_FIT_FOR_A_FOLDER.fullmatch, names))
-    return names if are_usable else [*map(str, range(len(names)))]
 
 
 def _as_mask(image: Image, mask: Image) -> Image:

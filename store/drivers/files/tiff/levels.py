@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from fsmount.store.drivers.files.tiff.coding import RAW, Coding, coding_of
+from fsmount.store.drivers.files.tiff.coding import Coding, coding_of
 from fsmount.store.errors import MetadataError
 
 ABSENT, LOST = 0, -1
@@ -57,8 +57,7 @@ def level_of(series: Any, address: Address) -> Level:
     level = Level(address, tuple(map(int, series.shape)), series.axes, coding)
     if key.is_final and series.dataoffset and all(key.databytecounts):
         _require_bytes(size, series.dataoffset + series.nbytes)
-        if series.is_truncated or len(series._pages) == 1 or series.size == key.size * len(series):
-            return replace(level, run_offset=series.dataoffset)
+        return replace(level, run_offset=series.dataoffset)
     pages = [*series]
     if series.size != key.size * len(pages):
         raise MetadataError(f"its {len(pages)} pages do not add up to its shape {series.shape}")
@@ -82,19 +81,21 @@ def level_of(series: Any, address: Address) -> Level:
 
 def spans_in(series: Any, level: Level, block: int) -> np.ndarray:
     """The offset and length of `per_block` segments."""
-    coding, per_page, start = coding_of(series.keyframe), level.coding.per_page, level.per_block
-    start, stop = start * block, min(start * (block + 1), per_page * len(series))
+    coding, per_page = coding_of(series.keyframe), level.coding.per_page
+    start = block * level.per_block
+    stop = min(start + level.per_block, per_page * len(series))
     parts = []
     for number in range(start // per_page, -(-stop // per_page)):
-        wanted = range(max(start - number * per_page, 0), min(stop - number * per_page, per_page))
+        wanted = slice(max(start - number * per_page, 0), min(stop - number * per_page, per_page))
         if (page := series[number]) is None:
-            parts.append(np.full((len(wanted), 2), LOST))
+            parts.append(np.full((wanted.stop - wanted.start, 2), LOST))
             continue
         _require_alike(series, page, coding)
-        spans = _stored_spans(page, coding)
-        if level.coding != coding:
-            spans = _cut_anew(spans, coding, level.coding.segment[1])
-        parts.append(spans[wanted.start : wanted.stop])
+        if coding.has_raw_strips:
+            spans = _cut_anew(_stored_spans(page, coding), coding, level.coding.segment[1])
+            parts.append(spans[wanted])
+        else:
+            parts.append(_stored_spans(page, coding, wanted))
     return np.concatenate(parts)
 
 
@@ -112,18 +113,17 @@ def _require_alike(series: Any, page: Any, coding: Coding) -> None:
         raise MetadataError(f"page {page.index} is not stored as the first of its image is")
 
 
-def _stored_spans(page: Any, coding: Coding) -> np.ndarray:
+def _stored_spans(page: Any, coding: Coding, part: slice | None = None) -> np.ndarray:
     count = coding.per_page
-    offsets, lengths = page.dataoffsets[:count], page.databytecounts[:count]
-    if len(offsets) < count or len(lengths) < count:
+    if min(len(page.dataoffsets), len(page.databytecounts)) < count:
         raise MetadataError(f"page {page.index} lists fewer than its {count} strips or tiles")
-    spans = np.array([offsets, lengths], np.int64).T
-    is_raw_strips = coding.compression == RAW and not coding.is_tiled
-    if is_raw_strips and count == 1 and offsets[0]:  # as libtiff does, since writers get it wrong
+    part = part or slice(count)
+    spans = np.array([page.dataoffsets[part], page.databytecounts[part]], np.int64).T
+    if coding.has_raw_strips and count == 1 and spans[0, 0]:  # writers often get its length wrong
         spans[0, 1] = coding.row_bytes * coding.segment[1]
     if (spans < 0).any() or ((spans[:, 0] == 0) & (spans[:, 1] > 0)).any():
         raise MetadataError(f"page {page.index} has a strip or tile that was never written")
-    if is_raw_strips:
+    if coding.has_raw_strips:
         spans[:, 1] = np.minimum(spans[:, 1], _strip_bytes(coding))
     spans[spans[:, 1] == 0] = ABSENT
     return spans
@@ -137,7 +137,7 @@ def _strip_bytes(coding: Coding) -> np.ndarray:
 
 def _in_handy_rows(coding: Coding, pages: Sequence[Any]) -> Coding:
     """Uncompressed rows can be fetched apart, and together where their strips touch."""
-    if coding.compression != RAW or coding.is_tiled:
+    if not coding.has_raw_strips:
         return coding
     height, stored, touch = coding.page[2], coding.segment[1], True
     needed, per_plane = _strip_bytes(coding), math.ceil(height / stored)

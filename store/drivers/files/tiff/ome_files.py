@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from fsmount.store.conventions.stated import Stated
-from fsmount.store.drivers.files.parser_process import OpenFile
 from fsmount.store.drivers.files.tiff import header
 from fsmount.store.errors import MetadataError
 
@@ -27,34 +25,20 @@ class SharedImage:
     stated: Stated
 
 
-@dataclass(frozen=True)
-class Shared:
-    images: tuple[SharedImage, ...] = ()
-    described_in: str | None = None
-    """The file that has the XML, if this one does not."""
-
-
-def shared_by(root: Element, own_name: str) -> Shared | None:
-    """None if all is in this file."""
-    if (elsewhere := root.find("{*}BinaryOnly")) is not None:
-        return Shared(described_in=elsewhere.attrib["MetadataFile"])
+def shared_images(root: Element, own_name: str) -> list[SharedImage]:
+    """Empty if all is in this file."""
     stated = root.iterfind(".//{*}TiffData/{*}UUID")
     names = {each.text: each.get("FileName", "") for each in stated}
     if (own := root.get("UUID")) is None:
         own = next((key for key, name in names.items() if len(names) == 1 or name == own_name), "")
     if names.keys() <= {own}:
-        return None
-    names |= {own: ""}
-    images = [each for each in root.iterfind("{*}Image") if each.find("*/{*}TiffData") is not None]
-    return Shared(tuple(_image(each, names) for each in images))
+        return []
+    names[own] = ""
+    images = (_image(each, names, own) for each in root.iterfind("{*}Image[{*}Pixels]"))
+    return [image for image in images if any(image.planes)]
 
 
-def companion(file: OpenFile) -> Shared | None:
-    """Of a file that is only the XML."""
-    return shared_by(ElementTree.parse(file).getroot(), file.name)
-
-
-def _image(image: Element, names: dict[str | None, str]) -> SharedImage:
+def _image(image: Element, names: dict[str | None, str], own: str | None) -> SharedImage:
     pixels = image.findall("{*}Pixels")[0]
     channel = pixels.find("{*}Channel")
     sizes = {letter: int(pixels.attrib[f"Size{letter}"]) for letter in "XYZCT"}
@@ -69,11 +53,13 @@ def _image(image: Element, names: dict[str | None, str]) -> SharedImage:
         length = int(data.get("PlaneCount", data.get("NumPlanes", int("IFD" in data.attrib))))
         uuid = data.find("{*}UUID")
         name = "" if uuid is None else names[uuid.text]
+        if not name and uuid is not None and uuid.text != own:
+            raise MetadataError("its OME-XML needs another file, and gives only that one's UUID")
         runs.append((int(first), length, name, int(data.get("IFD", 0))))
     runs.sort()
     planes: list[tuple[str, int] | None] = [None] * count
     # One that states no length has all its file's pages, and so lasts until the next.
-    for (first, length, name, page), after in zip(runs, [*runs[1:], (count,)], strict=True):
+    for (first, length, name, page), after in zip(runs, [*runs[1:], (count,)], strict=False):
         for at in range(first, min(first + length, count) if length else after[0]):
             planes[at] = name, page + at - first
     long = [letter for letter in letters if sizes[letter] > 1]

@@ -30,9 +30,8 @@ def pyramids(tiff: Any) -> list[list[Any]]:
             found.append(series.levels)
             continue
         for level in series.levels:
-            is_copy = id(level) not in heads or level.keyframe.is_reduced
-            above = [each for each in found if is_copy and _is_reduced_from(each[0], level)]
-            if above:
+            candidates = found if id(level) not in heads or level.keyframe.is_reduced else []
+            if above := [each for each in candidates if _is_reduced_from(each[0], level)]:
                 max(above, key=lambda each: _precedence(each[0], level)).append(level)
             else:
                 found.append([level])

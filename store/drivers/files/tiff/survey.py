@@ -1,11 +1,13 @@
 """In a parser's process: the images of a TIFF file, as plain data."""
 
 import functools
-from collections.abc import Iterator
+import operator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
-from xml.etree.ElementTree import Element
+from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -15,10 +17,12 @@ from fsmount.store.drivers.files.parser_process import OpenFile
 from fsmount.store.drivers.files.tiff import header, levels, ome_files, pages, slides
 from fsmount.store.drivers.files.tiff.complaints import heeded
 from fsmount.store.drivers.files.tiff.levels import Address, Level
+from fsmount.store.drivers.files.tiff.ome_files import SharedImage
 from fsmount.store.errors import MetadataError
 
 _UPRIGHT = {2: "flip_x", 3: "flip_y/flip_x", 4: "flip_y"}
 _INVERTED, _PALETTE = tifffile.PHOTOMETRIC.MINISWHITE, tifffile.PHOTOMETRIC.PALETTE
+_FIT_FOR_A_FOLDER = re.compile(r"\w[\w .,+#()-]{0,99}")
 _PLACING = (33550, 33922, 34264, 34735)
 
 
@@ -40,9 +44,18 @@ class Image:
 
 @dataclass(frozen=True)
 class Survey:
-    images: tuple[Image, ...]
-    shared: ome_files.Shared | None = None
-    """If it is one of several files of an OME-TIFF. It then has no `images`."""
+    images: Mapping[str, Image | SharedImage]
+    """By the names of their folders."""
+    described_in: str | None = None
+    """The file that has the OME-XML, if this one only names it."""
+
+    @classmethod
+    def of(cls, images: Sequence[Image | SharedImage]) -> "Survey":
+        """They keep their own names if each has one that tells it apart."""
+        names = [image.name for image in images]
+        if len(set(names)) < len(names) or not all(map(_FIT_FOR_A_FOLDER.fullmatch, names)):
+            names = [*map(str, range(len(names)))]
+        return cls(dict(zip(names, images, strict=True)))
 
 
 class _Opened:
@@ -75,9 +88,11 @@ def survey(file: OpenFile, is_alone: bool) -> Survey:
         tiff = opened.tiff
         if not tiff.pages:
             raise MetadataError("it is damaged or cut short (it has no page)")
-        root = header.ome_root(tiff)
-        if root is not None and not is_alone and (shared := ome_files.shared_by(root, file.name)):
-            return Survey((), shared)
+        if not is_alone and (root := header.ome_root(tiff)) is not None:
+            if (elsewhere := root.find("{*}BinaryOnly")) is not None:
+                return Survey({}, elsewhere.get("MetadataFile", "?"))
+            if shared := ome_files.shared_images(root, file.name):
+                return Survey.of(shared)
         found, described = opened.pyramids, header.ome_images(tiff)
         is_described = len(described) == len(found) and found[0][0].kind == "ome"
         images = [
@@ -86,7 +101,12 @@ def survey(file: OpenFile, is_alone: bool) -> Survey:
         ]
     if not images:
         raise MetadataError("it holds no image")
-    return Survey((*images,))
+    return Survey.of(images)
+
+
+def companion(file: OpenFile) -> Survey:
+    """Of a file that is only the OME-XML of others."""
+    return Survey.of(ome_files.shared_images(ElementTree.parse(file).getroot(), file.name))
 
 
 def page_image(file: OpenFile, number: int) -> Image:
@@ -97,8 +117,9 @@ def page_image(file: OpenFile, number: int) -> Image:
             page = opened.tiff.pages.get(number)
         except IndexError:
             raise MetadataError(f"it is cut short: it has no page {number}") from None
-        addresses = [("page", number, level) for level in range(1 + len(page.subifds or ()))]
-        found = [levels.level_of(opened.series_at(each), each) for each in addresses]
+        found: list[Level] = []
+        for address in (("page", number, at) for at in range(1 + len(page.subifds or ()))):
+            found.append(_below(found, levels.level_of(opened.series_at(address), address)))
         return _as_stored(Image("", (*found,), kind="ome"), page)
 
 
@@ -113,12 +134,14 @@ def _heeded() -> AbstractContextManager[None]:
     )
 
 
-def _image(tiff: Any, number: int, pyramid: list[Any], ome_image: Element | None) -> Image:
+def _image(
+    tiff: Any, number: int, pyramid: list[Any], ome_image: ElementTree.Element | None
+) -> Image:
     series, page = pyramid[0], pyramid[0].keyframe
-    found, notes = [], []
+    found, notes = list[Level](), []
     for at, each in enumerate(pyramid):
         try:
-            found.append(levels.level_of(each, ("image", number, at)))
+            found.append(_below(found, levels.level_of(each, ("image", number, at))))
         except levels.CutShortError:
             raise
         except MetadataError as error:
@@ -128,7 +151,7 @@ def _image(tiff: Any, number: int, pyramid: list[Any], ome_image: Element | None
     stated = header.stated_of(tiff, page, ome_image)
     stated = header.transposed(stated) if header.is_transposed(page) else stated
     stated = slides.with_pixel_size(replace(stated, annotations=None), series, number)
-    if stated.georeference and len(series._pages) > 1 and _lie_apart(series):
+    if stated.georeference and len(series) > 1 and _lie_apart(series):
         stated = replace(stated, georeference=None)
         notes.append("its pages lie in different places on the map, so it is given none")
     fields = tiff.imagej_metadata or {}
@@ -141,6 +164,14 @@ def _image(tiff: Any, number: int, pyramid: list[Any], ome_image: Element | None
         notes.append(f"{lost} of its planes are not in the file, and reading one is an error")
     image = Image(series.name, (*found,), None, stated, series.kind, is_shifted=is_shifted)
     return _as_stored(replace(image, notes=(*notes,)), page)
+
+
+def _below(finer: list[Level], level: Level) -> Level:
+    first = finer[0] if finer else level
+    is_alike = (level.letters, level.coding.dtype) == (first.letters, first.coding.dtype)
+    if not is_alike or any(map(operator.gt, level.shape, first.shape)):
+        raise MetadataError("a reduced copy has other axes or another type than its image")
+    return level
 
 
 def _as_stored(image: Image, page: Any) -> Image:
