@@ -54,8 +54,8 @@ class Planes(Stack):
         from fsmount.store.drivers.files.tiff.inside import Tiff
         from fsmount.store.drivers.files.tiff.ome_files import SharedImage
 
-        owner, (image, *_), _ = Tiff(self.file).contents()
-        if not isinstance(image, SharedImage):
+        owner, images, _ = Tiff(self.file).contents()
+        if not isinstance(image := next(iter(images.values())), SharedImage):
             return False, image.stated.calibration
         joined = {place[0] or owner.name for place in image.planes if place}
         if other := next((name for name in self.names if name not in joined), None):
