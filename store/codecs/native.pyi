@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from typing_extensions import Buffer
 
+SHUFFLE: str
+
 def decode_many(
     compressor: str,
     swap: int,
@@ -20,6 +22,9 @@ def decode_many(
     `compressor` is "raw", "blosc", "zstd" or "gzip", which also takes zlib. `data` must decompress
     to exactly a C-order chunk of `shape`. `swap` is 0, or the width of the units whose bytes are
     reversed. Only `within` may have steps. A piece of which nothing is wanted is not looked at.
+
+    With `SHUFFLE` before the compressor's name, that chunk is shuffled as in HDF5: it has the first
+    byte of every element, then the second of every element, and so on.
 
     With a `block` (z, y, x), `data` instead decompresses to at most `limit` bytes of
     compressed_segmentation, and `shape` is (c, z, y, x).

@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     Decompressor decompressor;
     Py_ssize_t swap, limit;
-    bool is_segmentation;
+    bool is_segmentation, is_shuffled;
     Py_ssize_t block[3];
     Py_buffer target;
     Piece *pieces;
@@ -28,6 +28,7 @@ typedef struct {
     Range *ranges;
     byte *scratch;
     size_t scratch_size;
+    byte *shuffled; /* room for one chunk */
 } Batch;
 
 /* Decoded chunks that wait to be scattered. */
@@ -86,16 +87,20 @@ static bool has_size(Piece *piece, size_t size)
 static bool decode_whole(Batch *batch, Piece *piece, byte *out)
 {
     size_t size;
-    if (!decompress(&batch->decompressor, data_of(piece), out, piece->size, &size, &piece->damage) ||
+    byte *to = batch->is_shuffled ? batch->shuffled : out;
+    if (!decompress(&batch->decompressor, data_of(piece), to, piece->size, &size, &piece->damage) ||
         !has_size(piece, size))
         return false;
+    if (batch->is_shuffled)
+        unshuffle(to, out, size, batch->target.itemsize);
     swap_bytes(out, size, batch->swap);
     return true;
 }
 
 static bool is_ready_as_stored(const Batch *batch)
 {
-    return batch->decompressor.compressor == RAW && (batch->is_segmentation || !batch->swap);
+    return batch->decompressor.compressor == RAW && !batch->is_shuffled &&
+           (batch->is_segmentation || !batch->swap);
 }
 
 static void decode_values(Batch *batch, Piece *piece, Neighbours *waiting)
@@ -184,6 +189,15 @@ static size_t scratch_needed(const Batch *batch)
         }
     }
     return MAX(largest, together);
+}
+
+static size_t largest_shuffled(const Batch *batch)
+{
+    size_t largest = 0;
+    for (Piece *piece = batch->pieces; piece < batch->pieces + batch->count; piece++)
+        if (batch->is_shuffled && piece->to)
+            largest = MAX(largest, piece->size);
+    return largest;
 }
 
 /* As NumPy does, this clips a slice to its axis. */
@@ -283,6 +297,8 @@ static bool parse_block(Batch *batch, PyObject *block)
     batch->is_segmentation = block != Py_None;
     if (!batch->is_segmentation)
         return true;
+    if (batch->is_shuffled)
+        return bad_argument("a segmentation is never shuffled");
     if (!PyArg_Parse(block, "(nnn):block", &edges[0], &edges[1], &edges[2]))
         return false;
     for (int axis = 0; axis < 3; axis++)
@@ -298,6 +314,9 @@ static bool parse_compressor(Batch *batch, const char *name)
 {
     static const char *const names[] = {
         [RAW] = "raw", [BLOSC] = "blosc", [ZSTD] = "zstd", [GZIP] = "gzip"};
+    static const char shuffle[] = "shuffle+";
+    if ((batch->is_shuffled = !strncmp(name, shuffle, strlen(shuffle))))
+        name += strlen(shuffle);
     for (Compressor compressor = RAW; compressor <= GZIP; compressor++)
         if (!strcmp(name, names[compressor]))
             return open_decompressor(&batch->decompressor, compressor) || PyErr_NoMemory();
@@ -325,10 +344,11 @@ static PyObject *run(Batch *batch)
     Py_BEGIN_ALLOW_THREADS
     batch->scratch_size = scratch_needed(batch);
     batch->scratch = malloc(MAX(batch->scratch_size, 1));
-    if (batch->scratch)
+    batch->shuffled = malloc(MAX(largest_shuffled(batch), 1));
+    if (batch->scratch && batch->shuffled)
         decode_batch(batch);
     Py_END_ALLOW_THREADS
-    return batch->scratch ? damage_by_position(batch) : PyErr_NoMemory();
+    return batch->scratch && batch->shuffled ? damage_by_position(batch) : PyErr_NoMemory();
 }
 
 static void release(Batch *batch)
@@ -340,6 +360,7 @@ static void release(Batch *batch)
     PyMem_Free(batch->shapes);
     PyMem_Free(batch->ranges);
     free(batch->scratch);
+    free(batch->shuffled);
     close_decompressor(&batch->decompressor);
 }
 

@@ -114,6 +114,8 @@ bool is_same_copy(const Copy *one, const Copy *other);
 /* Copies from several sources at once. The runs of each land just after those of the one before. */
 void scatter(const Copy *copy, const byte *const *sources, int count, byte *to);
 void swap_bytes(byte *data, size_t size, size_t width);
+/* `from` has the first byte of every element, then the second of every element, and so on. */
+void unshuffle(const byte *from, byte *to, size_t size, size_t width);
 
 /* segmentation.c */
 

@@ -23,5 +23,8 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit_native(void)
 {
-    return PyType_Ready(&FileBytesType) < 0 ? NULL : PyModule_Create(&definition);
+    PyObject *module = PyType_Ready(&FileBytesType) < 0 ? NULL : PyModule_Create(&definition);
+    if (module && PyModule_AddStringConstant(module, "SHUFFLE", "shuffle+") < 0)
+        Py_CLEAR(module);
+    return module;
 }

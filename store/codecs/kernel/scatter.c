@@ -132,3 +132,22 @@ WIDEST_VECTORS void swap_bytes(byte *data, size_t size, size_t width)
             }
     }
 }
+
+SPECIALISED void interleave(const byte *restrict from, byte *restrict to, size_t count, size_t width)
+{
+    for (size_t element = 0; element < count; element++)
+        for (size_t plane = 0; plane < width; plane++)
+            to[element * width + plane] = from[plane * count + element];
+}
+
+WIDEST_VECTORS void unshuffle(const byte *from, byte *to, size_t size, size_t width)
+{
+    if (width == 2)
+        interleave(from, to, size / 2, 2);
+    else if (width == 4)
+        interleave(from, to, size / 4, 4);
+    else if (width == 8)
+        interleave(from, to, size / 8, 8);
+    else
+        interleave(from, to, size / width, width);
+}

@@ -44,9 +44,10 @@ def decode_one(compressor, data, size):
     return damage.get(0) or target.tobytes()
 
 
-@pytest.mark.parametrize("compressor", ENCODERS)
+@pytest.mark.parametrize("compressor", [*ENCODERS, "shuffle+raw", "shuffle+gzip"])
 def test_boxes_land_where_numpy_puts_them(compressor):
     rng = np.random.default_rng(0)
+    is_shuffled, _, codec = compressor.rpartition("+")
     for _ in range(300):
         dtype = np.dtype(DTYPES[rng.integers(len(DTYPES))])
         shape = tuple(rng.choice([1, 2, 5, 8], rng.integers(1, 5)).tolist())
@@ -58,7 +59,8 @@ def test_boxes_land_where_numpy_puts_them(compressor):
         for number, chunk in enumerate(chunks):
             place = (*[slice(1, -1)] * len(others), slice(number * width, (number + 1) * width))
             expected[place] = chunk[within]
-            pieces.append((ENCODERS[compressor](chunk.tobytes()), shape, within, place))
+            stored = numcodecs.Shuffle(dtype.itemsize if is_shuffled else 1).encode(chunk.tobytes())
+            pieces.append((ENCODERS[codec](bytes(stored)), shape, within, place))
         assert native.decode_many(compressor, 0, None, pieces, target, 0) == {}
         assert target.tobytes() == expected.tobytes()
 

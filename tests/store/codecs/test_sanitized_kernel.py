@@ -71,6 +71,9 @@ def stream_samples(rng):
         yield name, sample(codec.encode(values), values, name[:4])
     frames = b"".join(map(numcodecs.Zstd().encode, values.byteswap()))
     yield "zstd in frames, big-endian", sample(frames, values, "zstd", swap=2)
+    shuffled = numcodecs.Shuffle(2).encode(values.byteswap())
+    yield "raw, shuffled", sample(shuffled, values, "shuffle+raw", swap=2)
+    yield "gzip, shuffled", sample(gzip.compress(shuffled), values, "shuffle+gzip", swap=2)
     yield "raw", sample(values.tobytes(), values, "raw")
     yield "raw, big-endian", sample(values.byteswap().tobytes(), values, "raw", swap=2)
 
