@@ -36,9 +36,9 @@ def n5_axes(
 
 
 def with_volume_attributes(catalog: Catalog, path: str, description: Description) -> Description:
-    """For a Zarr array. Its `dimension_units` count for more, as do a map's coordinates."""
+    """For Zarr and HDF5. An array's `dimension_units` count for more, as do a map's coordinates."""
     own, axes = description.attributes, description.axes
-    if not axes or not description.storage.get("format", "").startswith("zarr"):
+    if not axes or not description.storage.get("format", "").startswith(("zarr", "hdf5")):
         return description
     is_named = description.names_are_stated
     if not is_named and axes[-1].role is Role.CHANNEL and microns_per(axes[-1].unit):

@@ -185,3 +185,15 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(fsmount.DataError, match=r"a\.h5.*cut short"):
         fsmount.open(path, "a")
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "<i2", ">u2", ">i4", "<u4", "<i8"])
+def test_packed_integers(tmp_path, dtype):
+    bits, least = 8 * np.dtype(dtype).itemsize, np.iinfo(dtype).min
+    # Each row is a chunk that needs one more bit.
+    rows = [noise(21, "u8", n, 1 << min(n, 62)).astype(dtype) + least // 3 for n in range(bits + 1)]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, (stated, fill) in enumerate([(0, None), (0, rows[3][0]), (5, None), (bits, 1)]):
+            settings = {"chunks": (1, 21), "scaleoffset": stated, "fillvalue": fill}
+            file.create_dataset(str(name), data=rows, dtype=dtype, **settings)
+    assert_same(tmp_path / "a.h5")

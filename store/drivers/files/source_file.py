@@ -1,5 +1,6 @@
 """One version of a file that is a source, and the other files that it may name."""
 
+import bisect
 import os
 import pickle
 import posixpath
@@ -26,6 +27,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _BLOCK_BYTES = 64 << 10
+_BRIDGED_BYTES = 16 << 10
+"""A gap of this size between two nodes costs less than another request."""
 _UNPICKLED_GROWTH = 2
 
 
@@ -75,7 +78,18 @@ class SourceFile:
         spans = [range(span.start, min(span.stop, self.stat.size)) for span in spans]
         if len(spans) == 1 or not all(spans):
             return [self.read(span.start, span.stop) for span in spans]
-        return self._fetch(spans)
+        runs: list[range] = []
+        for span in sorted(spans, key=lambda span: span.start):
+            if runs and span.start - runs[-1].stop <= _BRIDGED_BYTES:
+                runs[-1] = range(runs[-1].start, max(runs[-1].stop, span.stop))
+            else:
+                runs.append(span)
+        fetched, starts = self._fetch(runs), [run.start for run in runs]
+        within = (bisect.bisect(starts, span.start) - 1 for span in spans)
+        return [
+            memoryview(fetched[run])[span.start - starts[run] : span.stop - starts[run]]
+            for span, run in zip(spans, within, strict=True)
+        ]
 
     def parse(
         self, function: Callable[Concatenate[OpenFile, P], T], *args: P.args, **_: P.kwargs

@@ -1,16 +1,20 @@
 """The array for each layout of a dataset."""
 
+import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from fsmount.store.arrays import ChunkIndex, Description, NodeArray
-from fsmount.store.arrays.array import Cost, Origin
+from fsmount.store.arrays.array import Origin
 from fsmount.store.arrays.chunked import MadeArray
-from fsmount.store.arrays.selection import Selection, shape_of, simplify
+from fsmount.store.arrays.selection import Selection, shape_of
 from fsmount.store.drivers.files.arrays import StridedArray, describe, run_chunks, strides_of
 from fsmount.store.drivers.files.hdf5 import filters, questions
+from fsmount.store.drivers.files.hdf5.assembled import Assembled, Piece, all_of
 from fsmount.store.drivers.files.hdf5.chunked import ChunkedDataset
 from fsmount.store.drivers.files.hdf5.facts import (
     ByLibrary,
@@ -35,14 +39,13 @@ def format_name(is_netcdf: bool) -> str:
 
 
 def description_of(facts: DatasetFacts, chunks: Sequence[int] | None = None) -> Description:
-    shape, width = facts.shape, _TEXT_BYTES if facts.stored.hasobject else facts.stored.itemsize
+    shape, width = facts.shape, _width(facts)
     chunks = chunks or facts.chunks or run_chunks(shape, strides_of(shape, width), width)
-    storage = {"codecs": [*map(filters.name_of, facts.filters)]}
-    description = describe(
-        *(format_name(facts.is_netcdf), shape, chunks, served_dtype(facts.stored)),
-        *(facts.names, facts.attributes),
-        **storage | ({"enumeration": facts.labels} if facts.labels else {}),
-    )
+    storage: dict[str, Any] = {"codecs": [*map(filters.name_of, facts.filters)]}
+    if facts.labels:
+        storage["enumeration"] = facts.labels
+    format, dtype = format_name(facts.is_netcdf), served_dtype(facts.stored)
+    description = describe(format, shape, chunks, dtype, facts.names, facts.attributes, **storage)
     return replace(description, notes=facts.notes)
 
 
@@ -50,8 +53,10 @@ def stored_array(inside: Inside, path: str, file: SourceFile, facts: DatasetFact
     """Of a dataset whose values are in its own file."""
     if facts.shape != facts.stored_shape:
         stored = stored_array(inside, path, file, replace(facts, shape=facts.stored_shape))
-        return _Padded(description_of(facts), stored, facts.padding)
-    description, layout = description_of(facts), facts.layout
+        piece = Piece(all_of(stored.shape), stored, all_of(stored.shape))
+        return Assembled(description_of(facts), inside, path, [piece], facts.padding)
+    layout = facts.layout
+    description = description_of(facts, _grouped(facts) if isinstance(layout, ByLibrary) else None)
     if isinstance(layout, Chunked):
         return ChunkedDataset(description, inside, path, file, facts, layout)
     if isinstance(layout, Contiguous):
@@ -59,6 +64,19 @@ def stored_array(inside: Inside, path: str, file: SourceFile, facts: DatasetFact
     assert isinstance(layout, Unwritten | ByLibrary)
     kind = _UnwrittenDataset if isinstance(layout, Unwritten) else _LibraryDataset
     return kind(description, inside, path, file, facts)
+
+
+def _grouped(facts: DatasetFacts) -> tuple[int, ...] | None:
+    """Several small chunks at a time, as each question to the library costs as much as they do."""
+    if facts.chunks is None:
+        return None
+    grid = [-(-size // side) for size, side in zip(facts.shape, facts.chunks, strict=True)]
+    each = _width(facts) * math.prod(facts.chunks)
+    return tuple(map(operator.mul, facts.chunks, run_chunks(grid, strides_of(grid, each), each)))
+
+
+def _width(facts: DatasetFacts) -> int:
+    return _TEXT_BYTES if facts.stored.hasobject else facts.stored.itemsize
 
 
 class _ContiguousDataset(StridedArray):
@@ -116,32 +134,3 @@ class _LibraryDataset(MadeDataset):
         except MetadataError as error:
             raise CorruptDataError(str(error)) from None
         return found.astype(self.dtype, copy=False)
-
-
-class _Padded(NodeArray):
-    """A netCDF variable that is shorter than its unlimited dimension."""
-
-    def __init__(self, description: Description, stored: NodeArray, padding: np.ndarray) -> None:
-        super().__init__(description, stored.origin, derive_key(stored.key, description.shape))
-        self.home, self.path = stored.home, stored.path
-        self._stored, self._padding = stored, padding
-
-    def read(self, selection: Selection) -> np.ndarray:
-        result = np.full(shape_of(selection), self._padding, self.dtype)
-        inner, places = self._within(selection)
-        if all(map(len, inner)):
-            result[np.ix_(*places)] = self._stored.read(inner)
-        return result
-
-    def cost(self, selection: Selection) -> Cost:
-        inner, _ = self._within(selection)
-        return self._stored.cost(inner) if all(map(len, inner)) else Cost(0, 0)
-
-    def why_read_only(self) -> str | None:
-        return self._stored.why_read_only()
-
-    def _within(self, selection: Selection) -> tuple[Selection, list[np.ndarray]]:
-        wanted = [np.asarray(part) for part in selection]
-        places = [np.flatnonzero(p < n) for p, n in zip(wanted, self._stored.shape, strict=True)]
-        kept = (part[place] for part, place in zip(wanted, places, strict=True))
-        return tuple(simplify(part) if len(part) else part for part in kept), places

@@ -7,6 +7,7 @@ import numpy as np
 from fsmount.store.arrays import ChunkIndex, Description
 from fsmount.store.arrays.fetched import Kernel, Part
 from fsmount.store.arrays.selection import as_index
+from fsmount.store.codecs import native
 from fsmount.store.drivers.files.arrays import FileArray
 from fsmount.store.drivers.files.hdf5 import filters
 from fsmount.store.drivers.files.hdf5.facts import Chunked, DatasetFacts, IndexKind
@@ -42,14 +43,12 @@ class ChunkedDataset(FileArray):
         super().__init__(description, inside, path, file)
         self._facts, self._layout = facts, layout
         self._stored_bytes = self.chunk_bytes // self.dtype.itemsize * facts.stored.itemsize
-        self._index = _INDEXES[layout.index.kind](
+        self._index = _INDEXES[layout.place.kind](
             file, layout, self.chunk_shape, self._stored_bytes
         )
         self._whole_chunks = np.array(facts.stored_shape) // self.chunk_shape
         self.fill_value = facts.fill.astype(self.dtype)[()]
-        if not facts.text_ends:
-            codec = "+".join(map(filters.name_of, facts.filters)) or "raw"
-            self.kernel = Kernel.of(codec, facts.stored, self.dtype)
+        self.kernel = None if facts.text_ends else _kernel(facts, self.dtype)
 
     def spans(self, indices: Sequence[ChunkIndex]) -> list[slice | None]:
         start, found = self._layout.addressing.base, self._index.find(np.array(indices)).tolist()
@@ -76,10 +75,21 @@ class ChunkedDataset(FileArray):
         if not (self._facts.filters and indices):
             return [0] * len(indices)
         masks = self._index.find(numbers := np.array(indices))[:, base.MASK]
-        if not self._layout.index.filters_edges:
+        if not self._layout.place.filters_edges:
             masks[(numbers >= self._whole_chunks).any(axis=1)] = _NO_FILTER
         return masks.tolist()
 
     def _decoded(self, data: Bytes, mask: int) -> np.ndarray:
         raw = filters.undo(self._facts.filters, mask, data, self._stored_bytes)
         return as_served(np.ndarray(self.chunk_shape, self._facts.stored, raw), self._facts)
+
+
+def _kernel(facts: DatasetFacts, served: np.dtype) -> Kernel | None:
+    names = [*map(filters.name_of, facts.filters)]
+    is_shuffled = names[:1] == ["shuffle"] and facts.filters[0].settings == (served.itemsize,)
+    kernel = Kernel.of("+".join(names[is_shuffled:]) or "raw", facts.stored, served)
+    if not (kernel and is_shuffled):
+        return kernel
+    # A checkout may have a kernel that was built before it could unshuffle.
+    prefix = getattr(native, "SHUFFLE", None)
+    return kernel._replace(compressor=prefix + kernel.compressor) if prefix else None

@@ -53,7 +53,7 @@ class Contiguous(NamedTuple):
 
 class Chunked(NamedTuple):
     addressing: Addressing
-    index: IndexPlace
+    place: IndexPlace
     most_shape: tuple[int | None, ...]
     """None along an unlimited axis."""
 
@@ -72,12 +72,20 @@ class External(NamedTuple):
 
 
 class Slab(NamedTuple):
-    """The positions along one axis: `count` blocks, `stride` apart. None is unlimited."""
+    """The positions along one axis: so many `blocks`, `stride` apart, each `block` long."""
 
     start: int
     stride: int
-    count: int | None
-    block: int | None
+    blocks: int
+    block: int
+
+    @property
+    def length(self) -> int:
+        return self.blocks * self.block
+
+    @property
+    def last(self) -> int:
+        return self.start + (self.blocks - 1) * self.stride + self.block - 1
 
 
 class Mapped(NamedTuple):
@@ -99,6 +107,8 @@ class GroupFacts:
     path: bytes
     """Through hard links alone."""
     address: int
+    is_shared: bool
+    """It has several hard links."""
     attributes: dict[str, Any]
     children: dict[str, bytes]
     """Each one's link, by the name that it is shown under."""
@@ -128,6 +138,10 @@ class DatasetFacts:
     labels: dict[str, int] | None
     """Of an enumeration."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.path.decode(errors="replace")
 
 
 Facts = GroupFacts | DatasetFacts

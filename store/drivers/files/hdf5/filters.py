@@ -13,7 +13,7 @@ from fsmount.store.errors import CorruptDataError
 
 Settings = tuple[int, ...]
 
-DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
+_SCALE_OFFSET, _SCALE_OFFSET_HEADER_BYTES = 6, 21
 _BITSHUFFLE_CODECS = {0: None, 2: imagecodecs.lz4_decode, 3: imagecodecs.zstd_decode}
 
 
@@ -29,6 +29,8 @@ def undo(filters: Sequence[Filter], mask: int, data: Any, size: int) -> memoryvi
 
 
 def is_undone_here(stated: Filter) -> bool:
+    if stated.number == _SCALE_OFFSET:  # libhdf5 rounds floats in its own way
+        return stated.settings[3:5] in ((0, 1), (0, 2), (0, 4))
     return stated.number in _FILTERS
 
 
@@ -41,7 +43,7 @@ def _room(size: int) -> Any:
     return np.empty(size, np.uint8)
 
 
-def _inflate(data: memoryview, settings: Settings, limit: int) -> Any:
+def _inflate(data: Any, settings: Settings, limit: int) -> Any:
     return imagecodecs.deflate_decode(data, out=_room(limit))
 
 
@@ -55,7 +57,7 @@ def _unshuffle(data: memoryview, settings: Settings, limit: int) -> Any:
     return result
 
 
-def _verify(data: memoryview, settings: Settings, limit: int) -> Any:
+def _verify(data: Any, settings: Settings, limit: int) -> Any:
     found = struct.pack("<I", imagecodecs.h5checksum_fletcher32(data[:-4]))
     before_1_6_3 = bytes(found[n] for n in (1, 0, 3, 2))
     if bytes(data[-4:]) not in (found, before_1_6_3):
@@ -63,13 +65,40 @@ def _verify(data: memoryview, settings: Settings, limit: int) -> Any:
     return data[:-4]
 
 
-def _unszip(data: memoryview, settings: Settings, limit: int) -> Any:
+def _unszip(data: Any, settings: Settings, limit: int) -> Any:
     compression.check_limit(size := int.from_bytes(data[:4], "little"), limit)
     options, block, bits, scanline = settings
     return imagecodecs.szip_decode(data[4:], options, block, bits, scanline, out=_room(size))
 
 
-def _unlzf(data: memoryview, settings: Settings, limit: int) -> Any:
+def _unpack_integers(data: memoryview, settings: Settings, limit: int) -> Any:
+    """Each is stored as its distance from the least, in the fewest bits. BigDataViewer uses it."""
+    _, stated_bits, count, _, width, _, is_big_endian, has_fill, fill = settings[:9]
+    if stated_bits == 8 * width:
+        return data
+    compression.check_limit(count * width, limit)
+    bits, _, least = struct.unpack_from("<IBQ", data)
+    packed = data[_SCALE_OFFSET_HEADER_BYTES:]
+    if bits > 8 * width or 8 * len(packed) < count * bits:
+        raise CorruptDataError("a chunk of packed integers is damaged or cut short")
+    if bits == 8 * width:
+        values = np.frombuffer(packed, f"<u{width}", count)
+    else:
+        # Each eighth integer starts at the same bit of a byte, and lies within the next 8 bytes.
+        rows, padded = -(-count // 8), bytes(packed) + bytes(bits + 8)
+        distances = np.empty((rows, 8), f"u{width}")
+        for column in range(8):
+            byte, bit = divmod(column * bits, 8)
+            words = np.ndarray(rows, ">u8", padded, byte, (bits,))
+            distances[:, column] = words >> 64 - bit - bits & (1 << bits) - 1
+        distances, most = distances.reshape(-1)[:count], (1 << 8 * width) - 1
+        values = distances + (least & most)
+        if has_fill:
+            values[distances == (1 << bits) - 1] = fill & most
+    return values.astype(f"{'>' if is_big_endian else '<'}u{width}", copy=False).view(np.uint8)
+
+
+def _unlzf(data: Any, settings: Settings, limit: int) -> Any:
     return imagecodecs.lzf_decode(data, out=_room(limit))
 
 
@@ -124,10 +153,11 @@ def _as_in_zarr(name: str, codec: str) -> _Known:
 
 
 _FILTERS = {
-    DEFLATE: _Known("gzip", _inflate),
-    SHUFFLE: _Known("shuffle", _unshuffle),
-    FLETCHER32: _Known("fletcher32", _verify),
+    1: _Known("gzip", _inflate),
+    2: _Known("shuffle", _unshuffle),
+    3: _Known("fletcher32", _verify),
     4: _Known("szip", _unszip),
+    _SCALE_OFFSET: _Known("scaleoffset", _unpack_integers),
     307: _as_in_zarr("bzip2", "bz2"),
     32000: _Known("lzf", _unlzf),
     32001: _as_in_zarr("blosc", "blosc"),

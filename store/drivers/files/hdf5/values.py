@@ -1,7 +1,6 @@
 """From the elements that a dataset stores to those that are served."""
 
 import functools
-import operator
 
 import numpy as np
 
@@ -23,7 +22,9 @@ def served_dtype(stored: np.dtype) -> np.dtype:
 def as_served(stored: np.ndarray, facts: DatasetFacts) -> np.ndarray:
     values = stored.astype(served_dtype(facts.stored), copy=bool(facts.text_ends))
     for field, end in facts.text_ends:
-        texts = functools.reduce(operator.getitem, field, values)
+        texts = values
+        for name in field:
+            texts = texts[name]
         letters = texts[..., None].view(np.uint8)
         if end == b"\0":
             letters[np.logical_or.accumulate(letters == 0, axis=-1)] = 0

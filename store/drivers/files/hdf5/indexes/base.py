@@ -40,7 +40,7 @@ class Index(abc.ABC):
         """The table of the chunks with these rows of numbers. An unwritten one is `NOWHERE`."""
         table = np.zeros((len(indices), 3), np.int64)
         table[:, ADDRESS] = NOWHERE
-        if (start := self.layout.index.address) is not None and len(indices):
+        if (start := self.layout.place.address) is not None and len(indices):
             try:
                 self.fill_in(table, indices[:, : self.rank], start)
                 written = table[table[:, ADDRESS] != NOWHERE]
@@ -71,7 +71,7 @@ class Index(abc.ABC):
                 made.append(Made(node, TIMELESS, Keep.IN_MEMORY, size))
             return made
 
-        keys = [(self.file.identity, self.layout.index.address, span) for span in spans]
+        keys = [(self.file.identity, self.layout.place.address, span) for span in spans]
         found = dict(self.file.engine.cache.get_many(keys, make, not_before=ANY_AGE))
         return [found[position] for position in range(len(spans))]
 
@@ -94,7 +94,7 @@ class Index(abc.ABC):
 
 class Single(Index):
     def fill_in(self, table: np.ndarray, indices: np.ndarray, start: int) -> None:
-        table[:] = start, *(self.layout.index.only_chunk or (self.chunk_bytes, 0))
+        table[:] = start, *(self.layout.place.only_chunk or (self.chunk_bytes, 0))
 
 
 class Implicit(Index):

@@ -66,7 +66,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return [*map(_plain, value)] if value.ndim else _plain(value[()])
     if value.dtype.names:
-        return {name: _plain(np.asarray(value)[name]) for name in value.dtype.names}
+        record: Any = np.asarray(value)
+        return {name: _plain(record[name]) for name in value.dtype.names}
     if isinstance(value, np.complexfloating):
         return [float(value.real), float(value.imag)]
     raise TypeError

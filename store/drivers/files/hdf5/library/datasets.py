@@ -16,6 +16,7 @@ from fsmount.store.drivers.files.parser_process import OpenFile
 from fsmount.store.errors import MetadataError
 
 _TEXT_ENDS = {h5t.STR_NULLTERM: b"\0", h5t.STR_SPACEPAD: b" "}
+_BITFIELDS = [getattr(h5t, f"STD_B{bits}{end}E") for bits in (8, 16, 32, 64) for end in "LB"]
 _NETCDF_FILLS = {
     **{f"i{size}": 1 - 2 ** (8 * size - 1) + (size == 8) for size in (1, 2, 4, 8)},
     **{f"u{size}": 2 ** (8 * size) - 1 - (size == 8) for size in (1, 2, 4, 8)},
@@ -32,12 +33,16 @@ def describe(
 ) -> facts.DatasetFacts:
     try:
         plan, dtype = dataset.id.get_create_plist(), _dtype(dataset)
+        # To tell the shape of a virtual dataset that grows, libhdf5 would look for its sources.
+        virtual = _virtual(plan) if plan.get_layout() == h5d.VIRTUAL else None
         if dataset.shape is None:
             raise _NotReadError("no shape and no values (a null dataspace)")
         stated = map(plan.get_filter, range(plan.get_nfilters()))
         filters = tuple(facts.Filter(n, values, text_of(name)) for n, _, values, name in stated)
         filters = filters if dataset.chunks else ()
-        layout = _layout(file, addressing, dataset, plan, filters)
+        if virtual and dtype.shape:
+            raise _NotReadError("virtual elements that are themselves arrays")
+        layout = virtual or _layout(file, addressing, dataset, plan, filters)
     except _NotReadError as error:
         raise MetadataError(f"{text_of(path)} is not read, as it has {error}") from None
     attributes, notes = attributes_of(dataset)
@@ -107,6 +112,10 @@ def _is_as_in_numpy(stored: Any) -> bool:
         offsets = [f[1] for f in dtype.fields.values()] if dtype.names else [0, dtype.itemsize // 2]
         is_placed = offsets == [*map(stored.get_member_offset, members)]
         return is_placed and all(_is_as_in_numpy(stored.get_member_type(n)) for n in members)
+    if kind == h5t.BITFIELD:
+        return stored in _BITFIELDS
+    if kind == h5t.INTEGER:  # one byte has an order too, which NumPy does not keep
+        return stored.get_precision() == 8 * dtype.itemsize
     return kind in (h5t.STRING, h5t.OPAQUE) or stored == h5t.py_create(dtype)
 
 
@@ -141,8 +150,6 @@ def _layout(
     filters: tuple[facts.Filter, ...],
 ) -> facts.Layout:
     kind, is_plain = plan.get_layout(), _is_as_in_numpy(dataset.id.get_type())
-    if kind == h5d.VIRTUAL:
-        return facts.Virtual(tuple(_mappings(plan)))
     if count := plan.get_external_count():
         if not is_plain:
             raise _NotReadError("values of an unusual type in other files")
@@ -163,16 +170,16 @@ def _layout(
     return facts.ByLibrary()
 
 
-def _mappings(plan: Any) -> list[facts.Mapped]:
+def _virtual(plan: Any) -> facts.Virtual:
     found = []
     for number in range(plan.get_virtual_count()):
-        target, selected = plan.get_virtual_vspace(number), plan.get_virtual_srcspace(number)
-        if target.get_select_type() != h5s.SEL_NONE:
-            names = plan.get_virtual_filename(number), plan.get_virtual_dsetname(number).encode()
-            whole = tuple(facts.Slab(0, 1, 1, size) for size in target.shape)
-            source = facts.Elsewhere(*names)
-            found.append(facts.Mapped(_slabs(target) or whole, source, _slabs(selected)))
-    return found
+        if (space := plan.get_virtual_vspace(number)).get_select_type() != h5s.SEL_NONE:
+            target = _slabs(space) or tuple(facts.Slab(0, size, 1, size) for size in space.shape)
+            names = plan.get_virtual_filename(number), plan.get_virtual_dsetname(number)
+            file, path = (name.replace("%%", "%") for name in names)
+            source = facts.Elsewhere(file, os.fsencode(path))
+            found.append(facts.Mapped(target, source, _slabs(plan.get_virtual_srcspace(number))))
+    return facts.Virtual(tuple(found))
 
 
 def _slabs(space: Any) -> tuple[facts.Slab, ...] | None:
@@ -180,7 +187,8 @@ def _slabs(space: Any) -> tuple[facts.Slab, ...] | None:
         return None
     if space.get_select_type() != h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
         raise _NotReadError("a virtual mapping whose selection is irregular")
-    return tuple(
-        facts.Slab(start, stride, *(None if n == h5s.UNLIMITED else n for n in (count, block)))
-        for start, stride, count, block in zip(*space.get_regular_hyperslab(), strict=True)
-    )
+    sides = [*zip(*space.get_regular_hyperslab(), strict=True)]
+    if any(h5s.UNLIMITED in side for side in sides):
+        raise _NotReadError("a virtual mapping of unlimited length")
+    # The stride of a single block is left at 1.
+    return tuple(facts.Slab(at, max(step, block), count, block) for at, step, count, block in sides)

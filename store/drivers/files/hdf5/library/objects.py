@@ -5,7 +5,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5l
+from h5py import h5g, h5l
 
 from fsmount.store.drivers.files.hdf5.facts import Addressing, Elsewhere, Facts, GroupFacts
 from fsmount.store.drivers.files.hdf5.library import datasets
@@ -49,15 +49,15 @@ def look(file: OpenFile, path: bytes) -> Facts | Elsewhere | None:
         children = opened.dimensions.children(item)
     else:
         children, notes = {}, (*notes, "this is a named data type, which has no values")
-    is_netcdf = opened.dimensions.is_netcdf
-    return GroupFacts(path, address_of(item), attributes, children, is_netcdf, notes)
+    is_netcdf, is_shared = opened.dimensions.is_netcdf, h5g.get_objinfo(item.id).nlink > 1
+    return GroupFacts(path, address_of(item), is_shared, attributes, children, is_netcdf, notes)
 
 
 def values(file: OpenFile, path: bytes, box: tuple[range, ...]) -> np.ndarray:
     """Of a dataset that `look` has found to be `ByLibrary`, so they are all in this file."""
     dataset = file.opened_by(_Opened).top[path]
     slices = tuple(slice(side.start, side.stop) for side in box)
-    found = np.asarray(dataset[slices[: dataset.ndim]], dataset.dtype.base)
+    found: Any = np.asarray(dataset[slices[: dataset.ndim]], dataset.dtype.base)
     found = found[..., *slices[dataset.ndim :]]
     if not found.dtype.hasobject:
         return found
