@@ -13,7 +13,7 @@ from fsmount.formats.layout import Content
 from fsmount.formats.stretches import Stretches
 from fsmount.store.kv.local.files import write_all
 from fsmount.store.kv.values import Bytes
-from fsmount.store.runtime.jobs import current_job
+from fsmount.store.runtime.jobs import JobLock, current_job
 from fsmount.store.runtime.locks import FileLock
 from fsmount.store.runtime.memory import SteadyMapping
 from fsmount.store.runtime.spill import Lease, Room
@@ -130,6 +130,32 @@ class Spool:
 
     def mapped(self, offset: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         return np.ndarray(shape, dtype, SteadyMapping(self._descriptor), offset)
+
+
+class LateCopy(Spool):
+    """A copy that is made at its first use, and is never written to.
+
+    Before HDF5 replaces a file, it opens it for writing and closes it again.
+    """
+
+    def __init__(self, content: Content, room: Room) -> None:
+        super().__init__(room.folder, room)
+        self.size, self._copying = content.size, JobLock()
+        self._original: Content | None = content
+
+    def read(self, start: int, stop: int, *, wait: bool = True) -> bytes:
+        self._make()
+        return super().read(start, stop)
+
+    def copy(self) -> Spool:
+        self._make()
+        return super().copy()
+
+    def _make(self) -> None:
+        with self._copying:
+            if self._original:
+                self.fill(self._original, range(self.size))
+                self._original = None
 
 
 def _remove(path: Path, file: FileLock) -> None:

@@ -15,6 +15,7 @@ from fsmount.paths.base import Source
 from fsmount.saving import rules
 from fsmount.saving.closing import Closing
 from fsmount.saving.commit_log import CommitLog
+from fsmount.saving.destinations.netcdf.over import is_netcdf
 from fsmount.saving.destinations.over_numbered import OverNumberedFile
 from fsmount.saving.drafts.draft import Draft
 from fsmount.saving.drafts.handle import DraftHandle
@@ -46,6 +47,7 @@ from fsmount.tree.held import Handle, Inode
 from fsmount.tree.nodes import File, Folder, Node
 
 _LARGEST_COPIED_OUTPUT = 1 << 30
+_LARGEST_COPIED_DATA_NC = 64 << 20
 
 
 class Saving:
@@ -207,10 +209,12 @@ class Saving:
         assert parent
         assert isinstance(file, File)
         self.commits.keep_room()
+        if flags & os.O_ACCMODE == os.O_RDWR:
+            self._readings.note_probed(writer, inode.path)
         if isinstance(file, Draft):
             if handle := self._drafts.open(inode, file, flags, caller.thread, writer):
                 return handle
-        elif not flags & os.O_TRUNC and not self._is_continued_whole(inode, file, writer):
+        elif not flags & os.O_TRUNC and not self._is_continued_whole(inode, file, writer, flags):
             return self._open_in_place(inode, flags, writer, valid_since)
         if flags & os.O_TRUNC:
             draft = self._drafts.new(parent, inode.name, writer)
@@ -320,7 +324,7 @@ class Saving:
         if draft.save.state is State.SAVED and draft.destination and draft.destination.merges:
             with draft.lock:
                 reading = Reading(draft.staged.layout, spool=draft.share_spool())
-            self._readings.put(self._mounted.writer_of(caller), inode.path, reading)
+            self._readings.note_read(self._mounted.writer_of(caller), inode.path, reading)
 
     def _witness(self, inode: Inode, file: File, process: Writer) -> Witness:
         path = inode.path
@@ -330,10 +334,15 @@ class Saving:
             path = reading_path(file)
         return self._readings.open(process, path, file.content(), file.identity)
 
-    def _is_continued_whole(self, inode: Inode, file: File, writer: Writer) -> bool:
+    def _is_continued_whole(self, inode: Inode, file: File, writer: Writer, flags: int) -> bool:
         """TIFF writers come back to add pages or a description, which no edit in place can take."""
         if file.shelf:
             return True
+        if is_netcdf(file):  # NetCDF's library opens it to read too, and may rewrite the header
+            if not isinstance(file, ArrayFile):
+                return file.layout.size <= _LARGEST_COPIED_OUTPUT
+            is_small = file.layout.size <= _LARGEST_COPIED_DATA_NC
+            return is_small and flags & os.O_ACCMODE == os.O_RDWR
         is_tiff = inode.name.lower().endswith((".tif", ".tiff"))
         if file.output_key is not None:
             is_one_run = isinstance(file, ArrayFile) and len(file.layout.pixels()) == 1
@@ -349,7 +358,11 @@ class Saving:
         was_read = self._readings.has_opened(writer, path)
         folder = self._mounted.folder(inode.parent)
         rules.require_writable(folder, inode.name, file, was_read=was_read)
-        assert isinstance(file, ArrayFile)
+        if not isinstance(file, ArrayFile):
+            raise errors.ForbiddenError(
+                "a dataset.nc of over 1 GiB can be saved over, but not changed in place; "
+                "open that of a smaller view, such as vars_NAME"
+            )
         placed = file.layout.pixels()
         if len(placed) != 1 or placed[0][1].array.why_read_only():
             raise errors.ForbiddenError(

@@ -10,6 +10,8 @@ from fsmount.paths.base import ArrayPath, Source
 from fsmount.paths.shelf import Shelf
 from fsmount.paths.stored import GroupPath
 from fsmount.saving.destinations.base import Destination
+from fsmount.saving.destinations.netcdf.over import OverNetcdf, is_netcdf
+from fsmount.saving.destinations.netcdf.steps import NewSteps
 from fsmount.saving.destinations.ordinary import OrdinaryFile, OutputOrFile, require_free_name
 from fsmount.saving.destinations.outputs import output_in
 from fsmount.saving.destinations.over_files import OverFile
@@ -19,8 +21,10 @@ from fsmount.store.location import OURS, join
 from fsmount.store.writing import outputs
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.folders import DatasetFolder
-from fsmount.tree.nodes import AppendFolder, File, Folder, Node
+from fsmount.tree.groups import DatasetFile
+from fsmount.tree.nodes import AppendFolder, File, Folder, Inbox, Node
 from fsmount.tree.shelves import child_of, shelf_of
+from fsmount.tree.steps import StepsFolder
 
 UNREAD_ALIAS = (
     "it is an alias of an array, which ls does not show, and this program has not opened it; "
@@ -30,10 +34,10 @@ _MARKED_TEMPORARY = re.compile(
     r"^[.~#]|~$|^tmp\w{8}(\.|$)|^sed\w{6}$|[._-]tmp([._-]|$)|\.(temp|part|partial)(\.|$)"
 )
 _MARKED_IN_AN_ARRAY = re.compile(r"(^|[._-])(tmp|temp)([^a-z]|$)")  # in a group, `temp` may be data
-_AFTER_A_DATA_FILE = re.compile(r"\.(npy|tiff?|raw|csv|parquet|arrow)\.\w{6,}$")
+_AFTER_A_DATA_FILE = re.compile(r"\.(npy|tiff?|raw|csv|parquet|arrow|nc)\.\w{6,}$")
 _UNFINISHED_ROWS = re.compile(  # of mktemp, downloaders and Hadoop; none has a suffix of rows
-    r"^tmp\.\w{8,}$|\.(csv|tsv|jsonl|xlsx|parquet|arrow)[._-]+(new|\d+|[\w-]{5,})$(?<!\.jsonl)"
-    r"(?<!\.arrow)(?<!\.parquet)(?<!\.snappy)",
+    r"^tmp\.\w{8,}$|\.(csv|tsv|jsonl|xlsx|parquet|arrow|nc)[._-]+(new|\d+|[\w-]{5,})$(?<!\.jsonl)"
+    r"(?<!\.arrow)(?<!\.parquet)(?<!\.snappy)(?<!\.netcdf)",
     re.IGNORECASE,
 )
 _MAY_BE_RENAMED = re.compile(r"^te?mp|[._-]te?mp([^a-z]|$)|^_", re.IGNORECASE)
@@ -48,12 +52,19 @@ def why_read_only(node: Node) -> str | None:
         source, key = node.shelf.source, node.shelf.key
     elif isinstance(node, ArrayFile):
         source, key = node.source, node.output_key
+    elif isinstance(node, DatasetFile):
+        source, key = node.source, None
     else:
         return "only ordinary files, and the data files of arrays, can be written"
     if not source.options.can_write:
         return "its dataset is not mounted writable"
     if key is not None:
         return source.catalog.store.why_read_only(key)
+    if isinstance(node, DatasetFile):
+        if source.options.spares_datasets:
+            return "under writable=new, a group's dataset.nc is read-only"
+        arrays = (node.variables.data or node.variables.arrays).values()
+        return next(filter(None, (array.why_read_only() for array in arrays)), None)
     assert isinstance(node, ArrayFile)
     if node.suffix not in formats_with("parse") and len(node.layout.pixels()) != 1:
         return "its format cannot be written"
@@ -76,7 +87,7 @@ def may_change(source: Source, key: str) -> bool:
 
 
 def require_writable(folder: Folder, name: str, node: Node, *, was_read: bool) -> None:
-    if isinstance(node, ArrayFile):
+    if isinstance(node, ArrayFile | DatasetFile):
         _require_writable_source(node.source)
     if reason := why_read_only(node):
         raise ForbiddenError(reason)
@@ -95,6 +106,8 @@ def destination(
     source = writable_source(folder)
     if isinstance(folder, AppendFolder):
         return _rows_for(folder, name, stated_ns)
+    if isinstance(folder, StepsFolder):
+        return None if looks_temporary(folder, name) else NewSteps(folder, name)
     node, group = existing(folder, name), group_shown_by(folder)
     if group and name == "info.json" and isinstance(node, File) and not node.shelf:
         node = None  # a stored one is shown in place of ours
@@ -114,6 +127,8 @@ def destination(
             return output
         if node:
             require_writable(folder, name, node, was_read=was_read)
+            if is_netcdf(node):
+                return OverNetcdf(node)
             assert isinstance(node, ArrayFile)
             return OverFile(node)
         _refuse_names_of_data(folder, group, name)
@@ -187,6 +202,6 @@ def looks_temporary(folder: Folder, name: str) -> bool:
     """Whether a new name could be a rename-style save's, such as `.data.npy.Xq3f`."""
     if _MARKED_TEMPORARY.search(name) or _AFTER_A_DATA_FILE.search(name):
         return True
-    if isinstance(folder, AppendFolder):
+    if isinstance(folder, Inbox):
         return "." not in name or bool(_UNFINISHED_ROWS.search(name))
     return not group_shown_by(folder) and bool(_MARKED_IN_AN_ARRAY.search(name))

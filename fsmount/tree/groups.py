@@ -3,12 +3,14 @@
 import concurrent.futures
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from fsmount.errors import NoSuchPathError
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.netcdf.file import dataset_layout
 from fsmount.formats.zarr.datasets import store_of
+from fsmount.paths.base import Source
 from fsmount.paths.shelf import MADE_AS_A_FOLDER
 from fsmount.paths.stored import GroupPath
 from fsmount.paths.variables import VariablesPath
@@ -19,7 +21,8 @@ from fsmount.store.errors import EngineError
 from fsmount.store.group import Group
 from fsmount.store.location import derive_key
 from fsmount.store.runtime.jobs import Job, current_job
-from fsmount.tree.nodes import Contents, File, FixedFile, Node, json_file
+from fsmount.tree.nodes import Contents, File, FixedFile, Folder, Node, json_file
+from fsmount.tree.steps import APPEND, may_grow, steps_folder, time_dimensions
 from fsmount.tree.zarr_stores import GROUP_STORE, ZarrFolder
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,14 @@ _overdue: dict[tuple[Catalog, str], Job] = {}
 """By group, searches for variables that one listing has given up on, so that no other waits."""
 
 
+@dataclass(eq=False, kw_only=True)
+class DatasetFile(FixedFile):
+    source: Source
+    variables: Variables
+    key: str | None
+    """The group's, unless this is the file of a view."""
+
+
 class GroupContents(Contents):
     def __init__(self, path: GroupPath) -> None:
         self._path = path
@@ -46,7 +57,9 @@ class GroupContents(Contents):
 
     def find(self, name: str) -> Node | None:
         if name in _OF_VARIABLES and (variables := self._path.as_variables()):
-            return VariablesContents(variables).find(name)
+            return VariablesContents(variables, self._path.key).find(name)
+        if name == APPEND:
+            return steps_folder(self._path)
         return self._files().get(name) if name == "info.json" else None
 
     def explain(self) -> dict[str, Any]:
@@ -64,8 +77,11 @@ class GroupContents(Contents):
 
         def look() -> list[tuple[str, Node]] | None:
             try:
-                variables = self._path.as_variables()
-                return list(VariablesContents(variables).entries()) if variables else None
+                if (found := self._path.as_variables()) is None:
+                    return None
+                entries = list(VariablesContents(found, self._path.key).entries())
+                takes_steps = may_grow(self._path) and time_dimensions(found.variables)
+                return [*entries, (APPEND, Folder())] if takes_steps else entries
             except EngineError as error:
                 log.warning("%s is not listed: %s", self._path.describe(NETCDF), error)
                 return None
@@ -93,8 +109,10 @@ class GroupContents(Contents):
 
 
 class VariablesContents(Contents):
-    def __init__(self, path: VariablesPath) -> None:
+    def __init__(self, path: VariablesPath, key: str | None = None) -> None:
+        """`key` is the group's, if `path` is all of it."""
         self._group, self._variables = path.group, path.variables
+        self._source, self._key = path.source, key
 
     def entries(self) -> Iterator[tuple[str, Node]]:
         variables, files = self._variables, {}
@@ -106,7 +124,7 @@ class VariablesContents(Contents):
             "unlisted": {GROUP_STORE: "a Zarr v2 store: these variables, consolidated"},
         }
         try:
-            files[NETCDF] = _netcdf_file(variables, NETCDF)
+            files[NETCDF] = self._netcdf_file(NETCDF)
         except NotOfferedError as refusal:
             facts["not_offered"] = {NETCDF: {"reason": str(refusal), "view": refusal.view}}
         yield "info.json", json_file(facts, variables.modified_ns)
@@ -118,7 +136,7 @@ class VariablesContents(Contents):
         try:
             if name == GROUP_STORE:
                 return ZarrFolder(store_of(self._variables))
-            return _netcdf_file(self._variables, name)
+            return self._netcdf_file(name)
         except NotOfferedError as refusal:
             raise NoSuchPathError(str(refusal)) from None
 
@@ -126,16 +144,18 @@ class VariablesContents(Contents):
         sizes = [f"{name} {axis.size}" for name, axis in self._variables.axes.items()]
         return {"kind": "xarray group", "axes": sizes, "variables": list(self._variables.arrays)}
 
+    def _netcdf_file(self, name: str) -> File:
+        variables, facts = self._variables, {"kind": "netCDF file of an xarray group"}
+        layout = dataset_layout(variables, at_any_cost=name == NETCDF_WITH_RECORDS)
+        return DatasetFile(
+            *(layout, derive_key(variables.key, layout.headers), variables.modified_ns, facts),
+            *(variables.sources, variables.generations),
+            source=self._source,
+            variables=variables,
+            key=self._key,
+        )
+
 
 def _facts(group: Group) -> dict[str, Any]:
     attributes = without_marks(group.attributes)
     return {"format": group.format, "attributes": attributes, "notes": group.notes}
-
-
-def _netcdf_file(variables: Variables, name: str) -> File:
-    layout = dataset_layout(variables, at_any_cost=name == NETCDF_WITH_RECORDS)
-    facts = {"kind": "netCDF file of an xarray group"}
-    identity = derive_key(variables.key, layout.headers)
-    return FixedFile(
-        layout, identity, variables.modified_ns, facts, variables.sources, variables.generations
-    )

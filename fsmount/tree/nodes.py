@@ -171,9 +171,13 @@ def _plain(value: Any) -> Any:
     return value
 
 
+class Inbox(Folder):
+    """A file saved here is appended to a dataset, and then leaves the folder."""
+
+
 @dataclass(kw_only=True)
-class AppendFolder(Folder):
-    """A file saved here becomes new rows of the table, and then leaves the folder."""
+class AppendFolder(Inbox):
+    """A table's, which takes rows."""
 
     source: Source
     table: "StoredTable | LakeTable"

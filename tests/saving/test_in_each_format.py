@@ -93,7 +93,7 @@ def test_a_coordinate_cannot_be_written(served):
     with pytest.raises(OSError, match="Errno"):
         overwrite(path, path.read_bytes().index(np.array(0.125, ">f8").tobytes()), bytes(8))
     xarray.testing.assert_equal(xarray.open_zarr(served.root / "cube", chunks=None), cube)
-    for name in ("dataset.nc", "x/flip_x/bin_2/data.nc"):
+    for name in ("project_x_mean/dataset.nc", "x/flip_x/bin_2/data.nc"):
         assert (served.mount / "cube" / name).stat().st_mode & 0o222 == 0
 
 

@@ -40,6 +40,8 @@ class Variable:
     dimensions: tuple[str, ...]
     attributes: Mapping[str, np.ndarray]
     is_data: bool
+    source: Array
+    """The same values in their own type."""
     transform: LateTransform | None = None
 
     @property
@@ -135,7 +137,7 @@ class _Builder:
     def __init__(self, dataset: Variables) -> None:
         self.variables: list[Variable] = []
         self._axes = dataset.axes
-        self._names = _legal_names([*self._axes, *dataset.arrays])
+        self._names = legal_names([*self._axes, *dataset.arrays])
         self._dimensions: dict[str, int] = {}
         self._omitted: list[str] = []
 
@@ -147,7 +149,7 @@ class _Builder:
 
     def add(self, name: str, array: Array, *, is_data: bool) -> None:
         limits.require_elements(array)  # a length of 0 would mean "unlimited"
-        array = _in_file_type(array, is_data=is_data)
+        source, array = array, _in_file_type(array, is_data=is_data)
         sizes = {self._names[axis.name]: axis.size for axis in array.description.axes}
         if array.dtype.kind == "S":
             width = array.dtype.itemsize
@@ -160,7 +162,7 @@ class _Builder:
             described = replace(described, attributes=first)
         packed = _variable_attributes(described)
         self.variables.append(
-            Variable(self._names[name], array, tuple(sizes), packed, is_data, late)
+            Variable(self._names[name], array, tuple(sizes), packed, is_data, source, late)
         )
 
     def finish(self, stated: Mapping[str, Any]) -> Model:
@@ -205,7 +207,7 @@ def _variable_attributes(description: Description) -> dict[str, np.ndarray]:
 
 
 def _attributes(stated: Mapping[str, Any], own: np.dtype | None) -> dict[str, np.ndarray]:
-    names = _legal_names(stated)
+    names = legal_names(stated)
     return {
         names[name]: _attribute(value, own if name in _IN_THE_VARIABLES_TYPE else None)
         for name, value in stated.items()
@@ -229,7 +231,7 @@ def _attribute(value: Any, preferred: np.dtype | None) -> np.ndarray:
     return np.frombuffer(text.encode(errors="replace"), _CHAR)
 
 
-def _legal_names(names: Iterable[str]) -> dict[str, str]:
+def legal_names(names: Iterable[str]) -> dict[str, str]:
     """A distinct NetCDF name for each. Those that are legal already stay as they are."""
     wanted = {name: _legal(name) for name in names}
     chosen = {name: legal for name, legal in wanted.items() if name == legal}

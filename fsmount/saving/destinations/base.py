@@ -33,6 +33,10 @@ class Destination(abc.ABC):
     """The existing datasets that a save may change."""
     merges = True
     """Whether it holds elements, of which only those that the writer changed are set."""
+    replaces_arrays = True
+    """Whether a new array that it stages takes the place of those in `changes`."""
+    is_raced = False
+    """Whether, though it does not merge, it is staged again if another commit overtakes it."""
     judges_empty_files = False
     """Whether an empty file is staged at its close, rather than left for its program to reopen."""
     has_appended = False

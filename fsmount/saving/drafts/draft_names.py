@@ -23,7 +23,7 @@ from fsmount.store.runtime.jobs import Job
 from fsmount.store.writing.transactions.committer import CommitEvent
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Inode
-from fsmount.tree.nodes import AppendFolder
+from fsmount.tree.nodes import Inbox
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class DraftNames(Overrides):
             self.retire(draft)
         elif draft.expected:
             override.expires_at = now + REOPEN_SECONDS
-        elif isinstance(override.folder.node, AppendFolder):
+        elif isinstance(override.folder.node, Inbox):
             times = {"expires_at": now + RENAME_SECONDS, "visible_until": now + REOPEN_SECONDS}
             self.put(Appended(override.folder, override.name, draft, **times), instead_of=override)
             self.parking.unpark(draft)

@@ -47,7 +47,8 @@ class Merge:
             if also:
                 also(transaction)
 
-        commit = self._despite_races(stage) if destination.merges else save.commit(stage)
+        may_retry = destination.merges or destination.is_raced
+        commit = self._despite_races(stage) if may_retry else save.commit(stage)
         if commit and destination.merges:
             spools = list(filter(None, [self._spool, self._before]))
             again = functools.partial(_stage_changes, destination, self._spool, self._before)
@@ -96,7 +97,8 @@ def _stage_changes(
                 f"the array has been replaced since its program read it ({error}); "
                 "open it again, and repeat the change"
             ) from None
-        replaces = destination.changes and any(each.is_new for each in transaction.arrays.values())
+        is_new = any(each.is_new for each in transaction.arrays.values())
+        replaces = is_new and destination.changes and destination.replaces_arrays
         if replaces and has_other_values(transaction.as_read):
             raise RefusedSaveError(
                 "the array has changed since its program read it, and a file of another shape or "

@@ -6,9 +6,10 @@ import time
 import weakref
 
 from fsmount import errors
-from fsmount.formats.spool import Spool
+from fsmount.formats.spool import LateCopy, Spool
 from fsmount.saving import rules
 from fsmount.saving.commit_log import CommitLog
+from fsmount.saving.destinations.netcdf.over import OverNetcdf
 from fsmount.saving.destinations.ordinary import OrdinaryFile
 from fsmount.saving.destinations.over_files import OverFile
 from fsmount.saving.destinations.over_numbered import OverNumberedFile
@@ -142,7 +143,10 @@ class Drafts:
         else:
             shown = shown or rules.existing(self._folder_of(parent), name)
         if isinstance(shown, File):
-            draft.spool.fill(content := shown.content(), range(content.size))
+            if isinstance(file, OverNetcdf):
+                draft.spool = LateCopy(shown.content(), self._commits.room)
+            else:
+                draft.spool.fill(content := shown.content(), range(content.size))
             draft.save.state, draft.modified_ns = State.SAVED, shown.modified_ns
             if draft.size and draft.destination and draft.destination.merges:
                 draft.base = Reading(None, spool=draft.share_spool())

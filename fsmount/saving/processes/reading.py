@@ -50,6 +50,12 @@ class Reading:
         """If the process saved these bytes, and did not read them."""
         self.past: Content | None = None
         """An earlier version of the file, which the process has opened since."""
+        self.may_be_probed = False
+        """Then what its latest open has read can be taken back, unless that is very much."""
+        self.displaced: Reading | None = None
+        """What the process had before that open, if the open began this reading."""
+        self._undecided: Copies | None = None
+        """The room for a glimpse that will count unless it is taken back."""
         self._content, self._spool = content, spool
         self._size = content.size if content else spool.size if spool else 0
         self._checksums: dict[tuple[int, int], int] = {}
@@ -72,7 +78,16 @@ class Reading:
         return self if self.is_saved or self.earlier is None else self.earlier
 
     def note_reopened(self) -> None:
+        with self._lock:
+            self._decide()
         self.opened_at, self._may_be_glimpse, self._bytes_since_open = time.monotonic(), True, 0
+
+    def without_probe(self) -> "Reading":
+        """Its latest open gave the program no values, however many the kernel read for it."""
+        with self._lock:
+            displaced, self.displaced = self.displaced, None
+            self._glimpse = self._undecided = None
+        return displaced or self
 
     def note(self, offset: int, data: Bytes, room: Copies) -> None:
         """The kernel reads ahead, so a process that only wants the header is given values too."""
@@ -86,7 +101,10 @@ class Reading:
             self._bytes_since_open += len(data)
             glimpsed = max(self._bytes_since_open, self._glimpse.nbytes if self._glimpse else 0)
             if glimpsed > min(self._served_bytes // 2, _MOST_GLIMPSED_BYTES):
-                self._end_glimpse(room)
+                if self.may_be_probed and glimpsed <= _MOST_GLIMPSED_BYTES:
+                    self._undecided = room
+                else:
+                    self._end_glimpse(room)
             is_glimpse = self._may_be_glimpse and new != [span]
             for part in new if is_glimpse and self._note_glimpse(offset, data, room) else [span]:
                 self._keep(part.start, view[part.start - offset : part.stop - offset], room)
@@ -103,6 +121,7 @@ class Reading:
     def as_file(self, room: Room) -> Spool:
         """Whole: what the process never read is as it is now, which no change can clash with."""
         with self._lock:
+            self._decide()
             if self._is_lost:
                 raise RefusedSaveError(f"what its program read is no longer known; {_CURE}")
             if self._spool and self.is_saved:
@@ -123,6 +142,7 @@ class Reading:
 
     def keep_only_checksums(self) -> None:
         with self._lock:
+            self._decide()
             spool, self._spool = self._spool, None
             self._is_lost |= self._content is None
             if spool and not self._is_lost:
@@ -138,6 +158,13 @@ class Reading:
         with self._lock:
             self._content = self._spool = self._glimpse = self.earlier = self.past = None
             self._checksums, self._is_lost, self.identity = {}, True, ""
+            self.displaced = None
+
+    def _decide(self) -> None:
+        """The latest open was no probe."""
+        room, self._undecided, self.displaced = self._undecided, None, None
+        if room:
+            self._end_glimpse(room)
 
     def _note_glimpse(self, offset: int, data: Bytes, room: Copies) -> bool:
         with contextlib.suppress(OSError):

@@ -28,6 +28,8 @@ class Readings:
         self._readings: OrderedDict[tuple[Writer, str], Reading] = OrderedDict()
         self._opened: dict[Writer, set[str]] = {}
         self._last_saved: dict[Writer, str] = {}
+        self._first_opened: dict[Writer, str] = {}
+        """The path of its latest open, if it had not opened that before."""
         self._lock = threading.Lock()
 
     def has_opened(self, process: Writer, path: str) -> bool:
@@ -70,8 +72,29 @@ class Readings:
             reading = Reading(content, identity)
             reading.earlier = earlier and earlier.in_force
         reading.note_reopened()
-        self.put(process, path, reading)
+        self.note_read(process, path, reading)
         return Witness(reading, self.copies)
+
+    def note_read(self, process: Writer, path: str, reading: Reading) -> None:
+        """The process has opened the file, and `reading` is what it has from now on."""
+        if path.endswith(".nc"):
+            reading.may_be_probed = True
+            if (earlier := self.of(process, path)) and earlier is not reading:
+                reading.displaced, earlier.displaced = earlier, None
+            self._first_opened[process] = "" if self.has_opened(process, path) else path
+        self.put(process, path, reading)
+
+    def note_probed(self, process: Writer, path: str) -> None:
+        """Before NetCDF's library writes a file, it looks for HDF5's signature all over it.
+
+        That must neither replace what the program has read, nor pass for opening an alias.
+        """
+        if (reading := self.of(process, path)) and reading.may_be_probed:
+            before = reading.without_probe()
+            with self._lock:
+                self._readings[process, _file_at(path)] = before
+                if self._first_opened.pop(process, None) == path:
+                    self._opened.get(process, set()).discard(path)
 
     def note_past(self, process: Writer, path: str, content: Content) -> None:
         if reading := self.of(process, path):
@@ -106,6 +129,7 @@ class Readings:
             for process in ended:
                 self._opened.pop(process, None)
                 self._last_saved.pop(process, None)
+                self._first_opened.pop(process, None)
             for key in [key for key in self._readings if key[0] in ended] if ended else ():
                 del self._readings[key]
             newest_first = [(key[0], each) for key, each in reversed(self._readings.items())]
