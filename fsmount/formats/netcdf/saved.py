@@ -8,8 +8,9 @@ from fsmount.formats.spool_source import as_source
 from fsmount.store.arrays import Array, NodeArray
 from fsmount.store.drivers.files import formats
 from fsmount.store.drivers.files.arrays import FileArray
-from fsmount.store.drivers.files.hdf5.facts import DatasetFacts, Unwritten
+from fsmount.store.drivers.files.hdf5.facts import GroupFacts, Unwritten
 from fsmount.store.drivers.files.hdf5.inside import Hdf5
+from fsmount.store.drivers.files.hdf5.places import dataset_at, find
 from fsmount.store.errors import MetadataError
 from fsmount.store.group import Group
 from fsmount.store.runtime.engine import Engine
@@ -62,8 +63,10 @@ class SavedDataset:
 def _has_gaps(array: NodeArray) -> bool:
     if not isinstance(array.home, Hdf5):
         return False
-    facts = array.home.found(array.path).facts
-    assert isinstance(facts, DatasetFacts)
+    file = array.home.file
+    top = find(file, b"/")
+    links = top.facts.children if top and isinstance(top.facts, GroupFacts) else {}
+    _, facts = dataset_at(file, "/" + links[array.path].decode())  # NetCDF prefixes some names
     if isinstance(facts.layout, Unwritten) or facts.shape != facts.stored_shape:
         return True
     if isinstance(array, FileArray):

@@ -183,7 +183,8 @@ class _Save:
         theirs = self._saved.stored[name].description.attributes.get(GEO_TRANSFORM)
         if late and late.grid.is_rotated and theirs and (ours := geo_transform(late.grid)):
             with contextlib.suppress(ValueError):
-                if np.allclose(*(np.array(str(t).split(), float) for t in (theirs, ours)), 1e-12):
+                found, wanted = (np.array(str(each).split(), float) for each in (theirs, ours))
+                if np.allclose(found, wanted, rtol=1e-12, atol=0):
                     return
             raise RefusedSaveError(f"it lies on another rotated grid; {_ELSEWHERE}")
 
