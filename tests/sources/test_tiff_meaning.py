@@ -235,3 +235,11 @@ def test_other_files_are_reached_only_within_the_source(tmp_path):
 def test_without_its_companion_a_file_is_its_own_pages(tmp_path):
     write_ome_files(tmp_path / "set", companion=True)
     assert_reads(tmp_path / "set/c1.ome.tif", STACK[:, 1])
+
+
+def test_the_classes_of_a_map_with_a_colour_table_are_not_averaged(tmp_path):
+    classes = np.tile(np.array([[[10, 10], [10, 90]]], "u1"), (1, 4, 4))
+    (path := tmp_path / "a.tif").write_bytes(rasters.as_geotiff(classes))
+    with rasterio.open(path, "r+") as file:
+        file.write_colormap(1, {10: (0, 99, 0, 255), 90: (0, 0, 99, 255)})
+    assert_reads(path, np.full((4, 4), 10, "u1"), "bin_2")

@@ -122,7 +122,9 @@ def coding_of(page: Any) -> Coding:
         page.fillorder == 2 and compression not in (*IMAGES, *EERS),
         tuple(_settings(page).items()),
     )
-    if predictor != 1 and not (coding.has_whole_values and predictor in tifffile.TIFF.UNPREDICTORS):
+    is_known = coding.has_whole_values and predictor in tifffile.TIFF.UNPREDICTORS
+    is_packed = coding.dtype.kind == "u" and isinstance(coding.bits, int)
+    if not (predictor == 1 or is_known or (predictor == 2 and is_packed)):
         raise MetadataError(f"predictor {predictor} is not decoded for its samples; {_REWRITE}")
     return coding
 

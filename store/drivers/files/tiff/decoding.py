@@ -15,7 +15,6 @@ from fsmount.store.codecs.image_codecs import ImageCodec
 from fsmount.store.drivers.files.tiff import coding as codes
 from fsmount.store.drivers.files.tiff.coding import Coding
 from fsmount.store.errors import CorruptDataError
-from fsmount.store.kv.values import Bytes
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -23,7 +22,7 @@ Shape = tuple[int, ...]
 _FLOAT_PREDICTORS = (3, 34894, 34895)
 
 
-def decode(coding: Coding, data: Bytes, inside: Shape, jpeg_tables: bytes | None) -> np.ndarray:
+def decode(coding: Coding, data: Any, inside: Shape, jpeg_tables: bytes | None) -> np.ndarray:
     """The part of a segment that is `inside` the page: depth, height, width and samples."""
     # Writers differ in whether they pad a segment at the edge, or its rows, or nothing.
     full = coding.segment
@@ -37,7 +36,9 @@ def decode(coding: Coding, data: Bytes, inside: Shape, jpeg_tables: bytes | None
         values = _first(shapes, lambda shape: _lerc(coding, data, shape))
     elif coding.compression in codes.EERS:
         bits = dict(coding.settings)["bits"]
-        values = imagecodecs.eer_decode(data, shapes[0][1:3], *bits).reshape(shapes[0])
+        values = imagecodecs.eer_decode(data, (shapes[0][1], shapes[0][2]), *bits).reshape(
+            shapes[0]
+        )
     elif coding.compression in (codes.LZW, *codes.FAXES):
         # libtiff stops when it has enough, so part of a tile could pass for a narrower one.
         shapes = [shape for shape in shapes if shape[2] == full[2]]
@@ -59,18 +60,18 @@ def _first(shapes: Iterable[Shape], attempt: Callable[[Shape], T]) -> T:
     raise failures[0]
 
 
-def _decompress(coding: Coding, data: Bytes) -> Any:
+def _decompress(coding: Coding, data: Any) -> Any:
     size = coding.stored_bytes(coding.segment)
     if coding.compression == codes.RAW:
         return data
     if coding.compression == codes.PACKBITS:
-        return imagecodecs.packbits_decode(data, out=np.empty(size, np.uint8))
+        return imagecodecs.packbits_decode(data, out=np.empty(size, np.uint8).data)
     if (name := codes.STREAMS[coding.compression]) == "zlib":
-        return imagecodecs.deflate_decode(data, out=np.empty(size, np.uint8))
+        return imagecodecs.deflate_decode(data, out=np.empty(size, np.uint8).data)
     return (compression.unzstd if name == "zstd" else compression.unxz)(data, size)
 
 
-def _libtiff(coding: Coding, data: Bytes, shape: Shape) -> np.ndarray:
+def _libtiff(coding: Coding, data: Any, shape: Shape) -> np.ndarray:
     """As the only strip of a TIFF, since imagecodecs' own LZW decoder can crash on damaged data."""
     rows, is_fax = shape[0] * shape[1], coding.compression in codes.FAXES
     width = shape[2] if is_fax else coding.stored_bytes(shape) // rows
@@ -92,7 +93,10 @@ def _values(coding: Coding, plain: Any, shape: Shape) -> np.ndarray:
         raise CorruptDataError(f"a strip or tile has {len(plain)} of its {size} bytes")
     stored, dtype = np.frombuffer(plain, np.uint8, size), coding.dtype.newbyteorder("<")
     if not coding.has_whole_values:
-        return _widened(coding, stored, shape).astype(dtype, copy=False).reshape(shape)
+        values = _widened(coding, stored, shape).astype(dtype, copy=False).reshape(shape)
+        if coding.predictor == 1:
+            return values
+        return imagecodecs.delta_decode(values, axis=-2) & (2**coding.bits - 1)  # type: ignore[operator]
     if coding.predictor == 1:
         return stored.view(coding.dtype).astype(dtype, copy=False).reshape(shape)
     undo = tifffile.TIFF.UNPREDICTORS[coding.predictor]
@@ -104,7 +108,7 @@ def _values(coding: Coding, plain: Any, shape: Shape) -> np.ndarray:
     return undo(bits, axis=-2).view(dtype)
 
 
-def _widened(coding: Coding, stored: np.ndarray, shape: Shape) -> np.ndarray:
+def _widened(coding: Coding, stored: Any, shape: Shape) -> np.ndarray:
     """Of samples that are packed into fewer bits than their type has."""
     order = coding.dtype.str[0]
     if isinstance(coding.bits, tuple):
@@ -124,7 +128,7 @@ def _picture(shape: Shape) -> Shape:
     return (depth * height, width, samples)[: 2 + (samples > 1)]
 
 
-def _image(coding: Coding, data: Bytes, shape: Shape, jpeg_tables: bytes | None) -> np.ndarray:
+def _image(coding: Coding, data: Any, shape: Shape, jpeg_tables: bytes | None) -> np.ndarray:
     return _image_codec(coding, shape, jpeg_tables).decode(data, 0).reshape(shape)
 
 
@@ -135,7 +139,7 @@ def _image_codec(coding: Coding, shape: Shape, jpeg_tables: bytes | None) -> Ima
     return ImageCodec(codes.IMAGES[coding.compression], settings, _picture(shape), dtype)
 
 
-def _lerc(coding: Coding, data: Bytes, shape: Shape) -> np.ndarray:
+def _lerc(coding: Coding, data: Any, shape: Shape) -> np.ndarray:
     """libtiff leaves out each NaN, and marks it in a mask."""
     values = np.zeros(_picture(shape), coding.dtype.newbyteorder("<"))
     if unwrap := compression.decompressor({"id": dict(coding.settings)["outer"]}):

@@ -49,18 +49,20 @@ def _image(image: Element, names: dict[str | None, str], own: str | None) -> Sha
         raise MetadataError(f"it states {count} planes, and the limit is {_MOST_PLANES}")
     runs = []
     for data in pixels.iterfind("{*}TiffData"):
-        first = np.ravel_multi_index([int(data.get(f"First{at}", 0)) for at in letters], shape)
+        position = [int(data.get(f"First{letter}", 0)) for letter in letters]
+        first = int(np.ravel_multi_index(position, shape))
         length = int(data.get("PlaneCount", data.get("NumPlanes", int("IFD" in data.attrib))))
         uuid = data.find("{*}UUID")
         name = "" if uuid is None else names[uuid.text]
         if not name and uuid is not None and uuid.text != own:
             raise MetadataError("its OME-XML needs another file, and gives only that one's UUID")
-        runs.append((int(first), length, name, int(data.get("IFD", 0))))
+        runs.append((first, length, name, int(data.get("IFD", 0))))
     runs.sort()
     planes: list[tuple[str, int] | None] = [None] * count
     # One that states no length has all its file's pages, and so lasts until the next.
-    for (first, length, name, page), after in zip(runs, [*runs[1:], (count,)], strict=False):
-        for at in range(first, min(first + length, count) if length else after[0]):
+    stops = [*(run[0] for run in runs), count][1:]
+    for (first, length, name, page), stop in zip(runs, stops, strict=True):
+        for at in range(first, min(first + length, count) if length else stop):
             planes[at] = name, page + at - first
     long = [letter for letter in letters if sizes[letter] > 1]
     return SharedImage(
