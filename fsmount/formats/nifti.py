@@ -67,6 +67,8 @@ def layout(array: Array) -> Layout:
     dtype, stack = stack_that_fits(array)
     sizes = [stack.size(role) for role in "XYZTC"]
     rank = max(len(stack.axes("XYZ")), *(at + 1 if n > 1 else 0 for at, n in enumerate(sizes)))
+    if orientation.frame_of(array.description) in orientation.ANATOMICAL:
+        rank = max(rank, 3)  # ITK would lay a slice flat
     if max(sizes) <= _LONGEST_IN_VERSION_1:
         size, magic = 348, b"n+1\0"
     else:

@@ -346,7 +346,8 @@ class Saving:
         is_tiff = inode.name.lower().endswith((".tif", ".tiff"))
         if file.output_key is not None:
             is_one_run = isinstance(file, ArrayFile) and len(file.layout.pixels()) == 1
-            if not is_one_run or (is_tiff and file.content().size <= _LARGEST_COPIED_OUTPUT):
+            is_updated = is_tiff or inode.name.lower().endswith(".mrc")  # as by mrcfile's r+
+            if not is_one_run or (is_updated and file.content().size <= _LARGEST_COPIED_OUTPUT):
                 return True
         if is_tiff and isinstance(file, ArrayFile) and FORMATS[file.suffix].place:  # GDAL's update
             return file.layout.size <= _LARGEST_COPIED_OUTPUT

@@ -140,7 +140,7 @@ def test_each_voxel_of_a_scan_stays_where_it_is(at, name):
     views = (".", "flip_x/z_1-3", "transpose_x+z+y/flip_y")
     folders = [*(f"{name}.views/{view}" for view in views), "copy.zarr", "copy.ome.zarr"]
     paths = [f"{folder}/data.{suffix}" for folder in folders for suffix in ("nii", "nrrd")]
-    for path in (*paths, f"{name}.views/y_3/data.nrrd"):
+    for path in (*paths, f"{name}.views/y_3/data.nrrd", f"{name}.views/x_2/data.nii"):
         for value, place in places(at.mount / path).items():
             np.testing.assert_allclose(place, true[value], atol=1e-3, err_msg=path)
     section = nibabel.load(at.mount / f"{name}.views/z_2/data.nii")

@@ -142,6 +142,19 @@ def test_itk_moves_the_channels(group, suffix, axes, shape):
     assert not group.stored("c").attrs
 
 
+@pytest.mark.parametrize("name", ["data.mrc", "y_0-1/data.mrc", "x_2+0+1/data.nii"])
+def test_what_itk_makes_up_is_no_calibration(group, name):
+    units = ["3 ms", None, "2 um", "1 um"]
+    group.add("b", values := noise((2, 3, 3, 3)), "tzyx", dimension_units=units)
+    image = sitk.ReadImage(path := group / f"b/{name}")
+    changed = sitk.GetImageFromArray(sitk.GetArrayFromImage(image) + 1, isVector=False)
+    changed.CopyInformation(image)
+    sitk.WriteImage(changed, path)
+    values[:, :, : 1 if name.startswith("y") else None] += 1
+    group.assert_holds("b", values)
+    assert dict(group.stored("b").attrs) == {"dimension_units": units}
+
+
 def save_scan(group, name="scan.nii.gz"):
     nibabel.save(nibabel.Nifti1Image(VALUES.T, MIRRORED), group / name)
 
@@ -270,6 +283,10 @@ def test_mrcfile_updates_a_file(group):
     with mrcfile.open(group / "a/data.mrc", "r+") as file:
         file.set_data(file.data + 1)
     group.assert_holds("a", VALUES + 1)
+    mrcfile.write(group / "b.mrc", VALUES)
+    with mrcfile.open(group / "b.mrc", "r+") as file:
+        file.voxel_size = 1.5
+    assert group.info("b")["scale"] == [1.5] * 3
 
 
 def test_labels_lie_over_their_scan(group):

@@ -58,6 +58,8 @@ class _View:
             is_nifti = format == "nifti"
             self.microns = nifti.microns_in_unit(stack) if is_nifti else _MICRONS_PER_ANGSTROM
         self.order = [at for at in order if self.axes[at].size > 1]
+        self.is_stacked = len(space) > 2 and self.order[1:2] == space[2:3]
+        """It is several volumes, each of several sections."""
         self.vectors = dict(zip(space, np.eye(3), strict=False))
         self.basis = np.eye(3)[: len(self.vectors)]
         if self.frame not in (None, orientation.UNKNOWN):
@@ -127,7 +129,7 @@ def _by_position(volume: Volume, view: _View, known: Mapping[int, int]) -> Place
             its.remove(theirs[0])
             pairs[mine[0]] = theirs[0]
     sizes = [axes[at].size for at in own]
-    if volume.format == "mrc" and len(own) == 3 and len(its) == 4 and not pairs:
+    if volume.format == "mrc" and view.is_stacked and len(own) == len(its) - 1 and not pairs:
         # ITK knows no stacks of volumes, and gives back all their sections in a row.
         expected = [math.prod(view.axes[at].size for at in its[:2])]
         if own != sorted(own) or sizes != expected + [view.axes[at].size for at in its[2:]]:
@@ -224,7 +226,9 @@ def _measures(
     measures, bare = {}, {}
     for own, its in (placed | {own: its for own, (its, _) in senses.items()}).items():
         saved, axis = volume.axes[own], view.axes[its]
-        if not saved.scale or (saved.scale == 1 and not axis.scale):
+        # Where our MRC file has no size, ITK makes one up.
+        is_made_up = volume.format == "mrc" and volume.may_be_default and its not in view.has_unit
+        if not saved.scale or (is_made_up and saved.scale == 1):
             continue
         if its not in view.vectors:
             if saved.role is axis.role is Role.TIME and (interval := _interval(saved, axis)):
@@ -234,10 +238,16 @@ def _measures(
         first = firsts.get(its) if senses else saved.origin
         lowest = None if first is None else min(first, first + step * (axis.size - 1))
         factor, unit = 1.0, Measure.of(axis).unit
+        served = (microns_per(saved.unit) or view.microns) / view.microns
         if its in view.has_unit:
-            factor = (microns_per(saved.unit) or view.microns) / (microns_per(unit) or view.microns)
+            factor = served * view.microns / (microns_per(unit) or view.microns)
         elif saved.unit and (unit is None or volume.format == "mrc"):
             bare[its] = saved.unit
+        if not axis.scale and any(
+            math.isclose(abs(step) * n, 1, rel_tol=1e-5) for n in (1, served)
+        ):
+            bare.pop(its, None)
+            continue  # as our file has it for uneven positions
         numbers = (n and float(f"{n * factor:.12g}") for n in (abs(step), lowest))
         measures[its] = Measure(next(numbers), unit, next(numbers))
     # ITK calls any length in NIfTI millimetres, so that alone gives an array no unit.
