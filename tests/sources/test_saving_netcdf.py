@@ -171,8 +171,18 @@ def test_text_and_truth_values_go_back(make):
     dataset = group.read()
     for each in (dataset, expected):
         each["name"][0], each["ok"][1] = "längér", True
+    dataset.to_netcdf(group / "dataset.nc")  # as characters
+    assert_identical(group.now, expected)
+    dataset["name"][1] = expected["name"][1] = "c"
     dataset.drop_encoding().to_netcdf(group / "dataset.nc")
     assert_identical(group.now, expected)
+
+
+def test_a_file_that_scipy_has_garbled_is_refused(group):
+    with pytest.raises(OSError, match="Input/output"):
+        group.read("pr/lat_0/data.nc").to_netcdf(group / "pr/lat_0/data.nc", engine="scipy")
+    assert "lat has been written over some of its records" in refusal(group / "pr/lat_0")
+    assert_identical(group.now, weather())
 
 
 def _with_note(dataset):

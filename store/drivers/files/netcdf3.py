@@ -5,7 +5,7 @@ https://docs.unidata.ucar.edu/netcdf-c/current/file_format_specifications.html.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -119,7 +119,20 @@ def _parse(file: OpenFile) -> tuple[dict[str, Any], dict[str, _Variable]]:
     for name, each in in_records.items():
         shape, strides = (records, *each.shape[1:]), (step, *each.strides[1:])
         variables[name] = each._replace(shape=shape, strides=strides)
+    _require_apart(variables, in_records)
     return attributes, _with_strings(variables)
+
+
+def _require_apart(variables: dict[str, _Variable], in_records: Collection[str]) -> None:
+    """SciPy puts scalars after the first record, and so writes them over the second."""
+    start = min((variables[name].offset for name in in_records), default=0)
+    end = max((variables[name].end for name in in_records), default=0)
+    for name, each in variables.items():
+        if name not in in_records and start <= each.offset < end:
+            raise MetadataError(
+                f"{name} has been written over some of its records, as SciPy does with a scalar; "
+                "write it with netCDF4, or with no unlimited dimension"
+            )
 
 
 def _with_strings(variables: dict[str, _Variable]) -> dict[str, _Variable]:
