@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fsmount.errors import RefusedSaveError
-from fsmount.formats.stated import Grid
 from fsmount.store.arrays import Axis, Description, everything
 from fsmount.store.arrays.georeference import Georeference, Transform
 from fsmount.store.arrays.views import values
 from fsmount.store.arrays.views.longitudes import FULL_CIRCLE
 from fsmount.store.conventions.geo import crs
 from fsmount.store.conventions.geo import grid as grids
+from fsmount.store.conventions.stated import Grid
 from fsmount.store.errors import MetadataError
 
 _SLACK_IN_PIXELS = 0.25

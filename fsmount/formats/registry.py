@@ -14,11 +14,11 @@ from fsmount.formats.netcdf import file as netcdf
 from fsmount.formats.netcdf import model as netcdf_model
 from fsmount.formats.saved_file import SavedFile
 from fsmount.formats.spool import Spool
-from fsmount.formats.stated import Annotations, Stated
 from fsmount.formats.tiff import geotiff, imagej, ome_tiff, slide
 from fsmount.formats.volumes.gzipped import Gzipped
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.georeference import Georeference
+from fsmount.store.conventions.stated import Annotations, Stated
 
 if TYPE_CHECKING:
     from fsmount.formats.tables.base import Renderer

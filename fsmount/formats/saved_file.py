@@ -12,9 +12,9 @@ from fsmount.formats.georeference import Fit, fit_on, runs_backwards
 from fsmount.formats.layout import Layout
 from fsmount.formats.skeleton import Form, Part, Skeleton
 from fsmount.formats.spool import Spool
-from fsmount.formats.stated import Stated
 from fsmount.store.arrays import Array, Patch, everything
 from fsmount.store.arrays.array import Staging
+from fsmount.store.conventions.stated import Stated
 
 UNNAMED = "Q"
 _MOST_HEADER_BYTES = 4 << 20

@@ -9,12 +9,12 @@ import numpy as np
 from fsmount.formats.hyperstack import Hyperstack, as_hyperstack
 from fsmount.formats.layout import Layout, NotOfferedError, Pixels, padding, round_up
 from fsmount.formats.limits import crops
-from fsmount.formats.stated import Annotations
 from fsmount.formats.tiff import imagej_metadata
 from fsmount.formats.tiff.ifd import ASCII, CLASSIC, LONG, RATIONAL, SHORT, Tags, image_tags
 from fsmount.formats.tiff.tiled import PAGE, READ_AHEAD_REACH
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.views.values import exact
+from fsmount.store.conventions.stated import Annotations
 
 ROLE_ORDER = "TZCYXS"
 

@@ -7,10 +7,10 @@ from fractions import Fraction
 import numpy as np
 
 from fsmount.formats.hyperstack import Hyperstack
-from fsmount.formats.stated import Annotations
 from fsmount.formats.tiff.ifd import BYTE, LONG, Tags
 from fsmount.store.arrays import Axis, picture
 from fsmount.store.arrays.units import microns_per, seconds_per
+from fsmount.store.conventions.stated import Annotations
 from fsmount.store.drivers.files.tiff.imagej_tags import (
     BLOCK_LENGTHS,
     BLOCKS,

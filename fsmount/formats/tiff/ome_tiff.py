@@ -9,11 +9,11 @@ from fsmount.formats import limits
 from fsmount.formats.calibration import MICRONS, spacing_in
 from fsmount.formats.hyperstack import Hyperstack, as_slide
 from fsmount.formats.layout import Content, Layout, NotOfferedError
-from fsmount.formats.stated import Annotations
 from fsmount.formats.tiff import ifd, imagej_metadata, ome_xml, pyramid
 from fsmount.formats.tiff.ifd import ASCII, IFD8, LONG, RATIONAL, SHORT, Tags
 from fsmount.formats.tiff.tiled import Arrangement, Tiles
 from fsmount.store.arrays import Array
+from fsmount.store.conventions.stated import Annotations
 
 _SUB_IFDS = 330
 # A Java array of one plane's tile addresses must stay under 2 GiB.

@@ -12,10 +12,10 @@ from fsmount.formats.calibration import MICRONS, spacing
 from fsmount.formats.hyperstack import as_hyperstack
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.saved_file import wrong_shape
-from fsmount.formats.stated import Measure
 from fsmount.store.arrays import Array, Axis, Role, picture
 from fsmount.store.arrays.units import microns_per, seconds_per
 from fsmount.store.conventions import orientation
+from fsmount.store.conventions.stated import Measure
 from fsmount.store.drivers.files.volume import Volume
 
 _ORDERS = {"nifti": "CTZYXS", "mrc": "TCSZYX"}

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from fsmount.formats import nifti
-from fsmount.formats.stated import USUAL_SLACK
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.casts import converted, exact_cast
+from fsmount.store.conventions.stated import USUAL_SLACK
 from fsmount.store.drivers.files.volume import Volume
 from fsmount.store.errors import InexactValueError
 

@@ -15,12 +15,12 @@ from fsmount.formats.layout import Content, Layout
 from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray, SavedFile
 from fsmount.formats.skeleton import Form, Skeleton
 from fsmount.formats.spool import PIECE_BYTES, IncompleteError, Spool
-from fsmount.formats.stated import Measure, Stated
 from fsmount.formats.volumes import placing
 from fsmount.formats.volumes.reading import suffix_shown_by, uncompressed, volume_in
 from fsmount.formats.volumes.rescaling import UNPACKED, packing_to_reach, repacked
 from fsmount.store.arrays import Array, Patch, Role, everything, picture
 from fsmount.store.arrays.array import Staging
+from fsmount.store.conventions.stated import Measure, Stated
 from fsmount.store.drivers.files.volume import Volume
 from fsmount.store.errors import InexactValueError
 from fsmount.store.runtime.jobs import current_job

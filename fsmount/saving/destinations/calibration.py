@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.hyperstack import as_hyperstack
-from fsmount.formats.stated import Measure, Stated
 from fsmount.store.arrays import Array, Axis, Indices, picture
 from fsmount.store.arrays.placement import Placement, placement_of
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.stated import Measure, Stated
 from fsmount.store.errors import NotWritableError
 from fsmount.store.writing.recalibration import recalibrate
 from fsmount.store.writing.transactions.transaction import Transaction

@@ -10,7 +10,6 @@ from fsmount.formats.hyperstack import as_hyperstack
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray, SavedFile
 from fsmount.formats.spool import IncompleteError
-from fsmount.formats.stated import Measure, Stated
 from fsmount.paths.base import Source
 from fsmount.saving.destinations import maps
 from fsmount.saving.destinations.base import NotAnArrayError, Staged
@@ -21,6 +20,7 @@ from fsmount.store.arrays.casts import exact_cast
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.placement import Placement, lies_over, placement_of
 from fsmount.store.arrays.views import index
+from fsmount.store.conventions.stated import Measure, Stated
 from fsmount.store.errors import InexactValueError
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.writing import designs, new_labels, new_outputs

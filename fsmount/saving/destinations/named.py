@@ -11,7 +11,6 @@ from fsmount.formats.registry import formats_with, stated_by
 from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray, SavedFile
 from fsmount.formats.skeleton import Form
 from fsmount.formats.spool import IncompleteError, Spool
-from fsmount.formats.stated import Measure, Stated
 from fsmount.paths.base import Source
 from fsmount.saving.destinations.base import Destination, NotAnArrayError, Staged
 from fsmount.saving.destinations.overlays import stage_first_overlay, stage_overlay
@@ -20,6 +19,7 @@ from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.placement import placement_of
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions.ome.image import ome_attributes
+from fsmount.store.conventions.stated import Measure, Stated
 from fsmount.store.kv.walking import require_listing
 from fsmount.store.writing import new_outputs, outputs
 from fsmount.store.writing.attributes import set_attributes

@@ -8,7 +8,6 @@ import numpy as np
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.georeference import Fit, runs_backwards
 from fsmount.formats.saved_file import UNNAMED, SavedArray, SavedFile
-from fsmount.formats.stated import Measure, Stated
 from fsmount.saving.destinations import maps, volumes
 from fsmount.saving.destinations.base import NotAnArrayError, Staged
 from fsmount.saving.destinations.named import NamedOutput, Plan, unless_no_array
@@ -16,6 +15,7 @@ from fsmount.store.arrays import Axis, Channel, Description, Role
 from fsmount.store.arrays.description import make_axes, role_of
 from fsmount.store.arrays.views import index
 from fsmount.store.conventions.geo.stating import standing_alone
+from fsmount.store.conventions.stated import Measure, Stated
 from fsmount.store.conventions.xarray_dimensions import Dimensions, own_dimension
 from fsmount.store.errors import MetadataError
 from fsmount.store.kv.walking import require_listing

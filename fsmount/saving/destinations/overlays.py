@@ -3,10 +3,10 @@
 from collections import Counter
 
 from fsmount.errors import RefusedSaveError
-from fsmount.formats.stated import Annotations, Stated
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.placement import Placement, placement_of
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.stated import Annotations, Stated
 from fsmount.store.writing.attributes import set_attributes, set_mark
 from fsmount.store.writing.kept import most_kept_bytes, stage_kept
 from fsmount.store.writing.transactions.transaction import Transaction

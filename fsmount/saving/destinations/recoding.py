@@ -10,7 +10,6 @@ from fsmount.errors import RefusedSaveError
 from fsmount.formats.saved_file import SavedArray
 from fsmount.formats.skeleton import Form
 from fsmount.formats.spool import PIECE_BYTES
-from fsmount.formats.stated import USUAL_SLACK
 from fsmount.formats.tiff.geo_bands import Bands
 from fsmount.formats.tiff.geotiff import nodata_of
 from fsmount.store.arrays import Array, Patch, cf, everything
@@ -20,6 +19,7 @@ from fsmount.store.arrays.casts import exact_cast
 from fsmount.store.arrays.selection import boxes_of_run
 from fsmount.store.arrays.views import index
 from fsmount.store.arrays.views.values import is_invalid, with_one_missing_value
+from fsmount.store.conventions.stated import USUAL_SLACK
 from fsmount.store.errors import InexactValueError
 from fsmount.store.runtime.jobs import current_job
 

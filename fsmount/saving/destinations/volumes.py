@@ -11,7 +11,6 @@ from fsmount.formats.attributes import as_json
 from fsmount.formats.hyperstack import as_hyperstack
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.saved_file import SavedArray
-from fsmount.formats.stated import Measure, Stated
 from fsmount.formats.volumes.placing import placed_on
 from fsmount.formats.volumes.saved import SavedVolume
 from fsmount.names import escape
@@ -20,6 +19,7 @@ from fsmount.store.arrays import Array, Axis, Description, Role
 from fsmount.store.arrays.placement import placement_of
 from fsmount.store.catalog import Catalog
 from fsmount.store.conventions import orientation
+from fsmount.store.conventions.stated import Measure, Stated
 from fsmount.store.drivers.blueprint import image_attributes
 from fsmount.store.drivers.files.volume import MOST_EXTRA_BYTES, Volume
 from fsmount.store.writing.attributes import set_attributes

@@ -7,12 +7,12 @@ import base64
 import json
 from dataclasses import dataclass, field
 
-from fsmount.formats.stated import Annotations
 from fsmount.paths.base import Source
 from fsmount.store.arrays import Array
 from fsmount.store.arrays.description import MARK_PREFIX
 from fsmount.store.arrays.placement import Placement, placement_of
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.stated import Annotations
 from fsmount.store.errors import MetadataError
 from fsmount.store.location import derive_key
 from fsmount.store.writing.kept import may_be_kept, read_kept
