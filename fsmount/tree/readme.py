@@ -1,54 +1,55 @@
-"""The text of README.txt: what is in a mount, with paths that work on this very dataset."""
+"""The text of README.txt: what is in a mount, with paths that work on this very data."""
 
 import concurrent.futures
 import contextlib
-import functools
-import itertools
 import shlex
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from fsmount.config.mount_file import DatasetEntry
-from fsmount.names import escape
+from fsmount.names import printable
 from fsmount.paths.base import ArrayPath, DatasetPath
-from fsmount.paths.stored import GroupPath
-from fsmount.store.arrays import Axis
-from fsmount.store.conventions.space_axes import space_axes
+from fsmount.paths.plates import IMAGES
+from fsmount.paths.variables import VariablesPath
+from fsmount.store.drivers.files.stacks.series import STACK
 from fsmount.store.errors import EngineError
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.runtime.workers import Workers
-from fsmount.tree.arrays.contents import ArrayContents
+from fsmount.tree.arrays.views_folder import in_columns
+from fsmount.tree.tour.arrays import Example, for_array, for_variables
+from fsmount.tree.tour.exploring import Sight, explore
 
 README = "README.txt"
-_MOST_FOLDERS_OPENED = 8
 _MOST_SECONDS_EXPLORING = 3.0
 _MOST_SECONDS_EXPLORING_AGAIN = 0.05
-_CROP_EDGE = 256
 
 _INTRODUCTION = """\
 {title}, served by fsmount.
 
-Each array is a folder. Its data.* files hold the same values in different formats, made as you
-read them, and info.json describes it. Views are folders that `ls` does not show: type their
-names, and chain as many as you like. They go by index (z_0-10), by name (c_DAPI) or by coordinate
-(at_x_10to20um, at_lon_-10to30, at_time_2020-02, bin_time_month). In a group that has dataset.nc,
-a view applies to every variable, and vars_a+b chooses some.
-
-An array of one or two axes, such as a point's time series, also has data.csv with its coordinates.
-`ls` does not show that either.
+Each array or table is a folder. Its data.* files hold the same values in different formats, made
+as you read them, and info.json describes it. Views are folders that `ls` does not show: type their
+names, and chain as many as you like.
 """
 _AFTER_DATASETS = """
 
 Each array or table is a folder. Its data.* files hold the same values in different formats, and
-info.json describes it. Views are folders that `ls` does not show: type their names, such as
-z_0-10/bin_2/data.tif or rows_0-100/data.csv. An array of one or two axes also has an unlisted
-data.csv, with its coordinates.
+info.json describes it. Views are folders that `ls` does not show: type their names, and chain as
+many as you like. In each array's folder, views/ has links to some and says how to name others.
 
 `fsmount explain PATH` says what a path holds and costs, or why it cannot be read.
 """
 _ENDING = """
 `fsmount explain PATH` says what a path holds and costs, or why it does not exist.
 """
+_KINDS = {
+    "plate": "",
+    "variables": "A view of it applies to every variable. Dates go like at_time_2020-02.",
+    "map": "Views also go by coordinate, like at_lon_-10to30.",
+    "array": "Views also go by position in units, like at_x_10to20um, where an axis has one.",
+    "labels": "",
+    "table": "Other tests go like where_age_gt_30, and shuffle_, split_ and shard_ are views too.",
+    "files": "",
+}
+"""In the order of their sections, each with the line that ends it."""
 
 
 class Readme:
@@ -56,96 +57,103 @@ class Readme:
 
     def __init__(self, title: str, workers: Workers) -> None:
         self._title, self._workers = title, workers
-        self._last: str | None = None
+        self._last: tuple[object, str] | None = None
+        """With what it was made from. Checking its paths again would slow every listing."""
 
     def text(self, top: DatasetPath) -> str:
         first_wait = min(_MOST_SECONDS_EXPLORING, current_job().patience / 6)
         seconds = _MOST_SECONDS_EXPLORING_AGAIN if self._last else first_wait
-        arrays, is_complete = _explore(top, self._workers, seconds)
-        if is_complete or not self._last:
-            self._last = _introduce(self._title, arrays)
-        return self._last
+        sights, is_complete = _explore_for(top, self._workers, seconds)
+        chosen = _one_of_each_kind(sights)
+        basis = [(kind, s.prefix, s.of_files, _version(s.path)) for kind, s in chosen.items()]
+        if not self._last or (is_complete and basis != self._last[0]):
+            current_job().before_waiting()
+            sections = "".join(_section(kind, sight) for kind, sight in chosen.items())
+            self._last = basis, _INTRODUCTION.format(title=self._title) + sections + _ENDING
+        return self._last[1]
 
 
-def _introduce(title: str, arrays: list[tuple[str, ArrayPath]]) -> str:
-    text = _INTRODUCTION.format(title=title)
-    if arrays:
-        ranks = [(len(path.array.shape), not path.array.description.is_label) for _, path in arrays]
-        prefix, folder = arrays[ranks.index(max(ranks))]
-        description = folder.array.description
-        shape = ", ".join(f"{axis.name} {axis.size}" for axis in description.axes)
-        text += f"\n{prefix or 'This folder'} is {description.dtype} ({shape}). Try:\n\n"
-        examples = [(shlex.quote(prefix + path), what) for path, what in _examples(folder)]
-        width = max((len(path) for path, _ in examples), default=0)
-        text += "".join(f"    {path:{width}}   {what}\n" for path, what in examples)
-    return text + _ENDING
-
-
-def _explore(
-    top: DatasetPath, workers: Workers, seconds: float
-) -> tuple[list[tuple[str, ArrayPath]], bool]:
-    """The arrays among the first few datasets, and whether there was time to open them all."""
-    if isinstance(top, ArrayPath):
-        return [("", top)], True
-    arrays: list[tuple[str, ArrayPath]] = []
-    waiting = deque(_datasets_in("", top))
-
-    def explore() -> None:
-        for _ in range(_MOST_FOLDERS_OPENED):
-            if not waiting:
-                return
-            prefix, parent, name = waiting.popleft()
-            with contextlib.suppress(EngineError):
-                child = parent.member(name)
-                if isinstance(child, ArrayPath):
-                    arrays.append((f"{prefix}{name}/", child))
-                elif isinstance(child, DatasetPath):
-                    waiting.extendleft(reversed(_datasets_in(f"{prefix}{name}/", child)))
-
+def _explore_for(top: DatasetPath, workers: Workers, seconds: float) -> tuple[list[Sight], bool]:
+    """What was found, and whether there was time to finish."""
     if not current_job().may_wait:
-        explore()
-        return arrays, True
-    is_complete = bool(concurrent.futures.wait([workers.spawn(README, explore)], seconds).done)
+        return list(explore(top)), True
+    sights: list[Sight] = []
+
+    def collect() -> None:
+        for sight in explore(top):
+            sights.append(sight)  # one by one, as the caller takes what there is so far
+
+    is_complete = bool(concurrent.futures.wait([workers.spawn(README, collect)], seconds).done)
     current_job().note_progress()
-    return list(arrays), is_complete
+    return sights[:], is_complete
 
 
-def _datasets_in(prefix: str, path: DatasetPath) -> list[tuple[str, DatasetPath, str]]:
-    members = path.members() if isinstance(path, GroupPath) else {}
-    names = (name for name, plain_object in members.items() if not plain_object)
-    return [(prefix, path, name) for name in itertools.islice(names, _MOST_FOLDERS_OPENED)]
+def _one_of_each_kind(sights: Iterable[Sight]) -> dict[str, Sight]:
+    """The first, or of arrays the first with the most axes."""
+    chosen: dict[str, Sight] = {}
+    for sight in sorted(sights, key=lambda each: -_rank(each.path)):
+        for kind in _kinds_of(sight):
+            chosen.setdefault(kind, sight)
+    if "array" in chosen and len(chosen) > 1 and _rank(chosen["array"].path) < 2:
+        del chosen["array"]  # most likely a coordinate
+    return {kind: chosen[kind] for kind in _KINDS if kind in chosen}
 
 
-def _examples(folder: ArrayPath) -> list[tuple[str, str]]:
-    """Only those that resolve."""
-    candidates = [("data.npy", "all of it, for NumPy"), ("data.tif", "all of it, for ImageJ")]
-    axes = folder.array.description.axes
-    if space := space_axes(axes) or axes[:1]:
-        first, name = space[0], escape(space[0].name)
-        crop = "/".join(_middle(axis) for axis in space if axis is first or axis.size > _CROP_EDGE)
-        candidates += [
-            (f"{name}_{first.size // 2}/data.npy", f"one position of {first.name}"),
-            (f"{crop}/bin_2/data.npy", "a crop, at half the resolution"),
-            (f"{crop}/project_{name}_max/as_float32.tif", "its maximum projection, as float32"),
-        ]
-    return [(path, what) for path, what in candidates if _resolves(folder, path)]
+def _rank(path: DatasetPath) -> int:
+    return len(path.array.shape) if isinstance(path, ArrayPath) else 0
 
 
-def _middle(axis: Axis) -> str:
-    """Small enough to read at once, however large the array."""
-    length = min(-(-axis.size // 2), _CROP_EDGE)
-    start = (axis.size - length) // 2
-    return f"{escape(axis.name)}_{start}-{start + length}"
+def _kinds_of(sight: Sight) -> Iterator[str]:
+    if isinstance(path := sight.path, ArrayPath):
+        described = path.array.description
+        yield "labels" if described.is_label else "map" if described.horizontal else "array"
+    elif isinstance(path, VariablesPath):
+        yield "variables"
+    elif path.is_table:
+        yield "table"
+    elif IMAGES in path.unlisted:
+        yield "plate"
+    if sight.of_files:
+        yield "files"
 
 
-def _resolves(array: ArrayPath, path: str) -> bool:
-    *steps, name = path.split("/")
-    stem, suffix = name.split(".")
-    try:
-        viewed = functools.reduce(ArrayPath.view, steps + [stem] * (stem != "data"), array)
-        return bool(ArrayContents(viewed.source, viewed.array).find(f"data.{suffix}"))
-    except EngineError:
-        return False
+def _version(path: DatasetPath) -> object:
+    if isinstance(path, VariablesPath):
+        return [(name, array.key) for name, array in path.variables.arrays.items()]
+    if path.is_table:
+        return path.table.key  # type: ignore[attr-defined]
+    return (path.array.key, path.array.description.axes) if isinstance(path, ArrayPath) else None
+
+
+def _section(kind: str, sight: Sight) -> str:
+    what, examples = _describe(kind, sight)
+    rows = []
+    with contextlib.suppress(EngineError):  # a broken dataset must not fail the root's listing
+        for path, purpose in examples:
+            rows.append((shlex.quote(sight.prefix + path), purpose))
+    heading = printable(f"{sight.prefix or 'This folder'} {what}.")
+    ending = f"\n{_KINDS[kind]}\n" if _KINDS[kind] else ""
+    return f"\n{heading} Try:\n\n{in_columns(rows)}{ending}" if rows else ""
+
+
+def _describe(kind: str, sight: Sight) -> tuple[str, Iterable[Example]]:
+    if kind == "files":
+        purposes = {STACK: "the numbered files as one dataset"}
+        other = "that file as a dataset, with every view; so for each such file"
+        return "has files", [(f"{n}/", purposes.get(n, other)) for n in sight.of_files]
+    if kind == "plate":
+        fields = f"{IMAGES}/", "a link to each field, named after its well"
+        return "is a plate", [fields, ("overview/", "the whole plate as one image")]
+    if isinstance(path := sight.path, ArrayPath):
+        described = path.array.description
+        shape = ", ".join(f"{axis.name} {axis.size}" for axis in described.axes)
+        noun = {"labels": "labels of ", "map": "a map of "}.get(kind, "")
+        return f"is {noun}{described.dtype} ({shape})", for_array(path.array)
+    if isinstance(path, VariablesPath):
+        return "is an xarray group", for_variables(path.variables)
+    from fsmount.tree.tour.tables import for_table  # loads pyarrow
+
+    return "is a table", for_table(path.table)  # type: ignore[attr-defined]
 
 
 def introduce_datasets(datasets: Sequence[DatasetEntry]) -> str:

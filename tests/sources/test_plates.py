@@ -109,6 +109,15 @@ def test_a_save_in_a_field_shows_in_the_overview(own, mount):
         np.save(writable / "overview/data.npy", laid_out(values, (2, 2)))
 
 
+def test_another_programs_changes_show_once_ttl_has_passed(own, mount):
+    (root, values), eager = own, mount(own[0], "ttl=0")
+    (root / "B/2").rename(root.parent / "late")
+    assert not np.load(eager / "overview/data.npy")[:, 12:, 16:32].any()
+    (root.parent / "late").rename(root / "B/2")
+    zarr.open_array(root / "B/3/1/0", mode="r+")[...] = values["B/3/1"] = noise(SHAPE, seed=99)
+    np.testing.assert_array_equal(np.load(eager / "overview/data.npy"), laid_out(values, (2, 2)))
+
+
 def test_python_sees_its_own_write_in_a_view_of_the_overview(own):
     plate = fsmount.open(own[0], writable=True)
     binned = plate["overview/bin_2_max"]

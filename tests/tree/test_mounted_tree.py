@@ -138,7 +138,7 @@ def test_the_paths_in_the_readme_work(mounted):
     paths = [shlex.split(line)[0] for line in lines if line.startswith("    ")]
     assert len(paths) >= 5
     for path in paths:
-        assert (mounted / path).read_bytes()
+        assert os.listdir(mounted / path) if path.endswith("/") else (mounted / path).read_bytes()
 
 
 def test_explain(mounted):

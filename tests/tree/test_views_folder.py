@@ -27,6 +27,7 @@ from tests.support.unmounted import Tree
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
 IMAGE = noise((3, 5, 8, 12))
+IDS = IMAGE[0].astype("uint64") % 7 * 10**17
 STAINS = ["DAPI", "1", "CD4+ a/b.tif"]
 WEATHER = climate.random_dataset(np.random.default_rng(1), "360_day")
 
@@ -44,6 +45,7 @@ def server(tmp_path_factory):
     stained_image(root / "image", IMAGE, STAINS)
     WEATHER[["tas"]].to_zarr(root, group="weather", consolidated=False)
     create(root, "doubles", IMAGE[0] / 8, chunks=(5, 8, 12))
+    create(root, "labels/ids", IDS, chunks=(5, 8, 12))
     zarr.consolidate_metadata(root)
     with WebServer(root) as server:
         yield server
@@ -85,6 +87,12 @@ def test_a_packed_variable_has_calendar_bins_of_its_unpacked_values(mounted, ser
     expected = stored.load().resample(time="MS").mean().dropna("time", how="all")
     np.testing.assert_allclose(np.load(views / "bin_time_month/data.npy"), expected)
     assert os.listdir(mounted / "weather/time/views") == ["README.txt"]
+
+
+def test_labels_have_relabel_and_no_projection(mounted):
+    assert {*links_in(mounted / "labels/ids")} == {"middle_z", "bin_2", "relabel"}
+    shown = tifffile.imread(mounted / "labels/ids/views/relabel/data.tif")
+    np.testing.assert_array_equal(shown, IDS // 10**17)
 
 
 def test_doubles_have_a_cast_that_imagej_opens(mounted):
