@@ -11,7 +11,7 @@ from benchmarks import distant_server, harness
 from tests.support.mounts import peak_memory
 
 SHAPE, CHUNKS = (256, 1024, 1024), (64, 64, 64)
-CROP = np.s_[64:192, 256:768, 256:768]
+CROP = np.s_[0:256, 256:512, 256:512]
 MANY_SHAPE, MANY_CHUNKS = (400, 800, 800), (4, 8, 8)
 BUDGET, MOST_MB_OVER = 128 * harness.MIB, 250
 PEER_CACHES = {"its default cache": {}, "no cache": {"cache_type": "none"}}

@@ -1,5 +1,6 @@
 """A chunked dataset, whose chunks we find, fetch and decode ourselves."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from fsmount.store.drivers.files.hdf5.indexes import base, lists, trees
 from fsmount.store.drivers.files.hdf5.values import as_served
 from fsmount.store.drivers.files.inside import Inside
 from fsmount.store.drivers.files.source_file import SourceFile
+from fsmount.store.errors import CorruptDataError
 from fsmount.store.kv.values import Bytes
 
 _INDEXES: dict[IndexKind, type[base.Index]] = {
@@ -26,6 +28,7 @@ _INDEXES: dict[IndexKind, type[base.Index]] = {
     IndexKind.EXTENSIBLE_ARRAY: lists.ExtensibleArray,
     IndexKind.TREE: trees.Tree,
 }
+_LAYERS_TOGETHER, _MOST_CHUNKS_OF_A_CROP = 4, 64
 _NO_FILTER = -1
 """As a mask, it skips them all."""
 
@@ -51,6 +54,8 @@ class ChunkedDataset(FileArray):
         self.kernel = None if facts.text_ends else _kernel(facts, self.dtype)
 
     def spans(self, indices: Sequence[ChunkIndex]) -> list[slice | None]:
+        if self.origin.is_remote and len(indices) <= _MOST_CHUNKS_OF_A_CROP:
+            self._look_up_layers_around(np.array(indices))
         start, found = self._layout.addressing.base, self._index.find(np.array(indices)).tolist()
         return [None if at == NOWHERE else slice(start + at, start + at + n) for at, n, _ in found]
 
@@ -70,6 +75,16 @@ class ChunkedDataset(FileArray):
                     values = self._decoded(data, mask)
                 target[place] = values[as_index(within, values.shape)]
         super().decode_many(usual, target, is_sliced=is_sliced)
+
+    def _look_up_layers_around(self, numbers: np.ndarray) -> None:
+        """A file is read a layer at a time, and each would wait for its own part of the index."""
+        counts = [axis.chunk_count for axis in self.description.axes]
+        slowest = next((axis for axis, count in enumerate(counts) if count > 1), 0)
+        around = np.repeat(numbers[None], _LAYERS_TOGETHER, axis=0)
+        first = numbers[:, slowest] // _LAYERS_TOGETHER * _LAYERS_TOGETHER
+        around[..., slowest] = first + np.arange(_LAYERS_TOGETHER)[:, None]
+        with contextlib.suppress(CorruptDataError):  # that is for whoever needs those chunks
+            self._index.find(around[around[..., slowest] < counts[slowest]])
 
     def _masks(self, indices: Sequence[ChunkIndex]) -> list[int]:
         if not (self._facts.filters and indices):
