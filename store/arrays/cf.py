@@ -16,6 +16,8 @@ from fsmount.store.arrays.description import Axis, Compass, Description
 from fsmount.store.errors import InexactValueError
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
+PACKING_TYPE = "packing_type"
+"""In `storage`: that of the scale and the offset, if the format has one and it is not float64."""
 MISSING = ("_FillValue", "missing_value")
 VALID = ("valid_min", "valid_max", "valid_range")
 RANGES = (*VALID, "actual_range")
@@ -122,6 +124,16 @@ def _number(stated: Any, default: float) -> float:
     if isinstance(stated, list) and len(stated) == 1:
         stated = stated[0]
     return stated if isinstance(stated, int | float) and stated == stated else default
+
+
+def narrow_packing(description: Description) -> dict[str, np.float32]:
+    """Those of its scale and offset that were stored as float32, which readers then unpack to."""
+    if description.storage.get(PACKING_TYPE) != "float32":
+        return {}
+    stated = {name: description.attributes.get(name) for name in PACKING}
+    with np.errstate(over="ignore"):
+        narrow = {name: np.float32(x) for name, x in stated.items() if isinstance(x, float)}
+    return {name: value for name, value in narrow.items() if float(value) == stated[name]}
 
 
 def stating_valid_range(description: Description) -> dict[str, Any]:

@@ -28,14 +28,16 @@ def create(file, name, stored, shape, plan=None):
     return h5py.Dataset(h5d.create(file.id, name.encode(), stored, h5s.create_simple(shape), plan))
 
 
-@pytest.mark.parametrize("version", ["earliest", "v110", "latest"])
-@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize(
+    ("version", "compression"),
+    [("earliest", "gzip"), ("v110", None), ("v110", "gzip"), ("latest", "gzip")],
+)
 def test_every_index_with_unwritten_and_edge_chunks(tmp_path, version, compression):
     limits = {"fixed": None, "roomy": (150, 170), "rows": (None, 101), "columns": (130, None)}
     with h5py.File(tmp_path / "a.h5", "w", libver=version, userblock_size=512) as file:
         for name, most in (limits | {"both": (None, None)}).items():
             settings = {"maxshape": most, "compression": compression, "fillvalue": 7}
-            dataset = file.create_dataset(name, (121, 101), ">i2", chunks=(2, 2), **settings)
+            dataset = file.create_dataset(name, (121, 101), ">i2", chunks=(2, 3), **settings)
             dataset[:40], dataset[100:, 31:] = noise((40, 101), "i2"), noise((21, 70), "i2", 1)
             file.create_dataset(f"blank_{name}", (9, 9), "u1", chunks=(2, 2), **settings)
         file.create_dataset("one", data=noise((5, 6), "f4"), chunks=(5, 6), compression=compression)

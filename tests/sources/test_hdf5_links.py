@@ -67,10 +67,10 @@ def write_master(path, other, raw):
         file.create_dataset("external", VALUES.shape, "u2", external=segments)
 
 
-def write_parts(folder):
-    VALUES.tofile(folder / "part.raw")
+def write_parts(folder, values=VALUES):
+    values.tofile(folder / "part.raw")
     with h5py.File(folder / "part.h5", "w") as file:
-        file.create_dataset("entry/data", data=VALUES, chunks=(1, 6, 5), compression="gzip")
+        file.create_dataset("entry/data", data=values, chunks=(1, 6, 5), compression="gzip")
 
 
 WAYS = ["linked", "group/data", "through", "virtual", "external"]
@@ -86,6 +86,15 @@ def test_other_files_within_the_source_are_read(tmp_path, web):
         np.testing.assert_array_equal(
             fsmount.open(f"{web.url}/a.h5", way, allow_refs=web.url), VALUES
         )
+
+
+def test_the_next_open_sees_that_another_file_has_changed(tmp_path, mount):
+    write_master(tmp_path / "a.h5", "part.h5", "part.raw")
+    top = mount(tmp_path).path / "a.h5.views"
+    for values in (VALUES, VALUES + 1):
+        write_parts(tmp_path, values)
+        for way in WAYS:
+            np.testing.assert_array_equal(np.load(top / way / "data.npy"), values)
 
 
 @pytest.mark.parametrize("is_absolute", [False, True])

@@ -3,7 +3,9 @@
 import netCDF4
 import numpy as np
 import pandas as pd
+import pyproj
 import pytest
+import rasterio
 import xarray as xr
 
 import fsmount
@@ -37,6 +39,22 @@ def test_a_file_equals_what_xarray_opens(tmp_path, engine, format):
     path = tmp_path / "a.nc"
     weather().to_netcdf(path, "w", format, engine=engine, unlimited_dims=["time"], encoding=packing)
     xr.testing.assert_identical(fsmount.open(path).to_xarray().load(), xr.load_dataset(path))
+
+
+def test_packing_characters_and_a_crs_survive(tmp_path, mount):
+    stored = weather().drop_vars("count").assign_coords(station=np.array([b"a", b"bcd", b"e"]))
+    stored["map"] = ("y", "x"), np.arange(6, dtype="f4").reshape(2, 3), {"grid_mapping": "crs"}
+    stored = stored.assign_coords(y=[5000.0, 4990], x=[400.0, 410, 420])
+    stored["crs"] = (), np.int32(0), pyproj.CRS(32633).to_cf()
+    packing = {"dtype": "i2", "scale_factor": np.float32(0.01), "_FillValue": -1}
+    stored.to_netcdf(path := tmp_path / "a.nc", encoding={"tas": packing})
+    expected, top = xr.load_dataset(path), mount(path).path
+    for ours in (fsmount.open(path).to_xarray(), xr.load_dataset(top / "dataset.nc")):
+        assert ours["tas"].dtype == expected["tas"].dtype == "f4"
+        np.testing.assert_array_equal(ours["tas"], expected["tas"])
+    assert fsmount.open(path, "station").read().tolist() == [b"a", b"bcd", b"e"]
+    with rasterio.open(top / "map/data.geo.tif") as raster:
+        assert (raster.crs.to_epsg(), *raster.bounds) == (32633, 395, 4985, 425, 5005)
 
 
 def test_views_by_coordinate_through_a_mount(tmp_path, mount):

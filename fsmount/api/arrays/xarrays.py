@@ -55,6 +55,7 @@ class _Store(AbstractDataStore):
         handle = PerProcess(_member, self._handle, name)
         description = session.opened(handle, self._source).description
         attributes = _meant(cf.without(description, description.layout_attributes).attributes)
+        attributes |= cf.narrow_packing(description)
         if description.dtype.kind in "iuf":
             attributes.pop("_FillValue", None)
         if description.missing_value is not None:

@@ -201,6 +201,7 @@ def _variable_attributes(description: Description) -> dict[str, np.ndarray]:
     stated = attributes.for_header(cf.stating_valid_range(description))
     stated.pop("_FillValue", None)
     packed = _attributes(stated, description.dtype)
+    packed |= {name: np.array([value]) for name, value in cf.narrow_packing(description).items()}
     if description.missing_value is not None:
         packed["_FillValue"] = np.array([description.missing_value], description.dtype)
     return packed

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fsmount.store.arrays import ChunkIndex, Description, NodeArray
-from fsmount.store.arrays.array import Origin
+from fsmount.store.arrays import Array, ChunkIndex, Description, NodeArray, cf
+from fsmount.store.arrays.array import Cost, Origin
 from fsmount.store.arrays.chunked import MadeArray
 from fsmount.store.arrays.selection import Selection, shape_of
 from fsmount.store.drivers.files.arrays import StridedArray, describe, run_chunks, strides_of
 from fsmount.store.drivers.files.hdf5 import filters, questions
-from fsmount.store.drivers.files.hdf5.assembled import Assembled, Piece, all_of
+from fsmount.store.drivers.files.hdf5.assembled import Assembled, Composite, Piece, all_of
 from fsmount.store.drivers.files.hdf5.chunked import ChunkedDataset
 from fsmount.store.drivers.files.hdf5.facts import (
     ByLibrary,
@@ -40,10 +40,13 @@ def format_name(is_netcdf: bool) -> str:
 
 def description_of(facts: DatasetFacts, chunks: Sequence[int] | None = None) -> Description:
     shape, width = facts.shape, _width(facts)
-    chunks = chunks or facts.chunks or run_chunks(shape, strides_of(shape, width), width)
+    if chunks is None:
+        chunks = facts.chunks or run_chunks(shape, strides_of(shape, width), width)
     storage: dict[str, Any] = {"codecs": [*map(filters.name_of, facts.filters)]}
     if facts.labels:
         storage["enumeration"] = facts.labels
+    if facts.unpacks_to_float32:
+        storage[cf.PACKING_TYPE] = "float32"
     format, dtype = format_name(facts.is_netcdf), served_dtype(facts.stored)
     description = describe(format, shape, chunks, dtype, facts.names, facts.attributes, **storage)
     return replace(description, notes=facts.notes)
@@ -51,8 +54,15 @@ def description_of(facts: DatasetFacts, chunks: Sequence[int] | None = None) -> 
 
 def stored_array(inside: Inside, path: str, file: SourceFile, facts: DatasetFacts) -> NodeArray:
     """Of a dataset whose values are in its own file."""
+    if facts.is_text:
+        letters = stored_array(inside, f"{path}/letters", file, replace(facts, is_text=False))
+        dtype, names = np.dtype(f"S{facts.shape[-1]}"), facts.names[:-1]
+        joined = replace(facts, shape=facts.shape[:-1], names=names, stored=dtype)
+        chunks = [axis.chunk for axis in letters.description.axes[:-1]]
+        return _Strings(description_of(joined, chunks), inside, path, letters)
     if facts.shape != facts.stored_shape:
-        stored = stored_array(inside, path, file, replace(facts, shape=facts.stored_shape))
+        as_stored = replace(facts, shape=facts.stored_shape)
+        stored = stored_array(inside, f"{path}/stored", file, as_stored)
         piece = Piece(all_of(stored.shape), stored, all_of(stored.shape))
         return Assembled(description_of(facts), inside, path, [piece], facts.padding)
     layout = facts.layout
@@ -134,3 +144,16 @@ class _LibraryDataset(MadeDataset):
         except MetadataError as error:
             raise CorruptDataError(str(error)) from None
         return found.astype(self.dtype, copy=False)
+
+
+class _Strings(Composite):
+    def __init__(self, description: Description, inside: Inside, path: str, letters: Array) -> None:
+        super().__init__(description, inside, path, [letters])
+        self._letters, self._all = letters, range(letters.shape[-1])
+
+    def read(self, selection: Selection) -> np.ndarray:
+        letters = np.ascontiguousarray(self._letters.read((*selection, self._all)))
+        return letters.view(self.dtype)[..., 0]
+
+    def cost(self, selection: Selection) -> Cost:
+        return self._letters.cost((*selection, self._all))

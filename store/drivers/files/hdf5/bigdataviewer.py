@@ -13,7 +13,7 @@ from fsmount.store.arrays import Array, Axis, everything
 from fsmount.store.arrays.description import make_axes
 from fsmount.store.drivers.files.hdf5.facts import DatasetFacts, GroupFacts
 from fsmount.store.drivers.files.hdf5.other_files import array_of
-from fsmount.store.drivers.files.hdf5.places import dataset_at, find, members_of
+from fsmount.store.drivers.files.hdf5.places import dataset_at, find, members_of, watched
 from fsmount.store.drivers.files.hdf5.volumes import Pyramid
 from fsmount.store.drivers.files.inside import Inside
 from fsmount.store.drivers.files.parser_process import OpenFile
@@ -81,7 +81,7 @@ class Setup(Pyramid):
 
     def _stated(self) -> _Stated:
         try:
-            xml = self._file.named(posixpath.splitext(self._file.name)[0] + ".xml")
+            xml = watched(self._file, posixpath.splitext(self._file.name)[0] + ".xml")
             return xml.parse(_setups, self._file.name).get(int(self._name[1:]), _Stated())
         except (MetadataError, AccessDeniedError) as error:
             self.notes = (f"its voxel size is not known: {error}",)

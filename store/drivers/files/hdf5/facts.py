@@ -135,6 +135,9 @@ class DatasetFacts:
     """The value of what is beyond `stored_shape`."""
     layout: Layout
     filters: tuple[Filter, ...]
+    is_text: bool
+    """Its last axis is the letters of netCDF's strings."""
+    unpacks_to_float32: bool
     labels: dict[str, int] | None
     """Of an enumeration."""
     notes: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from fsmount.store.drivers.files.arrays import cut_short, strides_of
 from fsmount.store.drivers.files.hdf5.arrays import MadeDataset, description_of, stored_array
 from fsmount.store.drivers.files.hdf5.assembled import Assembled, Piece, all_of
 from fsmount.store.drivers.files.hdf5.facts import DatasetFacts, Elsewhere, External, Virtual
-from fsmount.store.drivers.files.hdf5.places import find, linked_file
+from fsmount.store.drivers.files.hdf5.places import find, linked_file, watched
 from fsmount.store.drivers.files.hdf5.values import as_served, served_dtype
 from fsmount.store.drivers.files.inside import Inside
 from fsmount.store.drivers.files.source_file import SourceFile
@@ -83,7 +83,7 @@ class _ExternalDataset(MadeDataset):
         start, total = 0, math.prod(facts.shape) * facts.stored.itemsize
         for name, offset, size in layout.segments:
             if size := min(size, total - start):
-                if (other := file.named(name)).stat.size < offset + size:
+                if (other := watched(file, name)).stat.size < offset + size:
                     raise MetadataError(cut_short(other, offset + size))
                 self._segments.append((range(start, start + size), other, offset - start))
                 start += size

@@ -9,6 +9,7 @@ from fsmount.store.drivers.files.hdf5.facts import DatasetFacts, Elsewhere, Fact
 from fsmount.store.drivers.files.source_file import SourceFile
 
 _MOST_EXTERNAL_LINKS = 16
+_MOST_WATCHED = 100
 
 
 class Found(NamedTuple):
@@ -43,4 +44,14 @@ def linked_file(file: SourceFile, name: str) -> SourceFile:
         catalog, key = file.reach.resolve(name, file.url) if is_on_a_disk else (None, "")
         if not (catalog and catalog.stat(key)):
             name = posixpath.basename(name)
-    return file.named(name)
+    return watched(file, name)
+
+
+def watched(file: SourceFile, name: str) -> SourceFile:
+    """The file that it names. An open checks the first few of these, as it does the source."""
+    other, known = file.named(name), file.other_halves
+    other.other_halves = known
+    is_worth_it = len(known) < _MOST_WATCHED and not other.store.waits
+    if is_worth_it and all(each.identity != other.identity for each in known):
+        known.append(other)
+    return other

@@ -53,6 +53,7 @@ def describe(
     padding = attributes.get("_FillValue", _NETCDF_FILLS.get(stored.str[1:]))
     is_short = tuple(size for _, size in axes) != dataset.shape
     is_default = is_short and not has_own_fill and stored.kind in "iuf"
+    packing = attributes.keys() & {"scale_factor", "add_offset"}
     return facts.DatasetFacts(
         path=path,
         attributes=attributes,
@@ -67,6 +68,8 @@ def describe(
         padding=np.array(padding or 0, stored) if is_default else fill,
         layout=layout,
         filters=filters,
+        is_text=dtype == "S1" and dimensions.ends_in_letters(dataset, path),
+        unpacks_to_float32={dataset.attrs.get_id(n).dtype.str[1:] for n in packing} == {"f4"},
         labels=h5py.check_enum_dtype(dtype.base),
         notes=notes,
     )

@@ -5,7 +5,6 @@ import posixpath
 from typing import Any
 
 import h5py
-import numpy as np
 from h5py import h5g, h5l
 
 from fsmount.store.drivers.files.hdf5.library.attributes import attribute, is_scale, text_of
@@ -36,6 +35,11 @@ def _hard_links(group: Any) -> dict[bytes, int]:
 
 def _is_only_a_dimension(item: Any) -> bool:
     return "NAME" in item.attrs and str(attribute(item, "NAME")).startswith(_ONLY_A_DIMENSION)
+
+
+def _references_to(scale: Any) -> Any:
+    """Each dataset that it is attached to, with the axis."""
+    return scale.attrs.get("REFERENCE_LIST", ())
 
 
 class Dimensions:
@@ -77,6 +81,15 @@ class Dimensions:
             is_labelled = label and isinstance(label, str) and not (name and self.is_netcdf)
             found.append((label if is_labelled else name, size))
         return found
+
+    def ends_in_letters(self, dataset: Any, path: bytes) -> bool:
+        """As in xarray, a dimension that only ever ends arrays of characters is their length."""
+        with contextlib.suppress(*_BROKEN_REFERENCE):
+            pair = self._scale(dataset, path, dataset.ndim - 1) if dataset.ndim else None
+            if pair and dataset.shape[-1] and _is_only_a_dimension(pair[1]):
+                users = ((self._top[each], axis) for each, axis in _references_to(pair[1]))
+                return all(user.dtype == "S1" and axis == user.ndim - 1 for user, axis in users)
+        return False
 
     def _is_netcdfs(self, scale: Any) -> bool:
         return self.is_netcdf or bool(self._may_be_netcdf and "_Netcdf4Dimid" in scale.attrs)
@@ -120,7 +133,7 @@ class Dimensions:
         """An unlimited dimension is as long as its longest variable."""
         if (address := address_of(scale)) not in self._lengths:
             lengths = [0 if _is_only_a_dimension(scale) else scale.shape[0]]
-            for reference, axis in scale.attrs.get("REFERENCE_LIST", np.empty(0)):
+            for reference, axis in _references_to(scale):
                 with contextlib.suppress(*_BROKEN_REFERENCE):
                     lengths.append(self._top[reference].shape[axis])
             self._lengths[address] = max(lengths)
