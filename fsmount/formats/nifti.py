@@ -94,7 +94,7 @@ def with_fields(header: bytes, fields: Mapping[str, Any]) -> bytes:
     (size,) = struct.unpack_from(f"{order}i", header)
     for name, value in fields.items():
         kind, offset = _FIELDS[name][:2] if size == 348 else _FIELDS[name][2:]
-        data = np.asarray(value, np.dtype(kind).newbyteorder(order)).tobytes()
+        data = np.asarray(value, order + kind.lstrip("<")).tobytes()
         changed[offset : offset + len(data)] = data
     return bytes(changed)
 

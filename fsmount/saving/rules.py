@@ -15,6 +15,7 @@ from fsmount.saving.destinations.netcdf.steps import NewSteps
 from fsmount.saving.destinations.ordinary import OrdinaryFile, OutputOrFile, require_free_name
 from fsmount.saving.destinations.outputs import output_in
 from fsmount.saving.destinations.over_files import OverFile
+from fsmount.saving.destinations.over_hdf5 import OverHdf5
 from fsmount.store.errors import ViewError
 from fsmount.store.group import Group
 from fsmount.store.location import OURS, join
@@ -130,7 +131,7 @@ def destination(
             if is_netcdf(node):
                 return OverNetcdf(node)
             assert isinstance(node, ArrayFile)
-            return OverFile(node)
+            return OverHdf5(node) if node.suffix == "h5" else OverFile(node)
         _refuse_names_of_data(folder, group, name)
     if shelf and can_be_stored:
         require_free_name(shelf, name)

@@ -3,10 +3,8 @@
 import contextlib
 import errno
 import gzip
-import json
 import os
 import shutil
-from types import SimpleNamespace
 
 import mrcfile
 import nibabel
@@ -14,51 +12,19 @@ import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
-import zarr
 from nibabel.eulerangles import euler2mat
 from nibabel.nifti1 import Nifti1Extension
 
 from tests.support.mounts import fsmount
-from tests.support.saving import create, eventually, noise
+from tests.support.saved_volumes import UNITS, VALUES, Group, serve
+from tests.support.saving import noise
 
-SHAPE, UNITS = (4, 5, 6), ["2.0 um", "0.5 um", "0.25 um"]
-VALUES = noise(SHAPE)
 MIRRORED = nibabel.affines.from_matvec(euler2mat(0.3, 0.1, -0.2) * [-0.5, 0.75, 2], [90, -120, -70])
 
 
 @pytest.fixture(scope="module")
 def served(module_mount, tmp_path_factory):
-    root = zarr.open_group(path := tmp_path_factory.mktemp("saves") / "lab.zarr")
-    return SimpleNamespace(root=root, path=path, mount=module_mount(path, "writable", "ttl=0"))
-
-
-class Group:
-    """With the array `a`. `group / name` is a path in the mount."""
-
-    def __init__(self, served, name):
-        served.root.create_group(name)
-        self.disk, self.mount, self.name = served.path / name, served.mount, name
-        self.add("a", VALUES, "zyx", dimension_units=UNITS)
-
-    def add(self, name, values, axes, **attributes):
-        settings = {"chunks": values.shape, "dimension_names": [*axes], "attributes": attributes}
-        return create(self.disk, name, values, **settings)
-
-    def __truediv__(self, name):
-        return self.mount / f"{self.name}/{name}"
-
-    def stored(self, name):
-        return zarr.open_array(self.disk / name)
-
-    def info(self, name):
-        return json.loads((self / f"{name}/info.json").read_text())
-
-    def assert_holds(self, name, values):
-        np.testing.assert_array_equal(self.stored(name)[...], values)
-
-    def refusal(self, folder):
-        (note,) = eventually(lambda: [*(self / folder).glob("*.refused.txt")])
-        return note.read_text()
+    return serve(module_mount, tmp_path_factory)
 
 
 @pytest.fixture
@@ -273,7 +239,6 @@ def test_a_kept_header_follows_the_calibration(group, suffix):
     else:
         with mrcfile.new(group / "b.mrc", VALUES) as file:
             file.add_label("mine")
-    eventually(lambda: (group.disk / "b").exists())
     shutil.copyfile(group / "a/data.tif", group / "b/data.tif")
     assert b"mine" in (group / f"b.{suffix}").read_bytes()
     assert_same_image(*(sitk.ReadImage(group / f"{name}.{suffix}") for name in ("b", "a/data")))

@@ -16,10 +16,10 @@ from fsmount.store.arrays import Array, Description, Role, cf
 from fsmount.store.arrays.casts import exact_cast, saturating_cast
 from fsmount.store.errors import InexactValueError
 
-_LABELS, _SIZES, _FILL = "DIMENSION_LABELS", "element_size_um", "_FillValue"
+LABELS, SIZES, _FILL = "DIMENSION_LABELS", "element_size_um", "_FillValue"
 # Libraries take these for the structure of the file, and some crash if they are anything else.
 _RESERVED = frozenset(
-    {_LABELS, "DIMENSION_LIST", "REFERENCE_LIST", "CLASS", "NAME"}
+    {LABELS, "DIMENSION_LIST", "REFERENCE_LIST", "CLASS", "NAME"}
     | {"_Netcdf4Coordinates", "_Netcdf4Dimid", "_NCProperties", "_nc3_strict"}
 )
 _RENAMED = "attribute."
@@ -55,12 +55,12 @@ def layout(array: Array) -> Layout:
 def _attributes(description: Description) -> dict[str, Value]:
     found: dict[str, Value] = {}
     if description.axes:
-        found[_LABELS] = [name if is_text(name) else escape(name) for name in description.names]
+        found[LABELS] = [name if is_text(name) else escape(name) for name in description.names]
     if sizes := _element_size(description):
-        found[_SIZES] = np.array(sizes)
+        found[SIZES] = np.array(sizes)
     if description.missing_value is not None and description.dtype.kind in "iufc":
         found[_FILL] = np.array(description.missing_value, description.dtype)
-    untrue = {*description.layout_attributes, _SIZES, *found.keys() - {_LABELS}}
+    untrue = {*description.layout_attributes, SIZES, *found.keys() - {LABELS}}
     own = {k: v for k, v in cf.stating_valid_range(description).items() if k not in untrue}
     texts_left = structures.MOST_TEXTS - _MOST_ATTRIBUTES - _MOST_AXES
     for name, value in itertools.islice(attributes.for_header(own).items(), _MOST_ATTRIBUTES):
