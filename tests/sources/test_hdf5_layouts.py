@@ -1,10 +1,12 @@
 """HDF5's layouts, indexes, filters and types, written by h5py and compared with what it reads."""
 
+import ctypes
+
 import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from h5py import h5d, h5p, h5s, h5t
+from h5py import h5d, h5f, h5p, h5s, h5t
 
 import fsmount
 
@@ -198,4 +200,21 @@ def test_packed_integers(tmp_path, dtype):
         for name, (stated, fill) in enumerate([(0, None), (0, rows[3][0]), (5, None), (bits, 1)]):
             settings = {"chunks": (1, 21), "scaleoffset": stated, "fillvalue": fill}
             file.create_dataset(str(name), data=rows, dtype=dtype, **settings)
+    assert_same(tmp_path / "a.h5")
+
+
+def test_settings_that_only_the_c_library_offers(tmp_path):
+    library, values = ctypes.CDLL(h5p.__file__), noise((41, 50), "u2")
+    settings = h5p.create(h5p.FILE_CREATE)
+    settings.set_sizes(4, 4)
+    assert library.H5Pset_istore_k(ctypes.c_int64(settings.id), 100) == 0
+    plan = h5p.create(h5p.DATASET_CREATE)
+    plan.set_chunk((2, 3))
+    plan.set_shuffle()
+    access = h5p.create(h5p.FILE_ACCESS)
+    access.set_libver_bounds(h5f.LIBVER_EARLIEST, h5f.LIBVER_LATEST)
+    with h5py.File(h5f.create(bytes(tmp_path / "a.h5"), fcpl=settings, fapl=access)) as file:
+        create(file, "wide_nodes", h5t.STD_U16LE, values.shape, plan)[...] = values
+        assert library.H5Pset_chunk_opts(ctypes.c_int64(plan.id), 2) == 0
+        create(file, "unfiltered_edges", h5t.STD_U16LE, values.shape, plan)[...] = values
     assert_same(tmp_path / "a.h5")

@@ -12,6 +12,8 @@ from fsmount.store.drivers.files.hdf5.library.attributes import attribute, is_sc
 _ONLY_A_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _NOT_A_COORDINATE = b"_nc4_non_coord_"
 """Starts the link of a variable that has the name of a dimension, and is not its coordinate."""
+_MOST_EXAMINED = 4096
+"""Telling a dimension from a variable opens it, and h5py can keep the order of links too."""
 _BROKEN_REFERENCE = (KeyError, ValueError, TypeError, IndexError, OSError, RuntimeError)
 
 
@@ -54,7 +56,7 @@ class Dimensions:
     def children(self, group: Any) -> dict[str, bytes]:
         links: list[bytes] = []
         group.id.links.iterate(links.append)
-        if not self._may_be_netcdf:
+        if not (self.is_netcdf or (self._may_be_netcdf and len(links) <= _MOST_EXAMINED)):
             return {text_of(link): link for link in links}
         hidden = {link for link in _hard_links(group) if self._is_hidden(group, link)}
         shown = set(links) - hidden
