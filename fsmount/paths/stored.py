@@ -64,7 +64,8 @@ def _dataset_at(source: Source, key: str) -> DatasetPath | None:
     if is_zarr2(dataset) and (references := files.references_at(source, key, top_of)):
         return references
     if dataset is None or isinstance(dataset, Group):
-        return dataset and offer_plate(GroupPath(source, key, dataset), source, key, dataset)
+        path = GroupPath(source, key, dataset)
+        return offer_plate(path, source, key, dataset) if dataset else None
     from fsmount.paths.tables import TablePath  # these load pyarrow
     from fsmount.store.drivers.lakes.table import LakeTable
 

@@ -77,6 +77,8 @@ def _files_for(path: Path, failures: list[str], parent_shape: Any = None) -> Ite
     if facts.get("kind") == "table":
         yield path / "data.arrow"
         return
+    if "links" in facts:  # views/ holds nothing that is stored
+        return
     shape = facts.get("shape")
     if shape is not None:
         if shape == parent_shape:  # the finest level, or a listed view

@@ -93,7 +93,8 @@ def _most_fields(stated: Mapping[str, Any]) -> int | None:
     counts: list[Any] = [
         each.get("maximumfieldcount") for each in stated.get("acquisitions") or [{}]
     ]
-    for given in (counts, [stated.get("field_count")]):
+    of_the_plate: list[Any] = [stated.get("field_count")]
+    for given in (counts, of_the_plate):
         if all(type(count) is int and count > 0 for count in given):
             return int(max(given))
     return None

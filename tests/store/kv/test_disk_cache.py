@@ -273,7 +273,8 @@ def test_warm_then_remount(data, web, mount, cache_dir):
     first = mount(url, option)
     result = fsmount("warm", first / "plain/z_0-4")
     assert (result.stderr, set(web.chunk_requests()) & {"data/plain/c/4/0/0"}) == ("", set())
-    assert "read 32" in result.stdout
+    sizes = ((first / "plain/z_0-4" / name).stat().st_size for name in ("data.raw", "info.json"))
+    assert f"read {sum(sizes) / 1024:.1f} KiB" in result.stdout
     fsmount("warm", first / "sparse/data.tif")
     first.unmount()
 
