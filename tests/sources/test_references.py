@@ -7,6 +7,7 @@ import shutil
 
 import fsspec
 import h5py
+import jinja2
 import numpy as np
 import pytest
 import xarray
@@ -128,6 +129,12 @@ def test_templates_and_gen_mean_what_they_do_to_fsspec(tmp_path):
     assert fsmount.open(tmp_path, "r.json.views/a").read().tobytes() == expected
 
 
+def test_templates_mean_what_they_do_to_jinja():
+    text = "{{ '%03d' | format(i) }} {{'{:04x}'.format(i * 9)}} "
+    text += "{{-i // 2 % 5}} {{u + '/%s%d' % (u, i)}}"
+    assert templates.render(text, {"i": 7, "u": "é"}) == jinja2.Template(text).render(i=7, u="é")
+
+
 @pytest.mark.parametrize(
     "template",
     [
@@ -171,7 +178,7 @@ def test_no_reference_leads_out(tmp_path, web):
         (one_array([["four", 1]]), "is neither data"),
         (
             {"version": 1, "refs": one_array([]), "gen": [{"dimensions": {"i": {"stop": 10**12}}}]},
-            "more than 1,000,000",
+            "more than 250,000",
         ),
     ],
 )
@@ -223,6 +230,18 @@ def test_a_target_that_changes_is_never_mixed(tmp_path, mount, form, changed):
     (tmp_path / "1").unlink()
     with pytest.raises(OSError, check=lambda error: error.errno == errno.EIO):
         path.read_bytes()
+
+
+def test_a_remote_target_that_changes_is_an_error_and_then_new(tmp_path, web):
+    (tmp_path / "t").write_bytes(b"aaaabbbb")
+    written(tmp_path / "r.json", one_array([[f"{web.url}/t", at, 4] for at in (0, 4)]))
+    array = fsmount.open(tmp_path / "r.json", "a", allow_refs=web.url)
+    assert array[:4].read().tobytes() == b"aaaa"
+    (tmp_path / "t").write_bytes(b"ccccdddd and more")
+    with pytest.raises(fsmount.Error, match="changed while being read"):
+        array.read()
+    again = fsmount.open(tmp_path / "r.json", "a", allow_refs=web.url)
+    assert again.read().tobytes() == b"ccccdddd"
 
 
 def test_parquet_that_has_gone_is_no_fill_value(top, tmp_path):

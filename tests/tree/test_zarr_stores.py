@@ -10,6 +10,7 @@ import pytest
 import rasterio
 import rioxarray  # noqa: F401 - gives xarray `rio`
 import tensorstore
+import tifffile
 import xarray
 import zarr
 from ome_zarr.io import parse_url
@@ -52,6 +53,13 @@ def source(tmp_path_factory):
     weather = climate.random_dataset(rng := np.random.default_rng(1), "noleap")
     weather = weather.assign_coords(place=("lat", [f"é{n}" for n in weather.lat.values]), level=2)
     climate.write(weather.assign_attrs(title="weather"), top / "weather", rng)
+    (top / "planes").mkdir()
+    for z, plane in enumerate(CELLS[0]):
+        tifffile.imwrite(top / f"planes/z{z}.tif", plane)
+    labels = volumes.ome_image(
+        top / "ids", [CELLS[0, 0, :2].astype("u8") % 2 * 10**18], "yx", chunk=600
+    )
+    labels.attrs["ome"] = {**labels.attrs["ome"], "image-label": {}}
     rasters.store(top / "map", rasters.raster())
     create_array(top / "huge", (10**6,) * 3, "uint8", (64,) * 3)
     return top
@@ -80,6 +88,16 @@ def test_an_image_has_its_stored_levels_then_computed_ones(mounted):
     scales = [steps[0]["scale"] for steps in image.metadata["coordinateTransformations"]]
     assert scales == [[1, 1, 0.5, 0.5], [1, 1, 1, 1], [1, 2, 2, 2]]
     Image.from_zarr(zarr.open_group(path, mode="r"))  # validates it
+
+
+def test_a_folder_of_planes_is_an_image(mounted):
+    (image,) = Reader(parse_url(mounted / "planes/stack/data.zarr"))()
+    np.testing.assert_array_equal(image.data[0], CELLS[0])
+
+
+def test_the_levels_of_labels_invent_no_id(mounted):
+    (image,) = Reader(parse_url(mounted / "ids/data.zarr"))()
+    assert [set(np.unique(level.compute())) for level in image.data] == [{0, 10**18}] * 3
 
 
 def test_a_view_keeps_its_place_and_takes_the_order_of_ome(mounted):
@@ -135,7 +153,7 @@ def test_a_map_stays_in_its_place(mounted):
     found = xarray.open_zarr(view / "dataset.zarr", decode_coords="all", chunks=None).v
     assert (found.rio.crs, found.rio.transform()) == ("EPSG:32633", expected)
     with rasterio.open(f'ZARR:"{view}/dataset.zarr":/v:0') as file:
-        assert file.transform == expected
+        assert (file.crs, file.transform) == ("EPSG:32633", expected)
         np.testing.assert_allclose(file.read(1), rasters.centres(expected, 5, 8)[0])
     alone = zarr.open_array(view / "v/data.zarr", mode="r").attrs
     assert (alone["proj:code"], alone["spatial:transform"]) == ("EPSG:32633", [*expected][:6])

@@ -62,11 +62,14 @@ class Chunks:
             (self.key, index),
             self.array.not_before(),
         )
-        if not wait:
-            found: np.ndarray | None = cache.get_nowait(name, not_before=not_before)
+        found: np.ndarray | None = cache.get_nowait(name, not_before=not_before)
+        if found is not None or not wait:
             return found
-        render = functools.partial(self._render, index)
-        return cache.get(name, render, not_before=not_before, keep=self._keep)
+        # Readers of Zarr ask for dozens at once, and each is held twice while it is made.
+        allowance = self.array.engine.for_views("zarr chunks", 0, self.array.origin.is_remote)
+        with allowance.reserve(2 * self.nbytes):
+            render = functools.partial(self._render, index)
+            return cache.get(name, render, not_before=not_before, keep=self._keep)
 
     def _render(self, index: Sequence[int]) -> np.ndarray:
         sides = zip(index, self.shape, self.array.shape, strict=True)

@@ -48,7 +48,7 @@ def store_of(dataset: Variables) -> ZarrNode:
     attributes |= {"fsmount_omitted": "\n".join(omitted)} if omitted else {}
 
     def consolidated(of: Callable[[ZarrNode], Documents]) -> Documents:
-        own = {".zattrs": {}} | group_documents(VERSION, attributes)
+        own: Documents = {".zattrs": {}} | group_documents(VERSION, attributes)
         inner = {join(n, file): d for n, node in members.items() for file, d in of(node).items()}
         return own | {".zmetadata": {"zarr_consolidated_format": 1, "metadata": own | inner}}
 

@@ -171,7 +171,8 @@ class ArrayContents(Contents):
             if isinstance(offer, NotOfferedError) and (name.startswith("data.") or offer.view)
         }
         offered = [name for name in offers if name.startswith("data.") and name not in refused]
-        document = info(self.array) | {"formats": offered, "not_offered": refused}
+        document: dict[str, Any] = info(self.array)
+        document |= {"formats": offered, "not_offered": refused}
         if unlisted := [name for name in offered if name in sheet.SHEETS]:
             document["unlisted"] = dict.fromkeys(unlisted, "open it by name: its size takes a read")
         if ARRAY_STORE in offered:

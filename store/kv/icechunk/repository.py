@@ -172,7 +172,7 @@ class IcechunkStore(RevisionStore):
         if not isinstance(found := self._unless_virtual(key, part, limit, not_before), tuple):
             return found
         answer = self._library.read_virtual(found[0], [(found[1], part)], limit)[0].checked()
-        return answer.stat and Value(answer.data, answer.stat)
+        return Value(answer.data, answer.stat) if answer.stat else None
 
     def _unless_virtual(
         self, key: str, part: slice | None, limit: int | None, not_before: float

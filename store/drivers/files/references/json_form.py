@@ -19,7 +19,7 @@ from fsmount.store.drivers.files.source_file import SourceFile
 from fsmount.store.errors import MetadataError
 from fsmount.store.kv.targets import Span
 
-MOST_BYTES, MOST_GENERATED = 256 << 20, 1_000_000
+MOST_BYTES, MOST_GENERATED = 256 << 20, 250_000
 _USE_PARQUET = "write them as Parquet, with kerchunk.df.refs_to_dataframe"
 
 

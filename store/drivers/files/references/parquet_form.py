@@ -75,9 +75,10 @@ class ParquetReferences(ReferenceStore):
                 raise pin
             if pin.stat is None:
                 self._require_folder(pin.true_at)
-            outer = self.file
-            file = pin.stat and SourceFile(outer.catalog, pin.key, pin.stat, outer.reach)
-            found[paths[path]] = file and file.parse(_rows)
+                found[paths[path]] = None
+            else:
+                file = SourceFile(self.file.catalog, pin.key, pin.stat, self.file.reach)
+                found[paths[path]] = file.parse(_rows)
         return found
 
     def _require_folder(self, since: float) -> None:

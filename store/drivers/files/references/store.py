@@ -117,7 +117,7 @@ class ReferenceStore(Layer):
     ) -> Value | None:
         (answer,) = self.read_many([ByteRange(key, part)], limit=limit, not_before=not_before)
         note_age(answer.checked().true_at)
-        return answer.stat and Value(answer.data, answer.stat)
+        return Value(answer.data, answer.stat) if answer.stat else None
 
     def _stat(self, key: str, not_before: float = NOW) -> Stat | None:
         return self.stat_many([key], not_before=not_before)[0].checked().stat
