@@ -55,7 +55,7 @@ class Targets:
     ) -> dict[str, Pin | EngineError]:
         """Each as it was first found, and known still to be so at `not_before`."""
         found: dict[str, Pin | EngineError] = {}
-        new, stale = {}, {}
+        new, stale = dict[str, Pin](), dict[str, Pin]()
         for name in dict.fromkeys(names):
             if pin := self._pins.get(name):
                 found[name] = pin

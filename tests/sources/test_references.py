@@ -131,7 +131,7 @@ def test_templates_and_gen_mean_what_they_do_to_fsspec(tmp_path):
 
 def test_templates_mean_what_they_do_to_jinja():
     text = "{{ '%03d' | format(i) }} {{'{:04x}'.format(i * 9)}} "
-    text += "{{-i // 2 % 5}} {{u + '/%s%d' % (u, i)}}"
+    text += "{{ -i // 2 % 5}} {{u + '/%s%d' % (u, i)}}"
     assert templates.render(text, {"i": 7, "u": "é"}) == jinja2.Template(text).render(i=7, u="é")
 
 
@@ -147,6 +147,7 @@ def test_templates_mean_what_they_do_to_jinja():
         "{{ again(again=again) }}",
         "{% for x in u %}{% endfor %}",
         "{{ absent }}",
+        "{{-1}}",
         "{{ 1 // 0 }}",
     ],
 )

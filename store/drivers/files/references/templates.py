@@ -12,6 +12,7 @@ from fsmount.store.errors import MetadataError
 Value = int | str
 _LONGEST_TEXT, _LARGEST_NUMBER = 4096, 1 << 63
 _PLACE = re.compile(r"\{\{(.*?)\}\}", re.DOTALL)
+_NO_EXPRESSION = re.compile(r"\{[%#]|\{\{[-+]|-\}\}")
 _PERCENT_FORMAT = re.compile(r"(?:[^%]|%%|%0?[0-9]{0,2}[dsx])*")
 _BRACE_FORMAT = re.compile(r"(?:[^{}]|\{(?::0?[0-9]{0,2}[dsx]?)?\})*")
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
@@ -34,8 +35,8 @@ def render(template: str, names: Mapping[str, Value]) -> str:
         return str(_named(source, names) if source in names else _value(_parse(source), names))
 
     try:
-        if "{%" in template or "{#" in template:
-            raise ValueError("statements are not followed")
+        if _NO_EXPRESSION.search(template):
+            raise ValueError("statements, comments and the trimming of spaces are not followed")
         return str(_bounded(_PLACE.sub(fill, template)))
     except (
         ValueError,
@@ -61,9 +62,9 @@ def _value(node: ast.expr, names: Mapping[str, Value]) -> Value:
             return _named(name, names)
         case ast.UnaryOp(ast.USub(), operand):
             return _combined(0, ast.Sub(), _value(operand, names))
-        case ast.BinOp(text, ast.BitOr(), ast.Call(ast.Name("format"), values, [])) | ast.BinOp(
-            text, ast.Mod(), ast.Tuple(values)
-        ):
+        case ast.BinOp(
+            ast.Constant() as text, ast.BitOr(), ast.Call(ast.Name("format"), values, [])
+        ) | ast.BinOp(text, ast.Mod(), ast.Tuple(values)):
             return _formatted(_value(text, names), [_value(each, names) for each in values])
         case ast.BinOp(left, how, right):
             return _combined(_value(left, names), how, _value(right, names))
