@@ -286,6 +286,9 @@ class Operations:
 
     def _lock(self, request: Request, inode: Inode, body: memoryview) -> None:
         number, kind = protocol.LOCK_IN.unpack_from(body)
+        for holder in self._locks.holders(inode.path):
+            if (handle := self._handles.get(holder)) and handle.is_forsaken:
+                self._locks.release(holder)
         self._locks.take(request, inode.path, number, kind, waits=request.opcode == Opcode.SETLKW)
 
     def _mkdir(self, request: Request, parent: Inode, body: memoryview) -> None:

@@ -34,6 +34,9 @@ class Locks:
         else:
             self._requests.decline(request, errno.EAGAIN)
 
+    def holders(self, path: str) -> list[int]:
+        return list(self._held.get(path, ()))
+
     def release(self, handle: int) -> None:
         if (path := self._paths.pop(handle, None)) is None:
             return

@@ -69,6 +69,8 @@ class Handle:
     lost_write: str | None = None
     changes: frozenset[Location] = frozenset()
     """The datasets that closing it may change."""
+    is_forsaken = False
+    """Its save has failed for good. HDF5 leaves such a file open, and its lock must not count."""
     may_commit = False
     """Whether `flush` and `release` have work that can wait."""
 

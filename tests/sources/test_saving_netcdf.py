@@ -134,12 +134,13 @@ def test_an_alias_is_saved_over_only_by_a_program_that_has_read_it(group):
     assert_equal(group.now.pr, weather().pr * 2)
 
 
-def test_a_clash_is_refused(group):
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_clash_is_refused(group, engine):
     dataset = group.read()
     zarr.open_array(group.store / "pr")[0, 0, 0] = 5
     dataset.pr[0, 0, 0], dataset.height[0, 0] = 6, 6
-    with pytest.raises(OSError, match="Input/output"):
-        dataset.to_netcdf(group / "dataset.nc", engine="scipy")
+    with pytest.raises((OSError, RuntimeError), match=r"Input/output|HDF error"):
+        dataset.to_netcdf(group / "dataset.nc", engine=engine)
     assert "someone else has also changed" in refusal(group.folder)
     assert (group.now.pr[0, 0, 0], group.now.height[0, 0]) == (5, 0)
 
@@ -197,6 +198,7 @@ def _with_note(dataset):
         ("", lambda d: d.assign(tas=d.tas * 1000), "does not fit the packed int16"),
         ("", lambda d: d.assign(clouds=d.clouds + 0.5), "does not fit uint8"),
         ("", lambda d: d.assign(pr=d.pr.mean("lat")), "(time 4, lon 4) instead of"),
+        ("", lambda d: d.drop_vars("lat"), "it lacks the coordinate lat"),
         ("lat_0-2/", lambda d: d.assign(more=d.pr), "the new variable more"),
         ("lat_0-2/", _with_note, "the attribute note of tas has changed"),
         ("time_1/", lambda d: d.assign_coords(time=d.time_bnds[1]), "its coordinate time differs"),
@@ -239,6 +241,20 @@ def test_cdo_saves_over_a_group_and_a_view(group, options):
     history = (now := group.now).attrs.pop("history")
     assert "-invertlat" in history
     assert_identical(now, expected)
+
+
+def test_a_refusal_is_an_error_to_the_writer_of_netcdf4_and_no_crash(group):
+    path = group / "dataset.nc"
+    assert run("cdo", "-f", "nc4", "seltimestep,1", path, path, check=False).returncode == 1
+    assert "(time 1) instead of (time 4)" in refusal(group.folder)
+    assert_equal(group.read("dataset.refused.nc").pr, weather().pr[:1])
+    assert_identical(group.now, weather())
+    dataset = group.read()
+    with pytest.raises(RuntimeError, match="HDF error") as still_open:
+        dataset.isel(lat=[0]).to_netcdf(path)
+    dataset.assign(pr=dataset.pr * 2).to_netcdf(path)
+    del still_open
+    assert_equal(group.now.pr, weather().pr * 2)
 
 
 def test_nco_works_in_place(group):

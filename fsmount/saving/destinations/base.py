@@ -45,6 +45,10 @@ class Destination(abc.ABC):
     def check(self, spool: Spool, written: range) -> None:
         """After each write. Raises `RefusedSaveError` if no later write could make it fit."""
 
+    def is_last_chance(self, spool: Spool, written: range) -> bool:
+        """After each write. Whether its program can bear an error now, but could not at `close`."""
+        return False
+
     @abc.abstractmethod
     def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
         """Raises `RefusedSaveError`, or any engine error, if the file will not do.

@@ -17,9 +17,10 @@ from fsmount.saving.processes.reading import Reading
 from fsmount.saving.processes.writers import Failure
 from fsmount.saving.save import Save
 from fsmount.saving.states import Event, State
-from fsmount.store.errors import EngineError, PendingCommitError
+from fsmount.store.errors import EngineError, NotWritableError, PendingCommitError
 from fsmount.store.kv.values import Bytes
 from fsmount.store.runtime.jobs import JobLock
+from fsmount.store.writing.transactions.elements import ClashError
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.held import Handle
 from fsmount.tree.nodes import File
@@ -57,6 +58,8 @@ class Draft(File):
         """Opens that have been sent here, and have not come yet."""
         self.awaits_rename = False
         self.is_synced = False
+        self.has_failed_a_flush = False
+        """That has told its program of the refusal, which it could not bear to hear again."""
         self.also: Stage | None = None
         """Stages what must happen in its next commit, such as the end of its old name."""
         self.staged = Staged()
@@ -115,7 +118,9 @@ class Draft(File):
     def write(self, offset: int, data: Bytes) -> None:
         """What is given is kept even if it is refused, as a mapping's writer hears no error."""
         self._change(lambda spool: spool.write(offset, data))
-        self._check(range(offset, offset + len(data)))
+        self._check(written := range(offset, offset + len(data)))
+        if self.destination and self.destination.is_last_chance(self.spool, written):
+            self._rehearse(self.destination)
 
     def truncate(self, size: int, *, may_be_mapped: bool) -> None:
         before = self.size
@@ -184,7 +189,7 @@ class Draft(File):
             alter(self.spool)
         except OSError as error:
             raise self.refuse(error, Event.FAILURE) from error
-        if save.state is State.SPOILED:
+        if save.state is State.SPOILED and not self.has_failed_a_flush:
             save.raise_refusal()
 
     def _check(self, written: range) -> None:
@@ -193,6 +198,22 @@ class Draft(File):
                 self.destination.check(self.spool, written)
             except RefusedSaveError as error:
                 raise self.refuse(error, Event.FAILURE) from None
+
+    def _rehearse(self, destination: Destination) -> None:
+        """HDF5 crashes its program if `close` fails, but reports a flush that does."""
+        save = self.save
+        if save.state is not State.WRITING:
+            return
+        reading = self.base or save.commits.base_for(save.writer, self._read_as, self.spool)
+        try:
+            Merge(save, destination, self.spool, reading).rehearse()
+        except EngineError as error:  # any other may have passed by the time of the commit
+            is_misfit = isinstance(error, RefusedSaveError | ClashError | NotWritableError)
+            # CDO also flushes between one variable and the next.
+            may_mend = IncompleteError if save.writer.program == "cdo" else UnfinishedError
+            if is_misfit and not isinstance(error, may_mend):
+                self.has_failed_a_flush = True
+                raise self.refuse(error, Event.FAILURE) from error
 
     def _commit(self, *, tolerating: type[IncompleteError] | tuple[()]) -> str | None:
         save, destination = self.save, self.destination

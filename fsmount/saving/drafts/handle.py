@@ -24,7 +24,7 @@ class DraftHandle(Handle):
         ending: Ending,
         on_closed: Callable[[Draft], None],
     ) -> None:
-        """Hold the draft's lock. `on_closed` is called, under it, when no writer is left."""
+        """Hold the draft's lock. `on_closed` is called, under it, when no more is to come."""
         super().__init__(inode, draft)
         self.writer, self._ending = ending.writer, ending
         self.is_closed = False
@@ -43,7 +43,13 @@ class DraftHandle(Handle):
             return None
         with (draft := self._draft).lock:
             self._take_over()
-            draft.write(draft.size if self._appends else offset, data)
+            try:
+                draft.write(draft.size if self._appends else offset, data)
+            except RefusedSaveError:
+                if draft.has_failed_a_flush:  # its program may try again without closing it
+                    self.is_forsaken = True
+                    self._on_closed(draft)
+                raise
             # A process that closed the file before mapping it dies without another flush.
             if self._can_map and offset % mmap.PAGESIZE == 0:
                 draft.refuse_if_failed(self.writer.failure())
@@ -60,6 +66,8 @@ class DraftHandle(Handle):
 
     def flush(self, thread: int) -> None:
         with (draft := self._draft).lock:
+            if draft.has_failed_a_flush:
+                return
             self._refuse_if_incomplete()
             if self.has_written or self._can_map:
                 failure = self.writer.failure_of_holder(thread, may_share_a_mapping=self._can_map)

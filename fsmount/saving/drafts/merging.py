@@ -15,7 +15,7 @@ from fsmount.saving.save import Save
 from fsmount.store.errors import ConflictError, EngineError, ReplacedError
 from fsmount.store.kv.base import attempts
 from fsmount.store.runtime.jobs import current_job
-from fsmount.store.writing.transactions.elements import ClashError, differing
+from fsmount.store.writing.transactions.elements import ClashError, clash, differing, first_position
 from fsmount.store.writing.transactions.transaction import Transaction
 
 Stage = Callable[[Transaction], None]
@@ -38,9 +38,7 @@ class Merge:
         save, destination = self._save, self._destination
 
         def stage(transaction: Transaction) -> None:
-            if self._reading and not self._before:
-                self._before = self._reading.as_file(save.commits.room)
-            self.staged = _stage_changes(destination, self._spool, self._before, transaction)
+            self._stage(transaction)
             for own in self._own:
                 transaction.as_written.append(earlier := transaction.another())
                 own.stage(earlier)
@@ -57,6 +55,18 @@ class Merge:
             for spool in spools[1:]:
                 spool.move_to(save.commits.readings.kept_saves)
         return commit
+
+    def rehearse(self) -> None:
+        """Raises what a commit would be refused for, as things stand. It commits nothing."""
+        with Transaction(self._save.commits.engine) as transaction:
+            self._stage(transaction)
+            if transaction.as_read and not self._find_own_saves():
+                _require_no_clash(transaction)
+
+    def _stage(self, transaction: Transaction) -> None:
+        if self._reading and not self._before:
+            self._before = self._reading.as_file(self._save.commits.room)
+        self.staged = _stage_changes(self._destination, self._spool, self._before, transaction)
 
     def _despite_races(self, stage: Stage) -> str | None:
         """What a save stages depends on what is stored, so one that was overtaken stages again.
@@ -105,6 +115,18 @@ def _stage_changes(
                 "type cannot be merged; open it again, and repeat the change"
             )
     return staged
+
+
+def _require_no_clash(transaction: Transaction) -> None:
+    for staged in transaction.arrays.values():
+        (array := staged.array).engine.expire(array.origin.sources, older_than=0)
+        for index in staged.chunks:
+            values, _, guard, read = transaction.edit(staged, index)
+            if guard is not None and read is not None:
+                now = np.asarray(array.read(array.chunk_box(index)), order="C")
+                if (clashing := guard & differing(values, now) & differing(now, read)).any():
+                    raise clash(array, int(clashing.sum()), first_position(array, index, clashing))
+            current_job().note_progress()
 
 
 def has_other_values(transaction: Transaction) -> bool:

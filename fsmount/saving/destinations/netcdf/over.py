@@ -9,6 +9,7 @@ import numpy as np
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.layout import Content
 from fsmount.formats.netcdf import model as netcdf_model
+from fsmount.formats.netcdf.flushes import Flushes
 from fsmount.formats.netcdf.model import Model
 from fsmount.formats.netcdf.saved import SavedDataset
 from fsmount.formats.spool import IncompleteError, Spool, UnfinishedError
@@ -49,6 +50,10 @@ class OverNetcdf(Destination):
 
     def __init__(self, file: ArrayFile | DatasetFile) -> None:
         self.source, self.changes, self._file = file.source, file.sources, file
+        self._flushes = Flushes(self.source.catalog.engine)
+
+    def is_last_chance(self, spool: Spool, written: range) -> bool:
+        return self._flushes.may_be_last(spool, written)
 
     def stage(self, spool: Spool, transaction: Transaction, as_read: Content | None) -> Staged:
         engine = self.source.catalog.engine
@@ -156,8 +161,15 @@ class _Save:
                 f"it has the new variable {self._new[0]}, which only the dataset.nc of a whole "
                 f"group takes; save it there, or under a new name"
             )
+        gone = [name for name in self._served if name not in self._names]
+        if self._author.is_ncrename and self._new and gone:
+            raise RefusedSaveError(f"{gone[0]} cannot be renamed; {_NEW_NAME}")
         if not (self._written or self._new):
-            raise RefusedSaveError(f"it has none of the variables {', '.join(self._data)}")
+            raise IncompleteError(f"it has none of the variables {', '.join(self._data)}")
+        used = {axis for name in self._written for axis in self._served[name].dimensions}
+        for name in sorted(used.intersection(gone)):  # xarray writes them last, if it gets so far
+            if (source := self._served[name].source).shape != (1,) and placement_of(source):
+                raise IncompleteError(f"it lacks the coordinate {name}, which places its values")
         if self._before and isinstance(self._file, DatasetFile):
             for name in self._written:
                 if name not in self._before.arrays:

@@ -39,10 +39,12 @@ class Author:
     """It leaves out attributes that it has no use for."""
     is_ncatted: bool
     """It leaves out only what it was told to."""
+    is_ncrename: bool
 
     @classmethod
     def of(cls, saved: Attributes, before: Attributes) -> "Author":
-        return cls(is_by_cdo(saved, before), "ncatted " in new_history(saved, before))
+        line = new_history(saved, before)
+        return cls(is_by_cdo(saved, before), "ncatted " in line, "ncrename " in line)
 
     def changes(
         self, saved: Attributes, before: Attributes, now: Attributes, ignored: Collection[str]

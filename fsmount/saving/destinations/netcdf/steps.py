@@ -7,6 +7,7 @@ import numpy as np
 
 from fsmount.errors import ForbiddenError, RefusedSaveError
 from fsmount.formats.layout import Content
+from fsmount.formats.netcdf.flushes import Flushes
 from fsmount.formats.netcdf.model import legal_names
 from fsmount.formats.netcdf.saved import SavedDataset
 from fsmount.formats.spool import IncompleteError, Spool, UnfinishedError
@@ -38,6 +39,10 @@ class NewSteps(Destination):
         if not name.lower().endswith(_SUFFIXES):
             raise ForbiddenError(f"append/ takes only NetCDF files: {', '.join(_SUFFIXES)}")
         self.source, self.changes, self._key = folder.source, folder.sources, folder.key
+        self._flushes = Flushes(self.source.catalog.engine)
+
+    def is_last_chance(self, spool: Spool, written: range) -> bool:
+        return self._flushes.may_be_last(spool, written)
 
     def check(self, spool: Spool, written: range) -> None:
         if self.has_appended:
@@ -109,7 +114,7 @@ class _Append:
         if not (times := time_dimensions(self._group)):
             raise RefusedSaveError("the group has no time coordinate")
         if not (stated := [name for name in times if name in theirs]):
-            raise RefusedSaveError(f"it has no coordinate {times[0]}")
+            raise IncompleteError(f"it has no coordinate {times[0]}")
         fit = Fitting(theirs, ours, by_cdo=False)
 
         def differs(name: str) -> bool:
@@ -131,7 +136,7 @@ class _Append:
             needed |= {axis.name for axis in described.axes if axis.coordinate}
             needed |= {name for name, each in described.companions.items() if each.shape}
         if missing := sorted((needed & ours.keys()) - theirs.keys()):
-            raise RefusedSaveError(f"it lacks the variables {', '.join(missing)}")
+            raise IncompleteError(f"it lacks the variables {', '.join(missing)}")
         if unread := [note for note in self._group.notes if " is left out " in note]:
             raise RefusedSaveError(f"not every variable can grow, since {unread[0]}")
         if heir := _heir_of(self._catalog, self._key, self._time, depth=3):
