@@ -43,6 +43,9 @@ class NodeArray(Array):
     path: str
     """Where `Catalog.open` finds this array again, as a journal's replay must."""
 
+    def why_read_only(self) -> str | None:
+        return self.home.why_read_only(self.path)
+
 
 class StoredArray(FetchedArray, NodeArray):
     """An array that a document in the store describes, and that can be written.
@@ -200,9 +203,6 @@ class StoredArray(FetchedArray, NodeArray):
     @property
     def encoding_at_any_size(self) -> object:
         return self.encoding
-
-    def why_read_only(self) -> str | None:
-        return self.store.why_read_only(self.path)
 
     def write(self, transaction: Staging, selection: Selection, patch: Patch) -> None:
         self.require_writable()

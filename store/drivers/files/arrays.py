@@ -78,9 +78,6 @@ class FileArray(FetchedArray, NodeArray):
         self.file.note_replaced()
         raise ReplacedError(f"{self.file.url} has changed since it was opened")
 
-    def why_read_only(self) -> str | None:
-        return self.home.why_read_only(self.path)
-
 
 def cut_short(file: SourceFile, needed: int) -> str:
     return f"{file.url} is cut short: it has {file.stat.size} bytes, and needs at least {needed}"

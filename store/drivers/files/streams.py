@@ -167,9 +167,6 @@ class StreamArray(MadeArray, NodeArray):
         values = np.concatenate(parts).view(self._stored).reshape([*map(len, box)])
         return values.astype(self.dtype, copy=False)
 
-    def why_read_only(self) -> str | None:
-        return self.home.why_read_only(self.path)
-
     def _block(self, number: int) -> np.ndarray:
         """The stream lies in the cache too, so that it counts against the budget."""
         key = derive_key(self.key, "decoded")

@@ -125,9 +125,6 @@ class MadeDataset(MadeArray, NodeArray):
         super().__init__(description, origin, derive_key([each.identity for each in files], path))
         self.fill_value = facts.fill.astype(self.dtype)[()]
 
-    def why_read_only(self) -> str | None:
-        return self.home.why_read_only(self.path)
-
 
 class _UnwrittenDataset(MadeDataset):
     def load_chunk(self, index: ChunkIndex) -> np.ndarray:

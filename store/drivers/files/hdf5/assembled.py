@@ -64,9 +64,6 @@ class Composite(NodeArray):
         key = derive_key(file.identity, path, [array.key for array in known])
         super().__init__(description, origin, key)
 
-    def why_read_only(self) -> str | None:
-        return self.home.why_read_only(self.path)
-
     def gathered(self, selection: Selection, parts: range, copy: Callable[[int], None]) -> None:
         """Runs `copy` on as many parts at once as there is room for."""
         each = math.prod(shape_of(selection)) * self.dtype.itemsize // max(len(parts), 1)

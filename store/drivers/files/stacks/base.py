@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from fsmount.store.arrays import Array, Cost, Description, NodeArray, Origin, Selection
-from fsmount.store.drivers.files.inside import READ_ONLY, Inside
+from fsmount.store.drivers.files.inside import Inside
 from fsmount.store.drivers.files.source_file import Reach, SourceFile
 from fsmount.store.drivers.files.stacks.series import STACK, Series
 from fsmount.store.kv.values import ANY_AGE
@@ -43,22 +43,13 @@ class Stack(Inside):
 
 
 class StackedArray(NodeArray):
-    def __init__(self, description: Description, stack: Stack, path: str) -> None:
-        self.home, self.path = stack, path
+    """Puts an array that was made of the files at a path of the stack."""
+
+    def __init__(self, values: Array, description: Description, stack: Stack, path: str) -> None:
+        self.home, self.path, self._values = stack, path, values
         sources = frozenset({stack.location(path)})
         origin = Origin(stack.engine, sources, stack.is_remote, stack.modified_ns)
         super().__init__(description, origin, derive_key(stack.identity, path))
-
-    def why_read_only(self) -> str:
-        return READ_ONLY
-
-
-class WholeArray(StackedArray):
-    """One whose values another array has."""
-
-    def __init__(self, values: Array, description: Description, stack: Stack, path: str) -> None:
-        super().__init__(description, stack, path)
-        self._values = values
 
     def read(self, selection: Selection) -> np.ndarray:
         return self._values.read(selection)

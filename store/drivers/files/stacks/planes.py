@@ -1,17 +1,14 @@
 """Numbered TIFF or PNG files as one array."""
 
-import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
-from fsmount.store.arrays import Array, Axis, Cost, Description, Selection, shape_of
+from fsmount.store.arrays import Array, Axis, Description, NodeArray
 from fsmount.store.arrays.description import check_limits, role_of
 from fsmount.store.conventions.stated import Measure
 from fsmount.store.drivers.files import formats
-from fsmount.store.drivers.files.stacks.base import Stack, StackedArray, WholeArray
+from fsmount.store.drivers.files.scattered import Scattered
+from fsmount.store.drivers.files.stacks.base import Stack, StackedArray
 from fsmount.store.drivers.files.stacks.looks import looks_of
 from fsmount.store.errors import MetadataError
 
@@ -20,10 +17,10 @@ _PLANE_BYTES = 16 << 10
 
 
 class Planes(Stack):
-    def node(self, path: str) -> StackedArray:
+    def node(self, path: str) -> NodeArray:
         first, (is_one_image, measures) = self.plane(0), self._stated_by_first()
         if is_one_image:
-            return WholeArray(first, first.description, self, path)
+            return StackedArray(first, first.description, self, path)
         self.learnt("are alike", self._require_alike, lambda _: 0)
         assert self.series.axes
         own, stated = first.description, self.series.axes
@@ -42,7 +39,9 @@ class Planes(Stack):
         notes = own.notes + self.series.notes
         only_channel = None if "c" in names else own.only_channel
         description = replace(own, axes=axes, storage=storage, notes=notes)
-        return _Stacked(replace(description, only_channel=only_channel), self, path)
+        description = replace(description, only_channel=only_channel)
+        version = self.identity, self.modified_ns
+        return Scattered(description, self, path, version, first, self.plane)
 
     def plane(self, number: int) -> Array:
         return self.learnt(f"plane {number}", lambda: self._open(number), lambda _: _PLANE_BYTES)
@@ -112,30 +111,3 @@ def _difference(ours: Description, first: Description) -> str | None:
             return f"its {what} is {own}, and not {other}"
     places = ((each.georeference, [a.lattice for a in each.axes]) for each in (ours, first))
     return "it lies elsewhere on the map" if len({*map(repr, places)}) > 1 else None
-
-
-class _Stacked(StackedArray):
-    home: Planes
-
-    def read(self, selection: Selection) -> np.ndarray:
-        rank = len(self.home.series.axes or ())
-        outer, inner = selection[:rank], selection[rank:]
-        numbers = [np.ravel_multi_index(at, self.shape[:rank]) for at in itertools.product(*outer)]
-        if len(numbers) == 1:
-            return self.home.plane(int(numbers[0])).read(inner)[(None,) * rank]
-        result = self.engine.buffers.empty((len(numbers), *shape_of(inner)), self.dtype)
-
-        def copy(at: int) -> None:
-            result[at] = self.home.plane(int(numbers[at])).read(inner)
-
-        waits, plane_bytes = self.home.waits, result[0].nbytes or 1
-        width = max(1, self.engine.working_memory // (2 * plane_bytes))
-        self.engine.workers.run_all(
-            copy, range(len(numbers)), waits=waits, width=width, is_progress=not waits
-        )
-        return result.reshape(shape_of(selection))
-
-    def cost(self, selection: Selection) -> Cost:
-        rank = len(self.home.series.axes or ())
-        one = self.home.plane(0).cost(selection[rank:])
-        return Cost(one.chunks * math.prod(shape_of(selection[:rank])), one.chunk_bytes)

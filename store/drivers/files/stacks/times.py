@@ -20,7 +20,7 @@ from fsmount.store.conventions.labelled.joined_axes import shared_description
 from fsmount.store.conventions.labelled.measures import Measure, MismatchError
 from fsmount.store.conventions.xarray import open_variables
 from fsmount.store.drivers.files import formats
-from fsmount.store.drivers.files.stacks.base import Stack, StackedArray, WholeArray
+from fsmount.store.drivers.files.stacks.base import Stack, StackedArray
 from fsmount.store.errors import InexactValueError, MetadataError, ViewError
 from fsmount.store.group import Group
 
@@ -57,7 +57,7 @@ class Times(Stack):
         joined = self.learnt("joined", self._join, lambda found: each_bytes * len(found.arrays))
         if path:
             values = joined.arrays[path]
-            return WholeArray(values, _as_stored(values.description, len(self.names)), self, path)
+            return StackedArray(values, _as_stored(values.description, len(self.names)), self, path)
         group = self.group(_FORMAT, joined.attributes, joined.arrays, joined.notes)
         return replace(group, modified_ns=self.modified_ns)
 

@@ -7,16 +7,17 @@ from dataclasses import replace
 from fsmount.store.arrays import Array, Description, NodeArray
 from fsmount.store.conventions.ome import stating
 from fsmount.store.drivers.files.inside import Inside
+from fsmount.store.drivers.files.scattered import Scattered
 from fsmount.store.drivers.files.source_file import SourceFile
 from fsmount.store.drivers.files.tiff import survey
 from fsmount.store.drivers.files.tiff.arrays import array_of, chunks_of
 from fsmount.store.drivers.files.tiff.describing import FORMAT, description_of
 from fsmount.store.drivers.files.tiff.levels import Level
 from fsmount.store.drivers.files.tiff.ome_files import SharedImage
-from fsmount.store.drivers.files.tiff.scattered import Scattered
 from fsmount.store.drivers.files.tiff.survey import Image
 from fsmount.store.errors import CorruptDataError, MetadataError
 from fsmount.store.group import Group
+from fsmount.store.location import derive_key
 
 _MASK = "mask"
 
@@ -115,7 +116,9 @@ class Tiff(Inside):
             return array_of(level, self._describe(page, level), self, f"{path}/{number}", file)
 
         first, every = open_plane(shared.planes.index(known[0])), [files[n] for n in sorted(files)]
-        return Scattered(described[at], self, path, every, first, open_plane)
+        identity = derive_key(*(file.identity for file in every))
+        version = identity, max(file.stat.modified_ns for file in every)
+        return Scattered(described[at], self, path, version, first, open_plane)
 
 
 def _as_mask(image: Image, mask: Image) -> Image:
