@@ -47,7 +47,7 @@ def test_a_file_is_an_xarray_group(tmp_path, mount):
         },
         {"title": "=1+1"},
     )
-    packing = {"tas": {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1}}
+    packing = {"tas": {"dtype": "i2", "scale_factor": np.float32(0.01), "_FillValue": -1}}
     path = tmp_path / "a.nc"
     stored.to_netcdf(path, format="NETCDF3_64BIT", unlimited_dims=["time"], encoding=packing)
     expected = xr.load_dataset(path)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from fsmount.store.arrays import cf
 from fsmount.store.drivers.files.arrays import (
     StridedArray,
     cut_short,
@@ -50,10 +51,12 @@ class Netcdf3(Inside):
             end = max((each.end for each in variables.values()), default=0)
             if end > self.file.stat.size:
                 raise MetadataError(cut_short(self.file, end))
-            return self.group(FORMAT, attributes, variables)
+            return self.group(FORMAT, _plain(attributes), variables)
         names, shape, dtype, attributes, offset, strides = variables[path]
         chunks = run_chunks(shape, strides, dtype.itemsize)
-        description = describe(FORMAT, shape, chunks, dtype, names, attributes)
+        types = {type(attributes[n]) for n in attributes.keys() & {"scale_factor", "add_offset"}}
+        storage = {cf.PACKING_TYPE: "float32"} if types == {np.float32} else {}
+        description = describe(FORMAT, shape, chunks, dtype, names, _plain(attributes), **storage)
         return StridedArray(description, self, path, offset, dtype, strides)
 
 
@@ -79,7 +82,7 @@ class _Header:
         data = self._take(self.count() * dtype.itemsize)
         if dtype.kind == "S":
             return _text(data)
-        values = np.frombuffer(data, dtype).tolist()
+        values = np.frombuffer(data, dtype)
         return values[0] if len(values) == 1 else values
 
     def variable(self) -> tuple[list[int], dict[str, Any], np.dtype, int]:
@@ -154,6 +157,10 @@ def _with_strings(variables: dict[str, _Variable]) -> dict[str, _Variable]:
         return each._replace(names=names, shape=shape, strides=strides, dtype=dtype)
 
     return {name: joined(each) for name, each in variables.items()}
+
+
+def _plain(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: x if isinstance(x, str) else x.tolist() for name, x in attributes.items()}
 
 
 def _padded(length: int) -> int:
