@@ -15,6 +15,7 @@ import SimpleITK
 from nibabel.eulerangles import euler2mat
 
 import fsmount
+from tests.support.needs import long_only
 from tests.support.saving import noise
 
 VALUES = noise((4, 5, 6), dtype="int16")
@@ -129,20 +130,23 @@ def test_nifti_in_colour(at):
     assert (np.asarray(nibabel.load(at.mount / "a.nii.views/data.nii").dataobj) == packed).all()
 
 
-@pytest.mark.parametrize("name", ["a.nii", "a.nrrd"])
-def test_each_voxel_of_a_scan_stays_where_it_is(at, name):
+@pytest.mark.parametrize("name", ["a.nii", pytest.param("a.nrrd", marks=long_only)])
+def test_each_voxel_of_a_scan_stays_where_it_is(tmp_path, mount, name):
+    at = SimpleNamespace(disk=tmp_path)
     values = np.arange(VALUES.size, dtype="i2").reshape(VALUES.shape)
     nibabel.save(nibabel.Nifti1Image(values.T, MIRRORED), at.disk / "first.nii")
     SimpleITK.WriteImage(SimpleITK.ReadImage(at.disk / "first.nii"), at.disk / name)
     true = places(at.disk / name)
     fsmount.copy(fsmount.open(at.disk / name, "flip_x/y_1-4"), at.disk / "copy.zarr")
     fsmount.copy(fsmount.open(at.disk / name, "flip_z"), at.disk / "copy.ome.zarr")
+    at.mount = mount(tmp_path).path
     views = (".", "flip_x/z_1-3", "transpose_x+z+y/flip_y")
     folders = [*(f"{name}.views/{view}" for view in views), "copy.zarr", "copy.ome.zarr"]
     paths = [f"{folder}/data.{suffix}" for folder in folders for suffix in ("nii", "nrrd")]
     for path in (*paths, f"{name}.views/y_3/data.nrrd", f"{name}.views/x_2/data.nii"):
-        for value, place in places(at.mount / path).items():
-            np.testing.assert_allclose(place, true[value], atol=1e-3, err_msg=path)
+        found = places(at.mount / path)
+        expected = [true[value] for value in found]
+        np.testing.assert_allclose([*found.values()], expected, atol=1e-3, err_msg=path)
     section = nibabel.load(at.mount / f"{name}.views/z_2/data.nii")
     np.testing.assert_allclose(section.affine @ [1, 3, 0, 1], MIRRORED @ [1, 3, 2, 1], atol=1e-3)
     assert "only data.nii and data.nrrd" in info(at, name)["notes"][0]

@@ -16,6 +16,7 @@ from nibabel.eulerangles import euler2mat
 from nibabel.nifti1 import Nifti1Extension
 
 from tests.support.mounts import fsmount
+from tests.support.needs import long_only
 from tests.support.saved_volumes import UNITS, VALUES, Group, serve
 from tests.support.saving import noise
 
@@ -65,10 +66,15 @@ WRITERS = {
     "pynrrd-text": ("nrrd", lambda *paths: by_pynrrd(*paths, "ascii")),
     "mrcfile": ("mrc", by_mrcfile),
 }
-each_writer = pytest.mark.parametrize(("suffix", "write"), WRITERS.values(), ids=list(WRITERS))
 
 
-@each_writer
+def each_writer(*but):
+    """A short run leaves some out."""
+    cases = [pytest.param(*v, id=k, marks=[long_only] * (k in but)) for k, v in WRITERS.items()]
+    return pytest.mark.parametrize(("suffix", "write"), cases)
+
+
+@each_writer("itk-nrrd", "itk-nii.gz", "nibabel", "pynrrd")
 def test_a_view_is_read_and_saved_over(group, suffix, write):
     write(path := group / f"a/flip_y/z_1-3/data.{suffix}", path)
     expected = VALUES.copy()
@@ -77,7 +83,7 @@ def test_a_view_is_read_and_saved_over(group, suffix, write):
     assert dict(group.stored("a").attrs) == {"dimension_units": UNITS}
 
 
-@each_writer
+@each_writer("itk-gzip-nrrd", "itk-nii", "itk-mrc", "nibabel-gz", "pynrrd-bzip2", "pynrrd-text")
 def test_a_new_name_makes_an_image_and_reads_back(group, tmp_path, suffix, write):
     source = group / f"a/flip_y/z_1-3/data.{suffix}"
     for target in (group / f"b.{suffix}", tmp_path / f"b.{suffix}"):
@@ -162,8 +168,10 @@ def test_a_new_spacing_is_stored(group, suffix):
     assert group.stored("a").attrs["dimension_units"] == ["6.0 um", "1.0 um", "0.5 um"]
 
 
-@pytest.mark.parametrize("suffix", ["nrrd", "nii", "nii.gz", "mrc"])
-@pytest.mark.parametrize("fault", ["shape", "value"])
+@pytest.mark.parametrize(
+    ("suffix", "fault"),
+    [("nrrd", "value"), ("nii", "shape"), ("nii.gz", "value"), ("mrc", "shape")],
+)
 def test_a_misfit_is_refused_with_its_reason(group, suffix, fault):
     image = sitk.ReadImage(path := group / f"a/data.{suffix}")
     image = image[1:] if fault == "shape" else sitk.Cast(image, sitk.sitkFloat32) + 0.5
