@@ -14,7 +14,7 @@ from fsmount.store.arrays.description import check_limits
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.registry import DRIVERS
 from fsmount.store.errors import ConflictError, NotWritableError, StoreError
-from fsmount.store.kv.base import attempts
+from fsmount.store.kv.base import KeyValueStore, attempts
 from fsmount.store.location import join
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.writing.history.recorded import open_afresh
@@ -23,6 +23,8 @@ from fsmount.store.writing.transactions import marking
 from fsmount.store.writing.transactions.amendments import CLAIM, Amendment, encode_json
 from fsmount.store.writing.transactions.changes import fingerprint
 from fsmount.store.writing.transactions.transaction import StagedDocument, Transaction
+
+_BEFORE_CHUNKS = -1
 
 
 def is_growing(catalog: Catalog, group: str) -> bool:
@@ -81,10 +83,21 @@ def stage_growth(
         is_as_opened = document.content | driver.resize(array.shape) == document.content
         if not (new and is_as_opened and new.chunk_meaning == array.chunk_meaning):
             raise ConflictError(f"{array.location} has been resized or replaced")
+        if not (grown or store.is_atomic):
+            _require_unchanged(transaction, store, key)
         version = fingerprint(dict(document.versions)[key])
-        transaction.documents.append(StagedDocument(store, key, data, version, is_early=True))
+        transaction.documents.append(
+            StagedDocument(store, key, data, version, order=_BEFORE_CHUNKS)
+        )
         transaction.staged(new).is_restored = True
         edits += [(array.path, name, ("put", [field], value)) for field, value in fields.items()]
         grown.append(new)
     amend_copies(transaction, catalog, edits)
     return grown
+
+
+def _require_unchanged(transaction: Transaction, store: KeyValueStore, key: str) -> None:
+    """A rival who adds as much writes the very same metadata, which would pass for our own."""
+    found = store.read(key)
+    guard = Amendment(key, "absent", [bytes(found.data).decode() if found else ""])
+    transaction.amend(store, guard, is_early=True)

@@ -13,7 +13,7 @@ from xarray.testing import assert_equal, assert_identical
 
 from tests.support.needs import IS_LONG, long_only
 from tests.support.repositories import Repository
-from tests.support.saving import commits
+from tests.support.saving import commits, eventually
 from tests.support.weather import refusal, run, store_weather, stored, undo, weather
 
 _numbers = itertools.count()
@@ -51,7 +51,7 @@ def as_file(tmp_path):
     return as_file
 
 
-PLACES = [("disk", 2), ("disk", 3), ("minio", 3), ("icechunk", 3)] + [("minio", 2)] * IS_LONG
+PLACES = [("disk", 2), ("minio", 3), ("icechunk", 3)] + [("disk", 3), ("minio", 2)] * IS_LONG
 
 
 @pytest.mark.parametrize(("where", "version"), PLACES)
@@ -94,6 +94,7 @@ def test_steps_are_appended_once_and_can_be_undone(
     check(joined(weather(), first))
 
 
+@long_only
 def test_programs_save_straight_into_the_folder(make, as_file):
     store, folder = make()
     parts = [weather(f"2020-0{month}-01", 2) for month in (2, 3, 4, 5)]
@@ -169,6 +170,20 @@ def test_racing_appends_to_a_bucket_lose_nothing(bucket, mount, as_file, attempt
     store_weather(bucket.zarr_store())
     folders = [mount(bucket.url, bucket.options, "writable").path for _ in range(2)]
     race(bucket.zarr_store(), folders * 3, as_file)
+
+
+@long_only
+def test_an_append_that_is_cut_off_is_finished_by_the_next_mount(mount, as_file, tmp_path):
+    store_weather(store := tmp_path / "store")
+    first, later = mount(store, "writable"), weather("2021-01-01", 1500)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(shutil.copy, as_file(later), first / "append")
+        eventually((store / ".fsmount-claim").exists)
+        first.kill()
+    assert_identical(stored(store), weather())
+    mount(store, "writable", state_dir=first.state_dir)
+    assert_identical(stored(store), joined(weather(), later))
+    assert not (store / ".fsmount-claim").exists()
 
 
 def test_a_variable_named_append_still_opens(make):

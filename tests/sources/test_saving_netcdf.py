@@ -17,6 +17,7 @@ from tests.support.saving import commits
 from tests.support.weather import refusal, run, store_weather, stored, undo, weather
 
 ENGINES = ["netcdf4", "scipy"]
+NETCDF4_BY_CDO = ["-f", "nc4", "-b", "F64", "-z", "zip"]
 _numbers = itertools.count()
 
 
@@ -110,6 +111,7 @@ def test_a_save_keeps_what_another_program_wrote_meanwhile(group, how):
     assert_identical(group.now, expected)
 
 
+@long_only
 def test_a_save_keeps_the_save_of_another_process_and_a_second_reading_counts(group):
     dataset, expected, path = group.read(), weather(), group / "dataset.nc"
     run("ncap2", "-O", "-s", "pr(0,0,0)=5", path, path)
@@ -230,7 +232,7 @@ def test_a_file_waits_for_values_that_dask_writes_later(group, format):
     assert_identical(group.now, expected)
 
 
-@pytest.mark.parametrize("options", [[], ["-f", "nc4", "-b", "F64", "-z", "zip"]])
+@pytest.mark.parametrize("options", [[], pytest.param(NETCDF4_BY_CDO, marks=long_only)])
 def test_cdo_saves_over_a_group_and_a_view(group, options):
     expected = weather()
     run("cdo", "-s", *options, "-invertlat", "-addc,1", *[group / "lon_1-3/dataset.nc"] * 2)
