@@ -128,6 +128,16 @@ def test_a_save_keeps_the_save_of_another_process_and_a_second_reading_counts(gr
         assert (group.now.pr[1] == 1).all()
 
 
+def test_writing_back_in_place_keeps_what_another_program_wrote(make):
+    expected = xarray.Dataset({"v": ("x", np.zeros(400_000))})
+    expected.to_zarr((group := make()).store, mode="w")
+    dataset = group.read()
+    zarr.open_array(group.store / "v")[-1] = expected.v[-1] = 5
+    dataset.v[-2] = expected.v[-2] = 6
+    dataset.to_netcdf(group / "dataset.nc", mode="a")
+    assert_identical(group.now, expected)
+
+
 def test_an_alias_is_saved_over_only_by_a_program_that_has_read_it(group):
     with pytest.raises(PermissionError):
         (weather().pr * 2).to_netcdf(group / "pr.nc")

@@ -150,4 +150,8 @@ class Drafts:
             draft.save.state, draft.modified_ns = State.SAVED, shown.modified_ns
             if draft.size and draft.destination and draft.destination.merges:
                 draft.base = Reading(None, spool=draft.share_spool())
+                # xarray's mode="a" writes back all that it read, which may have been long ago.
+                read = self._commits.readings.of(writer, parent.path_of(name))
+                if isinstance(file, OverNetcdf) and read and read.identity == shown.identity:
+                    draft.base = read.over(draft.spool)
         return draft

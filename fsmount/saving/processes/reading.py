@@ -6,6 +6,7 @@ which at least show whether the file is still the same.
 """
 
 import contextlib
+import copy
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -81,6 +82,13 @@ class Reading:
         with self._lock:
             self._decide()
         self.opened_at, self._may_be_glimpse, self._bytes_since_open = time.monotonic(), True, 0
+
+    def over(self, content: Content) -> "Reading":
+        """The same, with what it has not read taken from `content`, a copy of its file."""
+        with self._lock:
+            other = copy.copy(self)
+        other._content, other.earlier = content, None
+        return other
 
     def without_probe(self) -> "Reading":
         """Its latest open gave the program no values, however many the kernel read for it."""
