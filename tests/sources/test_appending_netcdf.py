@@ -7,6 +7,7 @@ import os
 import shutil
 
 import numpy as np
+import pyproj
 import pytest
 import xarray
 from xarray.testing import assert_equal, assert_identical
@@ -82,6 +83,7 @@ def test_steps_are_appended_once_and_can_be_undone(
 
     assert "append" in os.listdir(folder)
     first, second = weather("2020-01-05", 3), weather("2020-02-01", 1)
+    second.pr[...] = np.nan  # in a copy, that is no sign of an unfinished file
     before, file = commits(mounted)["committed"], as_file(first)
     for _ in range(2):
         shutil.copy(file, folder / "append")
@@ -141,6 +143,18 @@ def test_a_time_that_float32_would_move_is_refused(make, as_file):
     with pytest.raises(OSError, match="Input/output"):
         shutil.copy(as_file(weather("2020-01-05T01", 1).drop_vars("time_bnds")), folder / "append")
     assert "2020-01-05T01:00:00 cannot be stated exactly" in refusal(folder / "append")
+
+
+def test_a_group_with_no_steps_yet_takes_its_first_but_not_in_another_crs(make, as_file):
+    def placed(dataset, code):
+        return dataset.assign(crs=((), 0, pyproj.CRS(code).to_cf()))
+
+    store, folder = make(placed(weather().isel(time=slice(0)), 4326))
+    with pytest.raises(OSError, match="Input/output"):
+        shutil.copy(as_file(placed(weather(), 4230)), folder / "append")
+    assert "the CRS in its crs differs" in refusal(folder / "append")
+    shutil.copy(as_file(placed(weather(), 4326)), folder / "append")
+    assert_identical(stored(store), placed(weather(), 4326))
 
 
 def race(store, folders, as_file):

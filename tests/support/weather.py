@@ -41,7 +41,7 @@ def weather(start="2020-01-01", steps=4, step="1D"):
 def store_weather(store, version=3, dataset=None, **settings):
     dataset = weather() if dataset is None else dataset
     encoding = {
-        name: array.encoding | {"chunks": [min(3, size) for size in array.shape]}
+        name: array.encoding | {"chunks": [min(3, size or 3) for size in array.shape]}
         for name, array in dataset.variables.items()
     }
     with warnings.catch_warnings(action="ignore"):  # of consolidated metadata in v3

@@ -17,9 +17,13 @@ class Flushes:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._has_news = engine, False
+        self._end = 0
+        self.is_copy = True
+        """It has been written from its start to its end, which no NetCDF library does."""
 
     def may_be_last(self, spool: Spool, written: range) -> bool:
         """Call after each write."""
+        self.is_copy, self._end = self.is_copy and written.start == self._end, written.stop
         if written.start or written.stop > _LONGEST_SUPERBLOCK:
             self._has_news = True
             return False

@@ -64,7 +64,7 @@ class OverNetcdf(Destination):
                 self.source.catalog.refresh()
                 before = SavedDataset(as_read, engine) if isinstance(as_read, Spool) else None
             save = _Save(self.source, self._file, saved, before)
-            save.require_values(is_final=spool.holes_are_zeros)
+            save.require_values(is_final=spool.holes_are_zeros or self._flushes.is_copy)
             return save.stage(transaction)
 
 
@@ -90,7 +90,9 @@ class _Save:
         self._catalog, self._saved, self._before = source.catalog, saved, before
         self._file, self._model = file, self._model_of(file)
         self._served = {each.name: each for each in self._model.variables}
-        self._stated = {name: _plain(each.attributes) for name, each in self._served.items()}
+        self._stated = {
+            name: restating.as_plain(each.attributes) for name, each in self._served.items()
+        }
         self._names = {name: name for name in saved.arrays}
         """In the saved file, by ours."""
         if isinstance(file, ArrayFile):
@@ -102,11 +104,11 @@ class _Save:
             if own not in saved.arrays and len(others) == 1:
                 self._names[own] = self._names.pop(others[0])
         else:
-            found = _data_among(self._stated, _plain(self._model.attributes))
+            found = _data_among(self._stated, restating.as_plain(self._model.attributes))
             self._data = [name for name in found if self._served[name].dimensions[:1] != (name,)]
         self._new = [name for name in self._names if name not in self._served]
         self._written = [name for name in self._data if name in self._names]
-        self._top = before.attributes if before else _plain(self._model.attributes)
+        self._top = before.attributes if before else restating.as_plain(self._model.attributes)
         self._author = Author.of(saved.attributes, self._top)
 
     def _model_of(self, file: ArrayFile | DatasetFile) -> Model:
@@ -124,6 +126,7 @@ class _Save:
     def require_values(self, *, is_final: bool) -> None:
         saved = self._saved
         saved.require_written()
+        is_final |= self._author.is_cdo
         # A classic file is filled with missing values first. Dask's writers then reopen it.
         for name in self._written if saved.is_classic and not is_final else ():
             with about(name):
@@ -257,7 +260,7 @@ class _Save:
         set_attributes(transaction, self._catalog, base.path, stored)
 
     def _stage_own_attributes(self, transaction: Transaction) -> None:
-        saved, now = self._saved.attributes, _plain(self._model.attributes)
+        saved, now = self._saved.attributes, restating.as_plain(self._model.attributes)
         line = restating.new_history(saved, self._top)
         ignored = {"coordinates", *[HISTORY] * bool(line), *["Conventions"] * self._author.is_cdo}
         changes = self._author.changes(saved, self._top, now, ignored)
@@ -294,14 +297,3 @@ def _data_among(stated: Mapping[str, Mapping[str, Any]], top: Mapping[str, Any])
 
 def _is_no_axis(name: str, arrays: Mapping[str, Array]) -> bool:
     return arrays[name].description.names != (name,)
-
-
-def _plain(packed: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """As a reader of the file gets them."""
-
-    def plain(values: np.ndarray) -> Any:
-        if values.dtype.kind == "S":
-            return values.tobytes().decode().replace("\0", "")
-        return values.item() if values.size == 1 else values.tolist()
-
-    return {name: plain(values) for name, values in packed.items()}

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fsmount.errors import RefusedSaveError
 from fsmount.formats.netcdf.model import legal_names
 from fsmount.saving.destinations.netcdf.fitting import are_same
@@ -87,3 +89,14 @@ def as_stored_attributes(changes: Attributes, stored: Attributes) -> dict[tuple[
         return value
 
     return {(own := names.get(name, name),): meant(own, value) for name, value in changes.items()}
+
+
+def as_plain(packed: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """As a reader of the file gets them."""
+
+    def plain(values: np.ndarray) -> Any:
+        if values.dtype.kind == "S":
+            return values.tobytes().decode().replace("\0", "")
+        return values.item() if values.size == 1 else values.tolist()
+
+    return {name: plain(values) for name, values in packed.items()}

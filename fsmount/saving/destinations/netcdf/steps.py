@@ -14,10 +14,13 @@ from fsmount.formats.spool import IncompleteError, Spool, UnfinishedError
 from fsmount.saving.destinations.base import Destination, Staged
 from fsmount.saving.destinations.netcdf import fitting
 from fsmount.saving.destinations.netcdf.fitting import Fitting, about
+from fsmount.saving.destinations.netcdf.restating import is_by_cdo
 from fsmount.store.arrays import Array, StoredArray, cf, everything
 from fsmount.store.arrays.variables import Variables
 from fsmount.store.arrays.views import index, values
 from fsmount.store.catalog import Catalog
+from fsmount.store.conventions.geo import crs
+from fsmount.store.conventions.geo.metadata import crs_in
 from fsmount.store.conventions.labelled import alignment, coding
 from fsmount.store.conventions.labelled.measures import Measure, MismatchError
 from fsmount.store.conventions.xarray import open_variables
@@ -66,7 +69,8 @@ class NewSteps(Destination):
             )
         growing.stage_claim(transaction, catalog, key)
         catalog.engine.expire(variables.sources, older_than=0)
-        _Append(catalog, key, variables, saved).stage(transaction, is_final=spool.holes_are_zeros)
+        is_final = spool.holes_are_zeros or self._flushes.is_copy or is_by_cdo(saved.attributes, {})
+        _Append(catalog, key, variables, saved).stage(transaction, is_final=is_final)
         return Staged()
 
     def note_committed(self) -> None:
@@ -157,16 +161,15 @@ class _Append:
             converted := fitting.as_stored(theirs, ours),
             replace(ours.description, axes=converted.description.axes, companions={}),
         )
-        (new, is_missing), (old, _) = (
-            map(np.ravel, coding.read_physical(each, everything(each.shape)))
-            for each in (stored, ours)
-        )
+        new, is_missing = map(np.ravel, coding.read_physical(stored, everything(stored.shape)))
         if is_missing.any():
             raise MismatchError("one of its times is missing")
         if len(back := np.flatnonzero(new[1:] <= new[:-1])):
             first, second = (coding.spell(each, measure) for each in new[back[0] :][:2])
             raise MismatchError(f"its times do not rise, as {second} follows {first}")
-        if not len(old) or new[0] > old.max():
+        if ours.shape == (0,):
+            return range(len(new))
+        if new[0] > (old := coding.read_physical(ours, everything(ours.shape))[0]).max():
             return range(len(old), len(old) + len(new))
         if np.array_equal(old[(at := int((old == new[0]).argmax())) :][: len(new)], new):
             return range(at, at + len(new))
@@ -210,6 +213,10 @@ class _Append:
                     fit.require_equal(name)
                 elif not fit.has_our_values(name):
                     raise MismatchError(f"it has no {self._time}, so it must stay the same")
+        for name in group.arrays.keys() & fit.saved.keys():  # no variable may name its mapping
+            own, other = (crs_in(x[name].description.attributes) for x in (fit.ours, fit.saved))
+            if own and other and not crs.are_same(own, other):
+                raise RefusedSaveError(f"the CRS in its {name} differs from the group's")
         for name in self._timed:
             ours, theirs = group.arrays[name].description, fit.saved[name].description
             with about(name):
