@@ -20,7 +20,7 @@ from fsmount.store.runtime.jobs import current_job
 from fsmount.store.writing.history.recorded import open_afresh
 from fsmount.store.writing.new_nodes import amend_copies
 from fsmount.store.writing.transactions import marking
-from fsmount.store.writing.transactions.amendments import CLAIM, Amendment, encode_json
+from fsmount.store.writing.transactions.amendments import CLAIM, Amendment, JsonEdit, encode_json
 from fsmount.store.writing.transactions.changes import fingerprint
 from fsmount.store.writing.transactions.transaction import StagedDocument, Transaction
 
@@ -67,7 +67,8 @@ def stage_growth(
     transaction: Transaction, catalog: Catalog, shapes: Iterable[tuple[StoredArray, Sequence[int]]]
 ) -> list[StoredArray]:
     """Gives the arrays as they will be. Write all of their new parts in the same transaction."""
-    grown, edits = [], []
+    grown: list[StoredArray] = []
+    edits: list[tuple[str, str, JsonEdit]] = []
     for array, shape in shapes:
         driver, store, key = DRIVERS.get(array.driver), catalog.store, array.metadata_key
         if not (driver and driver.resize) or array.description.storage.get("nczarr"):
