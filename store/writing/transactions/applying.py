@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fsmount.store.arrays import StoredArray
+from fsmount.store.arrays import StoredArray, shape_of
 from fsmount.store.errors import ConflictError, PermanentError, StoreError
 from fsmount.store.kv.base import KeyValueStore, attempts
 from fsmount.store.kv.streams import Body
@@ -175,7 +175,8 @@ class Applier:
         self, array: StoredArray, chunk: ChunkPatch, now: Bytes | None
     ) -> tuple[ChunkPatch, bool]:
         index, rebased = chunk.index, replace(chunk, old=now)
-        if not self.is_replay and chunk.mask == ALL and chunk.guard is None:
+        is_at_edge = shape_of(array.chunk_box(index)) != array.chunk_shape
+        if not self.is_replay and chunk.mask == ALL and chunk.guard is None and not is_at_edge:
             return rebased, True
         current, ours = (
             elements.decode(array, index, now),
@@ -202,7 +203,8 @@ class Applier:
                 raise elements.clash(array, int(clashing.sum()), position)
         allowed = wanted & ~theirs if self.is_replay else wanted
         merged = np.where(allowed, ours, current)
-        result = elements.encode(array, index, merged) if allowed.any() else now
+        grown = elements.grown_since(array, index, found, now)
+        result = elements.encode_within(array, index, merged, grown) if allowed.any() else now
         return replace(rebased, data=result), not (self.is_replay and theirs.any())
 
     def _swap(self, key: str, data: Body | None, expect: str | None) -> None:

@@ -47,6 +47,34 @@ def encode(array: StoredArray, index: ChunkIndex, values: np.ndarray) -> Bytes:
     return data
 
 
+def grown_since(
+    array: StoredArray, index: ChunkIndex, before: Bytes | None, now: Bytes | None
+) -> np.ndarray | None:
+    """All of a chunk at the edge, if someone has set values in it beyond the shape that we know."""
+    inside = shape_of(array.chunk_box(index))
+    if now is None or inside == array.chunk_shape:
+        return None
+    with array.blaming(index):
+        whole = np.array(array.decode_chunk(index, now), array.dtype, order="C")
+        earlier = None if before is None else array.decode_chunk(index, before)
+    if earlier is None or earlier.shape != whole.shape:
+        earlier = np.full(whole.shape, array.fill_value, array.dtype)
+    is_theirs = differing(whole, np.asarray(earlier, array.dtype, order="C"))
+    is_theirs[tuple(map(slice, inside))] = False
+    return whole if is_theirs.any() else None
+
+
+def encode_within(
+    array: StoredArray, index: ChunkIndex, values: np.ndarray, whole: np.ndarray | None
+) -> Bytes:
+    """With what `grown_since` has found around them, which padding would blank."""
+    data = encode(array, index, values)  # which refuses what the codec would change
+    if whole is None:
+        return data
+    whole[tuple(map(slice, values.shape))] = values
+    return array.encode_chunk(index, whole)
+
+
 def differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Bit for bit, so NaN equals itself."""
     if first.dtype.hasobject:

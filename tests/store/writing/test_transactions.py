@@ -195,3 +195,22 @@ def test_a_sealed_commit_is_finished_whatever_interrupts_it(engine, tmp_path, su
         committer.finish_pending()
     committer.finish_pending()
     assert stored[...].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("shards", [None, (8,)])
+def test_a_commit_keeps_what_a_rival_appends_in_its_last_chunk(engine, tmp_path, shards):
+    stored = zarr.create_array(tmp_path, shape=(5,), chunks=(4,), shards=shards, dtype="i4")
+    stored[...] = 1
+    array = opened(engine, tmp_path)
+    write = array.store.write
+
+    def write_after_the_rival(key, data, **expected):
+        if key.startswith("c/") and stored.shape == (5,):
+            stored.append(np.array([9, 9]))
+        return write(key, data, **expected)
+
+    with Transaction(engine) as transaction:
+        array.write(transaction, (range(4, 5),), Patch(np.array([2], "i4")))
+        with mock.patch.object(array.store, "write", write_after_the_rival):
+            Committer(engine).commit(transaction)
+    assert stored[...].tolist() == [1, 1, 1, 1, 2, 9, 9]
