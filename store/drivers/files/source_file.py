@@ -168,7 +168,9 @@ class Reach:
         """Where `target` lies. It may be relative to the file with the URL `named_by`."""
         url = _absolute(target, named_by)
         # A source and a prefix go by their real paths, and a name may reach them through a link.
-        for spelling in (url, url_of(url)) if url.startswith("/") else (url,):
+        places = self.catalog.store.url, *self._options.allow_refs
+        is_on_disk = url.startswith("/") and any(each.startswith("/") for each in places)
+        for spelling in (url, url_of(url)) if is_on_disk else (url,):
             if (key := _key_below(self.catalog.store.url, spelling)) is not None:
                 return self.catalog, key
             for prefix in self._options.allow_refs:
