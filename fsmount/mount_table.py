@@ -1,6 +1,7 @@
 """Finding mounts and asking them questions, from outside the daemon."""
 
 import concurrent.futures
+import contextlib
 import errno
 import json
 import os
@@ -80,6 +81,23 @@ def containing_mount(path: Path) -> Path:
         if is_ours(folder):
             return folder
     raise UsageError(f"{path} is not in a folder mounted by fsmount")
+
+
+def refuse_as_destination(path: str) -> None:
+    """A mount takes files, and not a dataset's objects. Names the place behind it, if it can."""
+    target = resolve(path)
+    if (point := next(filter(is_ours, (target, *target.parents)), None)) is None:
+        return
+    instead = "a place outside it"
+    with contextlib.suppress(OSError):
+        folder = next(each for each in (*target.parents, point) if _is_folder_in(point, each))
+        if stored := ask(folder, "about").get("facts", {}).get("source"):
+            instead = "/".join([stored.rstrip("/"), *target.relative_to(folder).parts])
+    raise UsageError(f"{target} is inside the mount {point}; write the dataset to {instead}")
+
+
+def _is_folder_in(point: Path, path: Path) -> bool:
+    return path == point or (path.is_relative_to(point) and path.is_dir())
 
 
 def ask(

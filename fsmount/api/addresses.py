@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from fsmount import mount_table
 from fsmount.api import session
 from fsmount.api.errors import public_errors
 from fsmount.api.per_process import PerProcess
@@ -137,11 +138,13 @@ def _top(address: Address, process: int) -> Callable[[], DatasetPath]:
 
 @functools.lru_cache(16)
 def _destination(address: Address, process: int) -> KeyValueStore:
+    if "://" not in (path := url_of(address.source)):
+        mount_table.refuse_as_destination(path)
     options = replace(address.options, cache_dir=None, cache_size=None)
     engine = session.engine_for(options)
     if inner := open_in_repository(address.source, options.for_store()):
         return _chosen_branch(inner, options)
-    if "://" not in (path := url_of(address.source)):
+    if "://" not in path:
         refuse_writes_within(WholeDisk(), engine, path.lstrip("/"))
         try:
             make_top_folder(path)
