@@ -90,6 +90,7 @@ class Freshness:
         started, times = time.monotonic(), [file.modified_ns]
         if len(file.generations) > 1:
             current_job().before_waiting()
+        times += self._engine.times_of_wholes(file.sources)
         run_all = self._engine.workers.run_all
         run_all(lambda each: times.append(modified_ns(each)), list(file.generations), waits=True)
         inode.shown_time = self.held_time(inode, file) or max(times), started

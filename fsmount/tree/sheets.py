@@ -32,7 +32,7 @@ def sheet_file(source: Source, array: Array, name: str) -> File:
     file = rendered_file(table, name.removeprefix("data."))
     file.sources = table.origin.sources
     times = map(modified_ns, table.origin.generations)
-    file.modified_ns = max([file.modified_ns, *times])
+    file.modified_ns = max([file.modified_ns, *times, *array.engine.times_of_wholes(file.sources)])
     return file
 
 

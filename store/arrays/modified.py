@@ -18,7 +18,18 @@ _MOST_QUIET_SECONDS = 2.0  # a chunk that stalls must not hold up a `stat`
 _SECOND_NS = 10**9
 
 
-def modified_ns(generation: Generation) -> int:
+class Whole:
+    """A folder of more arrays than could be opened, such as a plate. Only a listing can date it."""
+
+    def __init__(self, one: Generation, path: str, arrays: int) -> None:
+        """It holds about that many `arrays` like `one`."""
+        self.engine, self.store, self.path = one.engine, one.store, path
+        self.location = self.store.location(path)
+        self.news = self.engine.news_of(self.location)
+        self.metadata_key, self.objects = one.metadata_key, one.objects * arrays
+
+
+def modified_ns(generation: Generation | Whole) -> int:
     """It moves whenever the values may have. It is worked out again after `ttl`, or a commit."""
     news, started = generation.news, time.monotonic()
     known = news.modified
@@ -31,7 +42,7 @@ def modified_ns(generation: Generation) -> int:
     return known[0]
 
 
-def _from_the_store(generation: Generation, now: float) -> int | None:
+def _from_the_store(generation: Generation | Whole, now: float) -> int | None:
     """None where it cannot say cheaply, so that the array must count as changed."""
     store = generation.store
     if store.is_snapshot:
@@ -57,9 +68,11 @@ def _from_the_store(generation: Generation, now: float) -> int | None:
     return shown
 
 
-def _without_a_listing(generation: Generation) -> dict[str, int] | None:
+def _without_a_listing(generation: Generation | Whole) -> dict[str, int] | None:
     """`ttl=never` promises that what is cached costs no request."""
-    if generation.objects > _MOST_ASKED_ONE_BY_ONE or generation.engine.ttl == math.inf:
+    if isinstance(generation, Whole) or generation.engine.ttl == math.inf:
+        return None
+    if generation.objects > _MOST_ASKED_ONE_BY_ONE:
         return None
     keys, caller = list(generation.possible_keys()), current_job()
     patience = min(caller.patience / 4, _MOST_QUIET_SECONDS)
@@ -74,7 +87,9 @@ def _without_a_listing(generation: Generation) -> dict[str, int] | None:
     return times if all(times.values()) else None
 
 
-def _past_the_last_listing(generation: Generation, listing: str, latest: int, shown: int) -> int:
+def _past_the_last_listing(
+    generation: Generation | Whole, listing: str, latest: int, shown: int
+) -> int:
     """A deletion in a bucket leaves no later time, and nor does an older copy that is moved in.
 
     So `state_dir` keeps a digest of what was last listed. `shown` is `latest`, rounded up.

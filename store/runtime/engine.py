@@ -4,7 +4,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import InitVar, dataclass
 from pathlib import Path
@@ -77,7 +77,7 @@ class Engine:
         """Datasets that were opened before this moment may since have been replaced."""
         self._for_requests = [Allowance(self.working_memory // 2) for _ in ("awaited", "ahead")]
         self._expiries = Expiries()
-        self._wholes: set[Location] = set()
+        self._wholes: dict[Location, Callable[[], int]] = {}
         self._news: weakref.WeakValueDictionary[str, News] = weakref.WeakValueDictionary()
         self._news_lock = threading.Lock()
 
@@ -102,10 +102,15 @@ class Engine:
         for whole in list(self._wholes):
             if any(source.url.startswith(f"{whole.url}/") for source in sources):
                 self.expire([whole], older_than=0)
+                self.news_of(whole).changed_at = time.monotonic()
 
-    def note_changes_within(self, whole: Location) -> None:
+    def note_changes_within(self, whole: Location, modified_ns: Callable[[], int]) -> None:
         """Of a source that stands for more datasets than could be named, such as a plate."""
-        self._wholes.add(whole)
+        self._wholes[whole] = modified_ns
+
+    def times_of_wholes(self, sources: Iterable[Location]) -> list[int]:
+        """When each such source among these may last have changed. May ask the store."""
+        return [self._wholes[source]() for source in sources if source in self._wholes]
 
     def not_before(self, sources: Iterable[Location]) -> float:
         """Cached data of these datasets counts only if it was true at this time or later."""

@@ -208,3 +208,15 @@ def test_other_writers_plates(name, engine):
             np.testing.assert_array_equal(
                 well, zarr.open_array(field)[...] if field.exists() else 0
             )
+
+
+def test_the_overviews_time_moves_with_any_field_and_only_then(own, mount):
+    file = mount(own[0], "ttl=0") / "overview/data.npy"
+
+    def time_shown():
+        return shell('timeout 20 stat --cached=never -c %.9Y "$1"', file).stdout
+
+    before = time_shown()
+    assert time_shown() == before
+    zarr.open_array(own[0] / "B/3/2/0", mode="r+")[0, 0, 0] = 7
+    assert float(time_shown()) > float(before)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from fsmount.store.arrays import Array, Axis, Description, picture
+from fsmount.store.arrays.modified import Whole, modified_ns
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.views import reduce
 from fsmount.store.arrays.views.sparse_grid import SparseGrid
@@ -79,7 +80,9 @@ class Overview(SparseGrid):
         if layout.cell == finest.shape:  # however the writer rounded the other axes
             cell = [cell[at] if at in counts else size for at, size in enumerate(model.shape)]
         whole = plate.catalog.store.location(plate.path)
-        finest.engine.note_changes_within(whole)
+        for generation in finest.origin.generations:
+            dated = Whole(generation, plate.path, len(plate.wells) * layout.fields)
+            finest.engine.note_changes_within(whole, functools.partial(modified_ns, dated))
         origin = replace(
             model.origin,
             sources=finest.origin.sources | {whole},
