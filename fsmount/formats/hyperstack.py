@@ -37,7 +37,9 @@ class Hyperstack:
         """Empty if nothing is known of them."""
         if axis := self.axis("C"):
             return axis.channels or ()
-        return tuple(filter(None, [self.array.description.only_channel]))
+        if self.axis("S"):
+            return tuple(filter(None, [self.array.description.only_channel]))
+        return picture.channels_of(self.array.description)
 
     def plane_position(self, plane: int) -> dict[str, int]:
         """Where a plane lies along T, Z and C, for those that exist. C runs fastest."""

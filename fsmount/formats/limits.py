@@ -25,7 +25,7 @@ def file_dtype(array: Array, held: Iterable[str], format_name: str) -> np.dtype:
     for choice in choices:
         if holds(choice, dtype):
             return choice
-    if array.description.is_label and dtype.kind in "iu":
+    if dtype.kind in "iu":  # they may be ids, whatever the metadata says, and a cast merges those
         raise NotOfferedError(reason, "relabel")
     kind = "c" if dtype.kind == "c" and any(choice.kind == "c" for choice in choices) else "f"
     nearest = max((choice for choice in choices if choice.kind == kind), key=lambda c: c.itemsize)

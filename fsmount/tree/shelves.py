@@ -16,6 +16,7 @@ from fsmount.store.drivers.blob import Blob
 from fsmount.store.errors import CancelledError, StoreError, ViewError
 from fsmount.store.kv.values import Listing, Stat
 from fsmount.store.location import OURS, PLACEHOLDER, join
+from fsmount.tree.arrays.advice import IF_EXACT
 from fsmount.tree.arrays.sheet import SHEETS
 from fsmount.tree.arrays.views_folder import VIEWS
 from fsmount.tree.folders import DatasetFolder
@@ -25,7 +26,7 @@ from fsmount.tree.plain_files import PlainFile
 
 log = logging.getLogger(__name__)
 
-_ONCE_FREE = frozenset({*SHEETS, "data.geo.tif", "data.zarr", "dataset.zarr"})
+_ONCE_FREE = frozenset({*SHEETS, "data.geo.tif", "data.zarr", "dataset.zarr", IF_EXACT})
 """Earlier versions stored ordinary files and folders of these names. Such a one hides ours."""
 _ONCE_FREE_SUFFIXES = (".nii.gz", ".h5", ".slide.tif", ".parquet", ".xlsx")
 """The same in tables too, and also for the aliases of views, such as `flip_y.h5`."""

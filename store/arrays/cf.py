@@ -226,6 +226,7 @@ def without(description: Description, untrue: Iterable[str], **changes: Any) -> 
     axes = changes.pop("axes", description.axes)
     if dropped.issuperset(RANGES):
         changes.setdefault("valid_range", None)
+        changes.setdefault("bounds", None)
         axes = tuple(map(_without_display_ranges, axes))
         gone = changes.get("dropped", description.dropped)
         changes["dropped"] = tuple(map(_without_display_ranges, gone))

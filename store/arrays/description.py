@@ -216,6 +216,8 @@ class Description:
     """Our own attributes, which `attributes` leaves out."""
     valid_range: tuple[Any, Any] | None = field(default=None, repr=False)
     """The least and the greatest stored number that is a measurement. Others count as missing."""
+    bounds: tuple[float, float] | None = field(default=None, repr=False)
+    """Of values that were computed from narrower integers, for formats that must state a range."""
     companions: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """By name, the `Array`s that say where its values lie, and follow it through views.
 
@@ -243,6 +245,13 @@ class Description:
         ys = [at for at, compass in known if not compass.is_eastward]
         xs = [at for at, compass in known if compass.is_eastward]
         return (ys[0], xs[0]) if len(ys) == len(xs) == 1 else None
+
+    @property
+    def value_bounds(self) -> tuple[float, float] | None:
+        """What no value lies beyond, as far as types tell."""
+        if self.bounds or self.dtype.kind not in "iu":
+            return self.bounds or ((0, 1) if self.dtype.kind == "b" else None)
+        return np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
 
     @property
     def nbytes(self) -> int:

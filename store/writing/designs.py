@@ -60,7 +60,7 @@ def image(site: Site, description: Description) -> Design:
     levels = [axes for _, axes in pyramid_levels(description.axes)]
     named = next((axis.channels for axis in description.axes if axis.channels), None)
     channels = named or [*filter(None, [description.only_channel])]
-    others = {"omero": stating.omero(channels, description.dtype)} if channels else {}
+    others = {"omero": stating.omero(channels, description)} if channels else {}
     # Whatever lies in a folder of that name is read as labels, which must not be averaged.
     is_label = site.path.rpartition("/")[2] == LABELS and description.dtype.kind in "iu"
     method = "mode" if is_label or description.is_label else "mean"

@@ -61,8 +61,10 @@ def test_other_types_list_a_view_that_works(source, mounted, dtype):
     values = write_array(source / dtype, noise((4, 5), dtype))
     assert not (mounted / dtype / "data.tif").exists()
     refusal = json.loads((mounted / dtype / "info.json").read_text())["not_offered"]["data.tif"]
-    assert refusal["view"] == "as_float32"
-    assert "as_float32" in [path.name for path in (mounted / dtype).iterdir()]
+    is_integer = dtype[0] in "iu"
+    assert refusal["view"] == ("relabel" if is_integer else "as_float32")
+    listed = "float32_if_exact" if is_integer else "as_float32"
+    assert listed in [path.name for path in (mounted / dtype).iterdir()]
     np.testing.assert_array_equal(tifffile.imread(mounted / dtype / "as_float32.tif"), values)
 
 
@@ -136,7 +138,8 @@ def test_channel_names_colours_and_ranges(tmp_path, engine, imagej):
 def test_an_image_without_a_channel_axis_keeps_its_name_and_range(source, mounted, imagej):
     channel = {"label": "GFP", "color": "00FF00", "window": {"start": 5, "end": 90}}
     store_ome(source / "gfp", [noise((2, 4, 5))], "zyx", [[1] * 3], omero={"channels": [channel]})
-    assert imagej.open(mounted / "gfp.tif")["label"] == "GFP"
+    facts = imagej.open(mounted / "gfp.tif")
+    assert (facts["label"], facts["look"]) == ("GFP", "00FF00:5.0:90.0")
     for views, shown in (("", 90), ("window_0to9", None)):
         with tifffile.TiffFile(mounted / "gfp" / views / "data.tif") as file:
             assert file.imagej_metadata.get("max") == shown

@@ -153,7 +153,7 @@ def test_explain(mounted):
     ("path", "reason"),
     [
         ("v2/raw/z_0-9/bin_2/data.tif", "z has 6 positions"),
-        ("v2/raw/as_int64/data.tif", "try as_float32/data.tif"),
+        ("v2/raw/as_int64/data.tif", "try relabel/data.tif for ids"),
         ("v2/raw/data.npy/more", "is a file"),
         ("..", "not in a folder mounted by fsmount"),
     ],

@@ -65,7 +65,7 @@ def links_in(array):
 def test_an_image_has_projections_bins_and_channels(mounted):
     assert links_in(mounted / "image") == {
         "project_z_max": "../project_z_max",
-        "project_z_mean": "../project_z_mean",
+        "project_z_mean": "../project_z_mean/as_float32",
         "middle_z": "../z_2",
         "bin_2": "../bin_2",
         "c_DAPI": "../c_DAPI",

@@ -1,3 +1,5 @@
+import os
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,7 +13,10 @@ from fsmount.names import spell_size
 @click.argument("path")
 def explain(path: str) -> None:
     """Say what PATH holds and costs, or why it does not exist."""
-    target = mount_table.resolve(path)
+    _explain(mount_table.resolve(path))
+
+
+def _explain(target: Path) -> None:
     folder = mount_table.containing_mount(target)
     answer = mount_table.ask(folder, "about")
     for name in target.relative_to(folder).parts:
@@ -27,6 +32,8 @@ def explain(path: str) -> None:
     click.echo(click.format_filename(target))
     for name, value in answer["facts"].items():
         click.echo(f"  {name + ':':9} {_spell(name, value)}")
+    if answer["facts"].get("kind") == "link":
+        _explain(Path(os.path.normpath(target.parent.resolve() / answer["facts"]["target"])))
 
 
 def _spell(name: str, value: Any) -> str:

@@ -54,6 +54,7 @@ def _layout(stack: Hyperstack, dtype: np.dtype, annotations: Annotations | None)
     plane_bytes = pixels.size // stack.planes
     tags = _plane_tags(stack, pixels.dtype, plane_bytes)
     first_tags = tags | {270: (ASCII, imagej_metadata.description(stack))}
+    first_tags |= imagej_metadata.colour_map_tags(stack)
     blocks = imagej_metadata.channel_blocks(stack) | dict(annotations or {})
     first_tags |= imagej_metadata.block_tags(blocks | imagej_metadata.property_blocks(stack))
 
@@ -79,8 +80,10 @@ def stack_that_fits(array: Array) -> Hyperstack:
     if array.dtype.name in _FILE_DTYPES:
         itemsize = np.dtype(_FILE_DTYPES[array.dtype.name]).itemsize
     else:
-        of_labels = "relabel" if array.dtype.kind in "iu" else "exact_uint16"
-        cast, itemsize = (of_labels, 2) if array.description.is_label else ("as_float32", 4)
+        # Integers may be ids, whatever the metadata says, and a cast would merge those.
+        of_others = "exact_uint16" if array.description.is_label else "as_float32"
+        cast = "relabel" if array.dtype.kind in "iu" else of_others
+        itemsize = 2 if array.description.is_label else 4
         reasons.append(f"ImageJ cannot hold {array.dtype} values exactly")
     try:
         stack = as_hyperstack(array)

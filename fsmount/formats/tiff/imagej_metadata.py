@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from fsmount.formats.hyperstack import Hyperstack
-from fsmount.formats.tiff.ifd import BYTE, LONG, Tags
+from fsmount.formats.tiff.ifd import BYTE, LONG, SHORT, Tags
 from fsmount.store.arrays import Axis, picture
 from fsmount.store.arrays.units import microns_per, seconds_per
 from fsmount.store.conventions.stated import Annotations
@@ -21,6 +21,7 @@ from fsmount.store.drivers.files.tiff.imagej_tags import (
 _MOST_COMPOSITE_CHANNELS = 7
 _MOST_LABELS = 10_000
 _UINT32_MAX = 2**32 - 1
+_COLOUR_MAP = 320
 
 
 def description(stack: Hyperstack) -> bytes:
@@ -75,6 +76,15 @@ def channel_blocks(stack: Hyperstack) -> dict[str, tuple[bytes, ...]]:
             for channel in channels
         )
     return kinds
+
+
+def colour_map_tags(stack: Hyperstack) -> Tags:
+    """ImageJ ignores the block of a lone channel's colour, and takes 256 entries at any depth."""
+    colour = stack.channels[0].colour if stack.channels else None
+    if stack.size("C") * stack.size("S") > 1 or colour in (None, (255, 255, 255)):
+        return {}
+    table = np.rint(np.outer(colour or (), np.arange(256) / 255)).astype(int) * 0x101
+    return {_COLOUR_MAP: (SHORT, table.ravel().tolist())}
 
 
 def property_blocks(stack: Hyperstack) -> dict[str, tuple[bytes, ...]]:

@@ -140,7 +140,7 @@ def _pyramid(array: Array) -> ZarrNode:
         if description.is_label:
             ome["image-label"] = {}
         if channels := picture.channels_of(description):
-            ome["omero"] = stating.omero(channels, description.dtype)
+            ome["omero"] = stating.omero(channels, description)
         return group_documents(VERSION, stating.as_attributes(VERSION, ome))
 
     attributes = blueprint.portable_attributes(description)

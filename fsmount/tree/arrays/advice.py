@@ -1,7 +1,10 @@
 """The view to suggest when a format refuses an array: tried, so that it really fits."""
 
 import contextlib
+import re
 from collections.abc import Callable
+
+import numpy as np
 
 from fsmount import names
 from fsmount.formats.layout import NotOfferedError
@@ -11,10 +14,53 @@ from fsmount.store.arrays import Array
 from fsmount.store.errors import ViewError
 
 _MOST_ROUNDS = 6
+EXACT_FLOAT32, IF_EXACT = "exact_float32", "float32_if_exact"
+"""A folder lists the view only as this link, since a copy would fail at the first large value."""
+
+
+def advice_on(
+    array: Array, make: Callable[[Array], object], refusal: NotOfferedError
+) -> dict[str, str | None]:
+    """A `view`; what it loses, if anything; and another, if integers need not be ids."""
+    advice = {"view": (view := view_that_fits(array, make, refusal))}
+    if loss := _loss_in(array, view):
+        advice["caution"] = loss
+    if view and relabel.RELABEL in view.split("/") and not array.description.is_label:
+        for exact in ("exact_float64", EXACT_FLOAT32):
+            other = view_that_fits(array, make, refusal, in_place_of_relabel=exact)
+            if other and not _loss_in(array, other):
+                return advice | {"view_for_measurements": other}
+    return advice
+
+
+def in_words(advice: dict[str, str | None], name: str) -> str:
+    """To follow the reason why there is no file of that name."""
+    if not advice["view"]:
+        return ""
+    words = f"; try {advice['view']}/{name}"
+    if other := advice.get("view_for_measurements"):
+        return f"{words} for ids, or {other}/{name} for measurements"
+    return f"{words}, which {advice['caution']}" if "caution" in advice else words
+
+
+def loss_in_cast(old: np.dtype, new: np.dtype) -> str:
+    if old.kind == "c" and new.kind != "c":
+        return "keeps only the real part"
+    if new.kind in "iu":
+        return f"rounds values and clips them to the range of {new}"
+    return f"rounds values to about {np.finfo(new).precision + 1} digits"
+
+
+def _loss_in(array: Array, view: str | None) -> str | None:
+    casts = re.findall(r"(?:^|/)as_((?:u?int|float|complex)[0-9]+)(?=/|$)", view or "")
+    return loss_in_cast(array.dtype, np.dtype(casts[-1])) if casts else None
 
 
 def view_that_fits(
-    array: Array, make: Callable[[Array], object], refusal: NotOfferedError
+    array: Array,
+    make: Callable[[Array], object],
+    refusal: NotOfferedError,
+    in_place_of_relabel: str = relabel.RELABEL,
 ) -> str | None:
     """A refusal names a cure for one cause. Follow them until `make` accepts the result."""
     path: list[str] = []
@@ -22,7 +68,8 @@ def view_that_fits(
         if not refusal.view:
             break
         try:
-            for name in refusal.view.split("/"):
+            for cure in refusal.view.split("/"):
+                name = in_place_of_relabel if cure == relabel.RELABEL else cure
                 for step in relabel.crop_for(array) if name == relabel.RELABEL else ():
                     path.append(_unambiguous(array, step))
                     array = apply_view(array, path[-1])

@@ -16,13 +16,13 @@ from fsmount.paths.base import Source
 from fsmount.store.arrays import Array
 from fsmount.store.errors import CancelledError, EngineError, ViewError
 from fsmount.tree.arrays import sheet
-from fsmount.tree.arrays.advice import view_that_fits
+from fsmount.tree.arrays.advice import EXACT_FLOAT32, IF_EXACT, advice_on, in_words
 from fsmount.tree.arrays.facts import fetch_cost, info, summary
 from fsmount.tree.arrays.files import ArrayFile, PreviewFile
 from fsmount.tree.arrays.map_info import info_file
 from fsmount.tree.arrays.overlays import Overlay, overlay_of
 from fsmount.tree.arrays.planes import Planes
-from fsmount.tree.links import ListedLink
+from fsmount.tree.links import Link, ListedLink
 from fsmount.tree.nodes import Contents, File, Folder, ListedFile, Node
 from fsmount.tree.numbered import NumberedFolder
 from fsmount.tree.zarr_stores import ARRAY_STORE, ZarrFolder
@@ -54,6 +54,8 @@ class ArrayContents(Contents):
         ).items():
             if isinstance(offer, NotOfferedError):
                 if offer.listed == relabel.RELABEL:
+                    if self._may_be_measurements():
+                        listed_views[IF_EXACT] = ListedLink()
                     with contextlib.suppress(ViewError):
                         relabel.check(self.array)
                         listed_views[offer.listed] = ListedLink()
@@ -67,6 +69,8 @@ class ArrayContents(Contents):
         if name == "info.json":
             sheets = sheet.SHEETS[:1] if len(self.array.shape) in (1, 2) else ()
             return self._info(self._offers([*self._names(), *sheets, ARRAY_STORE], self._make))
+        if name == IF_EXACT and self._may_be_measurements():
+            return Link(EXACT_FLOAT32, self.modified_ns)
         if name == ARRAY_STORE:
             with self._saying_why_not(name):
                 return ZarrFolder(zarr.store_of(self.array))
@@ -83,6 +87,11 @@ class ArrayContents(Contents):
     def explain(self) -> dict[str, Any]:
         facts = {"kind": "array", **summary(self.array)}
         return facts | {"size": self.array.description.nbytes} | fetch_cost(self.array)
+
+    def _may_be_measurements(self) -> bool:
+        """Of integers that are too wide for ImageJ."""
+        dtype = self.array.dtype
+        return dtype.kind in "iu" and dtype.itemsize > 2 and not self.array.description.is_label
 
     def _make(self, name: str, array: Array) -> Node:
         """A sheet or a store is only checked, as making one reads values or other levels."""
@@ -146,27 +155,26 @@ class ArrayContents(Contents):
         suffix = "tif" if name == PLANES else name.removeprefix("data.")
         return name == PREVIEW or is_listed(suffix, self.source.options.formats)
 
-    def _advice(self, name: str, refusal: NotOfferedError) -> str | None:
+    def _advice(self, name: str, refusal: NotOfferedError) -> dict[str, str | None]:
         try:
-            return view_that_fits(self.array, functools.partial(self._make, name), refusal)
+            return advice_on(self.array, functools.partial(self._make, name), refusal)
         except CancelledError:
             raise
         except Exception:
             log.exception("cannot find a view that has %s", name)
-            return None
+            return {"view": None}
 
     @contextlib.contextmanager
     def _saying_why_not(self, name: str) -> Iterator[None]:
         try:
             yield
         except NotOfferedError as refusal:
-            view = self._advice(name, refusal)
-            advice = f"; try {view}/{name}" if view else ""
+            advice = in_words(self._advice(name, refusal), name)
             raise NoSuchPathError(f"{refusal}{advice}") from None
 
     def _info(self, offers: dict[str, Node | NotOfferedError]) -> File:
         refused = {
-            name: {"reason": str(offer), "view": self._advice(name, offer)}
+            name: {"reason": str(offer), **self._advice(name, offer)}
             for name, offer in offers.items()
             if isinstance(offer, NotOfferedError) and (name.startswith("data.") or offer.view)
         }

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fsmount.names import escape, spell_size
-from fsmount.store.arrays import Array, everything
+from fsmount.store.arrays import Array, everything, picture
 from fsmount.store.arrays.description import without_marks
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.conventions import orientation
@@ -19,7 +19,7 @@ def summary(array: Array) -> dict[str, Any]:
 def info(array: Array) -> dict[str, Any]:
     description = array.description
     axes = description.axes
-    only = filter(None, [description.only_channel])
+    only = picture.channels_of(description)
     channels = next((axis.channels for axis in axes if axis.channels), only)
     facts = {
         **summary(array),

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from fsmount import names
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.tiff import imagej
@@ -19,6 +21,7 @@ from fsmount.store.arrays import Array, Axis, Description, Role, cf, picture
 from fsmount.store.conventions.cf_times import Timeline, counts_time
 from fsmount.store.conventions.space_axes import space_axes
 from fsmount.store.errors import ViewError
+from fsmount.tree.arrays.advice import EXACT_FLOAT32, loss_in_cast
 
 _MOST_CHANNELS = 12
 _LONGEST_CHANNEL_NAME = 200
@@ -153,9 +156,18 @@ class _Chooser:
             yield Suggestion("unpack", "unpack", "values in their units, with NaN where missing")
         if self._description.is_label:
             yield from self._relabelled()
-        elif len(self._space) >= 2 and (self._is_packed or _needs_a_cast(self._array)):
-            view = f"{self._unpacked}as_float32"
-            yield Suggestion("as_float32", view, "as float32, which ImageJ opens")
+        elif len(self._space) >= 2:
+            yield from self._for_imagej()
+
+    def _for_imagej(self) -> Iterator[Suggestion]:
+        cure = _cure_for_dtype(self._array)
+        if self._is_packed or cure == "as_float32":
+            loss = loss_in_cast(self._array.dtype, np.dtype("float32"))
+            yield Suggestion("as_float32", f"{self._unpacked}as_float32", f"for ImageJ; it {loss}")
+        elif cure == relabel.RELABEL:  # nothing says whether they are ids or measurements
+            yield from self._relabelled()
+            purpose = "the same numbers for ImageJ; a read fails where one would be rounded"
+            yield Suggestion(EXACT_FLOAT32, EXACT_FLOAT32, purpose)
 
     def _relabelled(self) -> Iterator[Suggestion]:
         array = self._array
@@ -170,7 +182,16 @@ class _Chooser:
         if is_quick and axis.size <= _MOST_PROJECTED_POSITIONS and not self._holds_codes:
             word = self._word(axis)
             name = f"project_{word}_{method}"
-            yield Suggestion(name, self._unpacked + name, f"the {what} along {word}")
+            view, purpose = self._unpacked + name, f"the {what} along {word}"
+            if self._leaves_imagej(axis, method):
+                view, purpose = f"{view}/as_float32", f"{purpose}, as float32"
+            yield Suggestion(name, view, purpose)
+
+    def _leaves_imagej(self, axis: Axis, method: str) -> bool:
+        """Whether an image that ImageJ opens would become float64. A map's readers take that."""
+        is_float64 = self._is_packed or (method == "mean" and self._array.dtype != "float32")
+        is_image = len(self._space) >= 2 and not (self._description.horizontal or axis.coordinate)
+        return is_float64 and is_image and not _cure_for_dtype(self._array)
 
     def _word(self, axis: Axis) -> str:
         return spell_axis(self._description, axis)
@@ -182,9 +203,9 @@ def _is_packed(description: Description) -> bool:
     return bool(stated) and all(isinstance(value, int | float) for value in stated)
 
 
-def _needs_a_cast(array: Array) -> bool:
+def _cure_for_dtype(array: Array) -> str | None:
     try:
         imagej.stack_that_fits(array)
     except NotOfferedError as refusal:
-        return refusal.listed == "as_float32"
-    return False
+        return refusal.listed
+    return None

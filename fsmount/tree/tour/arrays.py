@@ -48,7 +48,12 @@ def _for_an_image(array: Array) -> Iterator[Example]:
         yield f"{word}_{first.size // 2}/data.npy", f"one position of {word}"
         yield f"{crop}/bin_2/data.npy", "a crop, at half the resolution"
         if len(space) > 2:
-            yield f"{crop}/project_{word}_max/as_float32.tif", "its maximum projection, as float32"
+            # Wide integers may be ids, which must not be rounded.
+            cast = "exact" if array.dtype.kind in "iu" and array.dtype.itemsize > 2 else "as"
+            yield (
+                f"{crop}/project_{word}_max/{cast}_float32.tif",
+                "its maximum projection, as float32",
+            )
     for each in [each for each in suggestions_for(array) if each.is_channel][:1]:
         yield f"{each.view}/data.tif", "one channel"
 

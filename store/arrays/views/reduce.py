@@ -66,6 +66,9 @@ def project(array: Array, axis: int, method: str) -> Array:
     factors = [size if other == axis else 1 for other, size in enumerate(array.shape)]
     dtype = _projected_dtype(array.dtype, method)
     description = _describe(array.description, factors, method, dtype, axis)
+    if dtype != array.dtype and (ends := array.description.value_bounds):
+        terms = old.size if method == "sum" else 1
+        description = replace(description, bounds=(ends[0] * terms, ends[1] * terms))
     changes = {"chunk": 1, "chunk_offset": 0, "channels": None, "origin": None, "lattice": None}
     coordinate = old.coordinate and old.coordinate.as_one_cell()
     description = _with_axis(description, axis, coordinate=coordinate, **changes)

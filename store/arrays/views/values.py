@@ -111,6 +111,10 @@ def cast(array: Array, dtype: np.dtype) -> Array:
     missing = cf.missing_value(array.description.missing_value, dtype)
     untrue = cf.RANGES + (cf.MISSING if missing is None else ())
     description = cf.without(array.description, untrue, dtype=dtype, missing_value=missing)
+    if dtype.kind == "f":  # rounding moves no value far enough to show
+        shown = ("axes", "dropped", "only_channel")
+        kept = {name: getattr(array.description, name) for name in shown}
+        description = replace(description, bounds=array.description.value_bounds, **kept)
     if dtype.kind == "f" and (valid := array.description.valid_range):  # rounding keeps the order
         low, high = saturating_cast(np.array(valid, FLOAT64), dtype).tolist()
         description = _with_valid_range(description, (low, high))
@@ -123,7 +127,8 @@ def exact(array: Array, dtype: np.dtype) -> Array:
         return array
     require_numbers(array, NUMBER_KINDS)
     missing = cf.missing_value(array.description.missing_value, dtype)
-    description = replace(array.description, dtype=dtype, missing_value=missing)
+    bounds = array.description.value_bounds if dtype.kind == "f" else None
+    description = replace(array.description, dtype=dtype, missing_value=missing, bounds=bounds)
     convert, invert = (functools.partial(exact_cast, dtype=kind) for kind in (dtype, array.dtype))
     return _ExactView(array, description, ("exact", dtype.str), convert, invert)
 
@@ -236,7 +241,9 @@ def unpack(array: Array) -> Array:
     untrue = [*cf.PACKING, *cf.MISSING, *cf.RANGES]
     if (scale, offset) != (1, 0) or not cf.holds_codes(array.description):
         untrue += cf.FLAGS
-    description = cf.without(array.description, untrue, dtype=FLOAT64)
+    ends = sorted(end * scale + offset for end in array.description.value_bounds or ())
+    bounds = tuple(ends) if ends and np.isfinite(ends).all() else None
+    description = cf.without(array.description, untrue, dtype=FLOAT64, bounds=bounds)
     name = "unpack", scale, offset, repr(missing), *(valid or ())
     unpacked = ValueView(array, description, name, convert)
     is_apart = bands.are_packed_apart(array.description)

@@ -4,9 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from fsmount.store.arrays import Axis, Channel, Role, units
+from fsmount.store.arrays import Axis, Channel, Description, Role, units
 from fsmount.store.conventions.ome import systems
 from fsmount.store.conventions.ome.image import Image
 from fsmount.store.conventions.ome.systems import STEPS, SYSTEMS
@@ -88,8 +86,8 @@ def recalibrated(image: Image, levels: Sequence[Sequence[Axis]]) -> list[dict[st
     return [first]
 
 
-def omero(channels: Sequence[Channel], dtype: np.dtype) -> dict[str, Any]:
-    return {"channels": [_channel(channel, dtype) for channel in channels]}
+def omero(channels: Sequence[Channel], of: Description) -> dict[str, Any]:
+    return {"channels": [_channel(channel, of) for channel in channels]}
 
 
 def unit_name(unit: str) -> str:
@@ -119,9 +117,9 @@ def _axis(axis: Axis) -> dict[str, str]:
     return stated | ({"unit": unit_name(axis.unit)} if axis.unit else {})
 
 
-def _channel(channel: Channel, dtype: np.dtype) -> dict[str, Any]:
+def _channel(channel: Channel, of: Description) -> dict[str, Any]:
     """The specification wants a colour and a window for each."""
-    least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
+    least, most = of.value_bounds or (0, 1)
     start, end = channel.display_range or (least, most)
     window = {"min": min(least, start), "max": max(most, end), "start": start, "end": end}
     stated = {"color": bytes(channel.colour or (255, 255, 255)).hex().upper(), "window": window}

@@ -98,7 +98,7 @@ def pyramid(array: Array, choices: Choices) -> Blueprint:
     if description.is_label:
         ome["image-label"] = {}
     if channels := picture.channels_of(description):
-        ome["omero"] = stating.omero(channels, array.dtype)
+        ome["omero"] = stating.omero(channels, description)
     levels = [NewLevel(str(number), factors) for number, (factors, _) in enumerate(shrinking)]
     documents |= group_documents(3, stating.as_attributes(3, ome))
     return Blueprint(blueprint.encode_documents(documents), tuple(levels), method)

@@ -100,6 +100,8 @@ public class ImageJDriver {
             "pixel_depth=" + calibration.pixelDepth, "unit=" + calibration.getUnit(),
             "x_origin=" + calibration.xOrigin, "frame_interval=" + calibration.frameInterval,
             "time_unit=" + calibration.getTimeUnit(), "colours=" + colours.toString().trim(),
+            "look=" + String.format("%06X:%s:%s", image.getProcessor().getColorModel().getRGB(255) & 0xffffff,
+                image.getDisplayRangeMin(), image.getDisplayRangeMax()),
             "label=" + image.getStack().getSliceLabel(1));
     }
 }
