@@ -230,3 +230,25 @@ def test_a_stream_larger_than_memory_is_fetched_once(tmp_path, web, mount):
     web.requests.clear()
     np.testing.assert_array_equal(np.load(top / "z_30/y_0-9/data.npy"), plane[:9] + 30)
     assert sum(sent for *_, sent in web.requests) < 12 << 20
+
+
+def test_a_cut_gzip_stream_is_an_error_before_any_read(at):
+    values = noise((12, 80, 50), dtype="int16")
+    nibabel.save(nibabel.Nifti1Image(values.T, MIRRORED), at.disk / "a.nii.gz")
+    nrrd.write(str(at.disk / "a.nrrd"), values.T)
+    for suffix in ("nii.gz", "nrrd"):
+        whole = (at.disk / f"a.{suffix}").read_bytes()
+        (at.disk / f"cut.{suffix}").write_bytes(whole[:-5000])
+        (at.disk / f"padded.{suffix}").write_bytes(whole + bytes(512))
+        assert f"cut.{suffix}" in (error := info(at, f"cut.{suffix}")["error"])
+        assert "cut short" in error
+        assert_holds(at, f"padded.{suffix}", values)
+
+
+def test_a_long_stream_is_suspected_and_then_found_to_be_cut(at):
+    header = b"NRRD0004\ntype: uint8\ndimension: 3\nsizes: 1024 1024 96\nencoding: gzip\n\n"
+    (at.disk / "a.nrrd").write_bytes(header + gzip.compress(noise((99, 99)).tobytes())[:-99])
+    assert "probably cut short" in str(info(at, "a.nrrd")["notes"])
+    with pytest.raises(OSError, match="Input/output"):
+        (at.mount / "a.nrrd.views/z_0/data.raw").read_bytes()
+    assert "cut short" in info(at, "a.nrrd")["error"]

@@ -127,6 +127,16 @@ class _Stream:
         return data[start - first : stop - first]
 
 
+def refuse_if_damaged(inside: Inside, file: SourceFile) -> None:
+    """Only a read can find some damage. From then on the file is an error, as any bad one is."""
+    if damage := file.engine.metadata.get_nowait(_damage_key(inside, file), not_before=ANY_AGE):
+        raise file.refusal(damage)
+
+
+def _damage_key(inside: Inside, file: SourceFile) -> str:
+    return derive_key(inside.file.identity, file.identity, "damage")
+
+
 class StreamArray(MadeArray, NodeArray):
     """Values in C order, from `offset` among the decoded bytes, in the chunks of `run_chunks`."""
 
@@ -143,6 +153,7 @@ class StreamArray(MadeArray, NodeArray):
         self.home, self.path, self._spare = inside, "", spare
         self._file, self._new_decoder, self._stored = file, new_decoder, stored
         self._span = range(offset, offset + description.nbytes)
+        self._damage_key = _damage_key(inside, file)
         modified_ns = max(file.stat.modified_ns, inside.file.stat.modified_ns)
         sources = frozenset({inside.location("")})
         origin = Origin(file.engine, sources, file.store.is_remote, modified_ns)
@@ -176,6 +187,8 @@ class StreamArray(MadeArray, NodeArray):
         try:
             return stream.block(number)
         except CorruptDataError as error:
+            self.engine.metadata.put(self._damage_key, str(error))
+            self._file.note_replaced()  # so that it is opened again, and refused
             raise CorruptDataError(f"{self._file.url} is corrupt: {error}") from None
         except ConflictError:
             raise ReplacedError(f"{self._file.url} has changed since it was opened") from None

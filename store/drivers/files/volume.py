@@ -16,9 +16,10 @@ from fsmount.store.arrays.stored import NodeArray
 from fsmount.store.conventions.orientation import UNNAMED
 from fsmount.store.drivers.files.arrays import StridedArray, run_chunks, strides_of
 from fsmount.store.drivers.files.decoders import CutShortError, compression_of, decoder_for
+from fsmount.store.drivers.files.gzip_ends import notes_on_end
 from fsmount.store.drivers.files.inside import Inside
 from fsmount.store.drivers.files.source_file import SourceFile
-from fsmount.store.drivers.files.streams import StreamArray
+from fsmount.store.drivers.files.streams import StreamArray, refuse_if_damaged
 
 MOST_EXTRA_BYTES = 256 << 10
 """Of what a header holds beside the geometry, if that is to be an attribute."""
@@ -107,6 +108,11 @@ def array_of(volume: Volume, inside: Inside, file: SourceFile) -> NodeArray:
     new_decoder = functools.partial(decoder_for, volume.encoding, volume.start, stored)
     # NRRD's stream is the values alone, so any more show that its header is wrong.
     spare = 0 if volume.format == "nrrd" else _MOST_TRAILING_BYTES
+    refuse_if_damaged(inside, file)
+    if volume.encoding == "gzip":
+        stream, length = range(volume.start, file.stat.size), volume.skip + description.nbytes
+        notes = file.parse(notes_on_end, stream, length, spare)
+        description = replace(description, notes=(*description.notes, *notes))
     return StreamArray(description, inside, file, new_decoder, volume.skip, stored, spare)
 
 
