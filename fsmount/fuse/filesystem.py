@@ -170,7 +170,7 @@ class Filesystem:
         can_be_saved = self.options.can_write and self.saving.can_write(file)
         is_fit = is_writing if file.shelf else is_as_found or flags & os.O_TRUNC
         if not (can_be_saved and is_fit):
-            self._check_current(inode, file, thread)
+            self._check_current(inode, file, caller)
         valid_since, served = freshness.expire(file, source), None
         freshness.note_opening(inode)
         if is_writing:
@@ -230,17 +230,17 @@ class Filesystem:
             inode = Inode(self.inodes.number_for(inode, name, Folder()), inode, name, Folder())
         return inode
 
-    def _check_current(self, inode: Inode, file: File, thread: int) -> None:
+    def _check_current(self, inode: Inode, file: File, caller: Caller) -> None:
         """Raises `StaleError` if the inode's name has come to mean something else."""
         assert inode.parent
         # The retry's lookup came after the program's call began, so what it found is fresh enough.
         # A second ESTALE, from a table that has grown again, would reach the program.
-        refused = self._refused.get(thread, inode)
+        refused = self._refused.get(thread := caller.thread, inode)
         if refused.number != inode.number and refused.path == inode.path:
             return
         self._refused.pop(thread, None)
         try:
-            now = self.child(inode.parent, inode.name)
+            now = self.child(inode.parent, inode.name, caller)
         except (NoSuchPathError, ViewError):
             now = None
         if not isinstance(now, File) or now.identity != file.identity:

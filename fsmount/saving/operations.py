@@ -121,7 +121,10 @@ class Saving:
         self.commits.exits.settle_urgent()
         if isinstance(before := self._names.get(parent, name), Drafting):
             self.closing.wait(lambda handle: handle.inode.node is before.draft)
-        match override := self._names.get(parent, name):
+        if (override := self._names.get(parent, name)) and override.only_for:
+            current_job().before_waiting()
+            override = override if override.is_for(self._mounted.writer_of(caller)) else None
+        match override:
             case Hidden():
                 raise errors.NoSuchPathError("it was unlinked, and will be back in a moment")
             case Drafting():
@@ -134,7 +137,7 @@ class Saving:
                     return override.draft
             case Saved():
                 now = rules.existing(self._mounted.folder(parent), name)
-                if isinstance(now, ArrayFile) and now.array.key == override.array_key:
+                if isinstance(now, ArrayFile) and now.identity == override.identity:
                     return override.file
                 self._names.remove(override)
         if self._is_being_created(parent, name):
@@ -156,7 +159,9 @@ class Saving:
         ours, refused = self._names.in_folder(parent), self.commits.refused_files
         for name, node in stored:
             override = ours.pop(name, None)
-            if isinstance(override, Drafting):
+            if override and override.only_for:
+                yield name, node
+            elif isinstance(override, Drafting):
                 yield name, override.draft
             elif isinstance(override, Saved):
                 yield name, override.file
@@ -209,6 +214,8 @@ class Saving:
         assert parent
         assert isinstance(file, File)
         self.commits.keep_room()
+        if not flags & os.O_TRUNC:
+            self._join_writer(inode, writer)
         if flags & os.O_ACCMODE == os.O_RDWR:
             self._readings.note_probed(writer, inode.path)
         if isinstance(file, Draft):
@@ -333,6 +340,21 @@ class Saving:
             self._readings.note_opened(process, path)
             path = reading_path(file)
         return self._readings.open(process, path, file.content(), file.identity)
+
+    def _join_writer(self, inode: Inode, process: Writer) -> None:
+        """A worker that writes to a file that it never read has its offsets from its parent."""
+        saved = self._names.get(inode.parent, inode.name) if inode.parent else None
+        if (
+            isinstance(saved, Saved)
+            and saved.only_for
+            and not saved.is_for(process)
+            and not self._readings.has_opened(process, inode.path)
+            and process.descends_from(saved.only_for[0], by_forks_alone=False)
+        ):
+            with self._edits_lock:
+                saver, *workers = saved.only_for
+                saved.only_for = saver, *filter(Writer.is_running, workers), process
+            raise errors.StaleError("the name has the saved header for this process")
 
     def _is_continued_whole(self, inode: Inode, file: File, writer: Writer, flags: int) -> bool:
         """TIFF writers come back to add pages or a description, which no edit in place can take."""

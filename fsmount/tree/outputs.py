@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 HEADER = "header"
 """The name under which the saved file's skeleton is kept."""
+MISSTATES = "misstates"
+"""A note on a header that did not have its array's calibration even when it was saved."""
 
 
 def listed_in(path: DatasetPath) -> list[str]:
@@ -99,7 +101,7 @@ def _as_saved(
     """None once the header no longer tells the truth, and a new one could."""
     if any(part.form.dtype == "|b1" for part in skeleton.parts):
         return None  # a mask has become labels, to which other numbers can be added
-    is_alike = True
+    is_alike = not notes.get(MISSTATES)
     for then, array in zip(notes["arrays"], arrays, strict=True):
         sizes = tuple(size for size, *_ in then["axes"])
         if (then["dtype"], sizes) != (str(array.dtype), array.shape):

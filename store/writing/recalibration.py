@@ -80,7 +80,9 @@ def recalibrate(
     for name, change in changes.items():
         if change.old.coordinate:
             raise NotWritableError(f"the positions along {name} are its coordinate's")
-    if image := array if isinstance(array, MultiscaleImage) else image_above(catalog, path):
+    image = array if isinstance(array, MultiscaleImage) else image_above(catalog, path)
+    transaction.recalibrated.append(image.path if image else path)
+    if image:
         _restate_image(transaction, catalog, image, changes)
         if takes_labels(image):
             recalibrate_labels(transaction, catalog, image.path, image, _changed(image, changes))

@@ -12,6 +12,7 @@ from fsmount.formats.calibration import MICRONS, spacing
 from fsmount.formats.hyperstack import as_hyperstack
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.saved_file import wrong_shape
+from fsmount.formats.volumes import crossing
 from fsmount.store.arrays import Array, Axis, Role, picture
 from fsmount.store.arrays.units import microns_per, seconds_per
 from fsmount.store.conventions import orientation
@@ -24,7 +25,7 @@ _MOST_TILT = 2e-3
 """In radians. A quaternion in single precision is this coarse near half a turn."""
 _MOST_SHIFT = 0.25
 """In voxels."""
-_CURE = "keep the geometry of the file that was read, or save it under a new name"
+_CURE = "keep the geometry and the format of the file that was read, or save it under a new name"
 
 
 class Placed(dict[int, int]):
@@ -41,7 +42,7 @@ class _View:
     """An array as our file of that format shows it."""
 
     def __init__(self, array: Array, format: str) -> None:
-        description = array.description
+        self.array, description = array, array.description
         self.axes, self.frame = description.axes, orientation.frame_of(description)
         if format == "nrrd":
             order, self.microns = [*range(len(self.axes))], nrrd.microns_in_unit(description)
@@ -86,6 +87,46 @@ def upright(volume: Volume) -> list[int]:
 def placed_on(volume: Volume, array: Array) -> Placed:
     """Values go where the file says that they lie, if that is where the view's do."""
     view = _View(array, volume.format)
+    crossed = None if _is_default(volume) else _from_another_format(volume, view)
+    return _as_it_says(volume, view) if crossed is None else crossed
+
+
+def _from_another_format(volume: Volume, view: _View) -> Placed | None:
+    """If it has the very numbers that ITK gets from another of the view's files."""
+    space, is_scan = [view.axes[at] for at in view.vectors], view.frame in orientation.ANATOMICAL
+    units = crossing.UNITS | ({"nrrd": "mm"} if is_scan else {})
+    sources = {name for name, unit in units.items() if crossing.has_numbers_in(volume, space, unit)}
+    if volume.format in sources:
+        return None
+    if sources and "mrc" in (*sources, volume.format):
+        # MRC has no directions, so its origin means nothing elsewhere, and the reverse.
+        is_turned = volume.format != "mrc" and (is_scan or not crossing.is_upright(volume))
+        return None if is_turned else _by_position(volume, view, {})
+    has_unit = any(microns_per(axis.unit) for axis in space)
+    other = {"nrrd": "nifti", "nifti": "nrrd"}.get(volume.format)
+    if is_scan or other is None or (has_unit and other not in sources):
+        return None
+    unit = units[other] if has_unit else None
+    crossed, is_in_place = _tried(crossing.restated(volume, unit, nrrd.RAS_TO_LPS), view)
+    _, is_in_place_as_written = _tried(crossing.restated(volume, unit, (1, 1, 1)), view)
+    if not has_unit:
+        return crossed if is_in_place and not is_in_place_as_written else None
+    if crossed and crossed.flipped and is_in_place_as_written:  # it is centred on the origin
+        raise RefusedSaveError(f"its geometry has either lost its unit or been turned; {_CURE}")
+    return crossed
+
+
+def _tried(volume: Volume, view: _View) -> tuple[Placed | None, bool]:
+    """With whether it lies over the view's very voxels."""
+    try:
+        placed = _as_it_says(volume, view)
+    except RefusedSaveError:
+        return None, False
+    long = (at for at in view.vectors if view.axes[at].size > 1)
+    return placed, all(_covers(placed.measures.get(at), view.axes[at]) for at in long)
+
+
+def _as_it_says(volume: Volume, view: _View) -> Placed:
     placed = _by_position(volume, view, {})
     vectors, corner = _in_the_world_of(view, volume)
     senses = _parallels(volume, view, vectors, placed) if vectors else {}
@@ -108,7 +149,7 @@ def placed_on(volume: Volume, array: Array) -> Placed:
                     )
                 return turned
     if placed is None:
-        raise wrong_shape(volume.shape, array)
+        raise wrong_shape(volume.shape, view.array)
     if vectors and not (is_default and view.frame not in orientation.ANATOMICAL):
         raise RefusedSaveError(f"its axes point other ways than the view's; {_CURE}")
     placed.measures = _measures(volume, view, placed, {}, None)

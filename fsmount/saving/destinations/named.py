@@ -11,10 +11,11 @@ from fsmount.formats.registry import formats_with, stated_by
 from fsmount.formats.saved_file import UNNAMED, Matching, SavedArray, SavedFile
 from fsmount.formats.skeleton import Form
 from fsmount.formats.spool import IncompleteError, Spool
+from fsmount.formats.volumes.saved import SavedVolume
 from fsmount.paths.base import Source
 from fsmount.saving.destinations.base import Destination, NotAnArrayError, Staged
 from fsmount.saving.destinations.overlays import stage_first_overlay, stage_overlay
-from fsmount.store.arrays import Array
+from fsmount.store.arrays import Array, Role
 from fsmount.store.arrays.multiscale.image import MultiscaleImage
 from fsmount.store.arrays.placement import placement_of
 from fsmount.store.catalog import Catalog
@@ -28,7 +29,7 @@ from fsmount.store.writing.kept import most_kept_bytes, read_kept, stage_kept
 from fsmount.store.writing.recalibration import recalibrate
 from fsmount.store.writing.transactions.transaction import Transaction
 from fsmount.tree.arrays.overlays import Overlay
-from fsmount.tree.outputs import HEADER, notes_on
+from fsmount.tree.outputs import HEADER, MISSTATES, notes_on
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class NamedOutput(Destination):
             exact = file.exact_skeleton(series, forms)
             skeleton = exact or file.equivalent_skeleton(series, forms)
         annotations = series[0].stated.annotations or {}
-        header = skeleton.encode(notes_on([d.array for d in designs], Overlay(annotations)))
+        notes = notes_on([design.array for design in designs], Overlay(annotations))
+        header = skeleton.encode(notes | ({MISSTATES: True} if _misstates(plans[0]) else {}))
         if len(header) > most_kept_bytes(catalog):
             raise NotAnArrayError("it has more beside its values than this store can keep")
 
@@ -136,6 +138,26 @@ def unless_no_array() -> Iterator[None]:
         raise
     except RefusedSaveError as error:
         raise NotAnArrayError(str(error)) from None
+
+
+def _misstates(plan: Plan) -> bool:
+    """Labels have their image's calibration, whatever the file says.
+
+    A TIFF can state none, but whoever reads a volume takes it to have some voxel size.
+    """
+    saved, description = plan.saved, plan.design.array.description
+    is_volume = isinstance(saved, SavedVolume)
+    for own, at in plan.matching.items() if description.is_label else ():
+        axis = description.axes[at]
+        stated, ours = saved.stated.calibration.get(saved.letters[own]), Measure.of(axis)
+        if axis.role is not Role.SPACE or not (stated or is_volume):
+            continue
+        stated = stated or Measure()
+        # The origin of a turned scan counts along another direction.
+        has_origin = (is_volume or stated.origin is not None) and not axis.direction
+        if not stated.has_step_of(ours) or (has_origin and not stated.has_origin_of(ours)):
+            return True
+    return False
 
 
 def _restate(

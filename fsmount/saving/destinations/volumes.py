@@ -11,6 +11,7 @@ from fsmount.formats.attributes import as_json
 from fsmount.formats.hyperstack import as_hyperstack
 from fsmount.formats.layout import NotOfferedError
 from fsmount.formats.saved_file import SavedArray
+from fsmount.formats.volumes.crossing import has_numbers_in
 from fsmount.formats.volumes.placing import placed_on
 from fsmount.formats.volumes.saved import SavedVolume
 from fsmount.names import escape
@@ -26,6 +27,8 @@ from fsmount.store.writing.attributes import set_attributes
 from fsmount.store.writing.transactions.transaction import Transaction
 
 _NEW_NAME = "save it under a new name"
+_NO_MILLIMETRES = "um", "m"
+"""The other units that data.nii can have."""
 
 
 def as_stated(description: Description, saved: SavedArray, own: Iterable[int]) -> Description:
@@ -66,6 +69,12 @@ def _stage_geometry(
     resized = [at for at, measure in measures.items() if not measure.has_step_of(ours[at])]
     if not resized and all(m.origin is None or m.is_like(ours[at]) for at, m in measures.items()):
         return
+    lengths = [axes[at] for at in resized if axes[at].role is Role.SPACE]
+    if saved.format == "nifti" and any(has_numbers_in(saved, lengths, u) for u in _NO_MILLIMETRES):
+        raise RefusedSaveError(
+            "its voxel size has the view's numbers, but in millimetres, which is what ITK writes "
+            f"for a file that stated no unit; state the view's unit, or {_NEW_NAME}"
+        )
     has_unit = any(axis.unit for axis in saved.axes if axis.role is Role.SPACE)
     if not (before or has_unit) and any(ours[at].unit for at in resized):
         raise RefusedSaveError(

@@ -15,6 +15,7 @@ from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.drafts.draft import Draft
 from fsmount.saving.drafts.overrides import Appended, Drafting, Hidden, Override, Overrides, Saved
 from fsmount.saving.drafts.parking import Parking
+from fsmount.saving.drafts.saved_headers import Audience, audience_of
 from fsmount.saving.mounted import Mounted
 from fsmount.saving.save import REOPEN_SECONDS
 from fsmount.saving.states import State
@@ -74,14 +75,13 @@ class DraftNames(Overrides):
         elif draft.expected:
             override.expires_at = now + REOPEN_SECONDS
         elif isinstance(override.folder.node, Inbox):
-            times = {"expires_at": now + RENAME_SECONDS, "visible_until": now + REOPEN_SECONDS}
-            self.put(Appended(override.folder, override.name, draft, **times), instead_of=override)
+            left = Appended(override.folder, override.name, draft, now + REOPEN_SECONDS)
+            left.expires_at = now + RENAME_SECONDS
+            self.put(left, instead_of=override)
             self.parking.unpark(draft)
             draft.leave_room()
         elif draft.staged.array and not draft.staged.layout:
-            # Compressed, or of a narrower type: only the spool has these bytes.
-            override.expires_at = now + REOPEN_SECONDS
-            self.parking.unpark(draft)
+            self._show_briefly(draft, override)
         else:
             with contextlib.suppress(EngineError):
                 self._keep_saved_header(draft, override)
@@ -158,12 +158,28 @@ class DraftNames(Overrides):
                 draft.awaits_rename = False
                 draft.commit_finally()
 
+    def _show_briefly(self, draft: Draft, override: Override) -> None:
+        """It is compressed, or of a narrower type, so only the spool has these bytes."""
+        audience = Audience.NOBODY
+        with contextlib.suppress(EngineError):
+            now = rules.existing(self._mounted.folder(override.folder), override.name)
+            audience = audience_of(draft, now) if isinstance(now, ArrayFile) else Audience.ALL
+        if audience is Audience.NOBODY:
+            self.retire(draft, override)
+            return
+        override.only_for = (draft.save.writer,) * (audience is Audience.WRITER)
+        override.expires_at = time.monotonic() + REOPEN_SECONDS
+        self.parking.unpark(draft)
+
     def _keep_saved_header(self, draft: Draft, override: Override) -> None:
         folder, name = override.folder, override.name
         array, layout = draft.staged.array, draft.staged.layout
         now = rules.existing(self._mounted.folder(folder), name) if array and layout else None
         if array and layout and isinstance(now, ArrayFile) and now.output_key is None:
+            if (audience := audience_of(draft, now)) is Audience.NOBODY:
+                return
             file = ArrayFile(draft.source, array, names.split_suffix(name, FORMATS)[1], layout)
             file.identity, file.is_alias = draft.identity, now.is_alias
-            saved = Saved(folder, name, file, now.array.key)
+            only_for = (draft.save.writer,) * (audience is Audience.WRITER)
+            saved = Saved(folder, name, file, now.identity, only_for=only_for)
             self.put(saved, instead_of=override)

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from fsmount.saving.drafts.draft import Draft
+from fsmount.saving.processes.writers import Writer
 from fsmount.store.runtime.workers import Workers, log_failure
 from fsmount.tree.arrays.files import ArrayFile
 from fsmount.tree.held import Inode
@@ -20,6 +21,11 @@ class Override:
     folder: Inode
     name: str
     expires_at: float = field(default=math.inf, kw_only=True)
+    only_for: tuple[Writer, ...] = field(default=(), kw_only=True)
+    """If any, the name has its usual meaning for all but these and their forks."""
+
+    def is_for(self, process: Writer) -> bool:
+        return any(process.descends_from(each, by_forks_alone=True) for each in self.only_for)
 
     @property
     def path(self) -> str:
@@ -48,7 +54,7 @@ class Saved(Override):
     """Its own header and offsets stay, because some programs reopen and map what they saved."""
 
     file: ArrayFile
-    array_key: str
+    identity: str
     """Of what the name would show without this. It ends when that changes."""
 
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from fsmount import mount_table
 
-_EXITING_FLAG, _SIGNALLED_FLAG = 0x4, 0x400
+_EXITING_FLAG, _FORKED_FLAG, _SIGNALLED_FLAG = 0x4, 0x40, 0x400
+_PARENT_FIELD = 4
 _FLAGS_FIELD, _START_TIME_FIELD, _EXIT_CODE_FIELD = 9, 22, 52  # of /proc/PID/stat, from 1
 _CTRL_C, _FILE_TOO_LARGE = 1 << signal.SIGINT - 1, 1 << signal.SIGXFSZ - 1
 
@@ -73,6 +74,17 @@ class Writer:
         with contextlib.suppress(OSError):
             return _stat(self.pid)[_START_TIME_FIELD] == self.started
         return False
+
+    def descends_from(self, other: "Writer", *, by_forks_alone: bool) -> bool:
+        """Or is that process. After forks alone, it still has what the other had in memory."""
+        pid = self.pid
+        with contextlib.suppress(OSError):
+            while pid and pid != other.pid:
+                fields = _stat(pid)
+                if by_forks_alone and not int(fields[_FLAGS_FIELD]) & _FORKED_FLAG:
+                    return False
+                pid = int(fields[_PARENT_FIELD])
+        return self == other or (pid == other.pid and other.is_running())
 
     def failure(self) -> Failure | None:
         """Known from when it begins to die, and so as its files are closed, until it is reaped."""

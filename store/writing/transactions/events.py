@@ -97,6 +97,7 @@ def sentence_for(
     ]
     clauses = {
         "changed": chunks,
+        "recalibrated": [path or top for path in dict.fromkeys(transaction.recalibrated)],
         "replaced": [name for name in made if name in removed],
         "created": [name for name in made if name not in removed],
         "removed": [key for key in removed if key not in made],

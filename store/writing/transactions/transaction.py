@@ -94,6 +94,8 @@ class Transaction:
         and must not have been changed by anyone else."""
         self.as_written: list[Transaction] = []
         """The author's own commits since then, oldest first, which are nobody else's changes."""
+        self.recalibrated: list[str] = []
+        """The paths of the arrays whose pixel size or origin it changes, for the log."""
         self.undoes: str | None = None
         self.heirlooms: Heirlooms = {}
         """Of the objects that it puts back."""
