@@ -64,7 +64,8 @@ class GroupContents(Contents):
 
     def explain(self) -> dict[str, Any]:
         kind = f"{self._path.group.format} group" if self._path.group else "folder"
-        return {"kind": kind, "source": self._path.describe()}
+        notes = list(self._path.group.notes) if self._path.group else []
+        return {"kind": kind, "source": self._path.describe()} | ({"notes": notes} if notes else {})
 
     def _files(self) -> dict[str, Node]:
         if (group := self._path.group) is None:

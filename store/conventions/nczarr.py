@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from fsmount.store.conventions.netcdf import DEFAULT_FILLS
+
 ARRAY, GROUP, TYPES, ROOT = "_nczarr_array", "_nczarr_group", "_nczarr_attr", "_nczarr_superblock"
 SIDE_FILES = {ARRAY: ".nczvar", GROUP: ".nczgroup", TYPES: ".nczattr"}
 OWN_FILES = frozenset({*SIDE_FILES.values(), ".nczarr"})
@@ -25,7 +27,7 @@ _NAMES = "_ARRAY_DIMENSIONS"
 _NUMBERED_TYPES = dict(
     enumerate(("i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "i8", "u8"), 1)
 )
-_DEFAULT_DOUBLE = 9.969209968386869e36
+_DEFAULT_DOUBLE = DEFAULT_FILLS["f8"]
 
 
 def find(key: str, *documents: Mapping[str, Any]) -> dict[str, Any] | None:

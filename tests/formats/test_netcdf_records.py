@@ -124,9 +124,8 @@ def test_netcdf4_edits_records_in_place(served):
 def test_a_time_between_the_records_cannot_be_edited(served):
     path = served.mount / "months/heat/data.nc"
     with path.open("r+b", buffering=0) as file:
-        file.seek(-3 * 5 * 8 - 1, 2)
-        with pytest.raises(OSError, match="Input/output error"):
-            file.write(b"\1")
+        file.seek(-3 * 5 * 8 - 7, 2)
+        file.write(b"\1")  # to a copy, which is parsed at the close
         with pytest.raises(OSError, match="Input/output error"):
             file.close()
     xarray.testing.assert_identical(stored(served, "months"), months())

@@ -1,6 +1,9 @@
 """HDF5's layouts, indexes, filters and types, written by h5py and compared with what it reads."""
 
 import ctypes
+import os
+import subprocess
+import sys
 
 import h5py
 import hdf5plugin
@@ -9,6 +12,8 @@ import pytest
 from h5py import h5d, h5f, h5p, h5s, h5t
 
 import fsmount
+from tests.support import hdf5_filters
+from tests.support.hdf5_filters import FILTERS
 
 
 def noise(shape, dtype, seed=0, most=100):
@@ -62,35 +67,22 @@ def test_the_pages_of_a_long_extensible_array(tmp_path):
         np.testing.assert_array_equal(ours[start : start + 1200], values)
 
 
-FILTERS = {
-    "gzip": {"compression": "gzip"},
-    "shuffle": {"shuffle": True},
-    "shuffle_gzip": {"compression": "gzip", "shuffle": True},
-    "checked": {"compression": "gzip", "shuffle": True, "fletcher32": True},
-    "szip": {"compression": "szip"},
-    "lzf": {"compression": "lzf"},
-    "scaleoffset": {"scaleoffset": 2, "compression": "gzip"},
-    "blosc": hdf5plugin.Blosc(),
-    "zstd": hdf5plugin.Zstd(),
-    "shuffle_zstd": {**hdf5plugin.Zstd(), "shuffle": True},
-    "lz4": hdf5plugin.LZ4(nbytes=500),
-    "bzip2": hdf5plugin.BZip2(),
-    **{f"bits_{name}": hdf5plugin.Bitshuffle(64, name) for name in ("none", "lz4", "zstd")},
-}
+@pytest.fixture(scope="module")
+def filtered(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("filtered")
+    clean = {name: value for name, value in os.environ.items() if name != "HDF5_PLUGIN_PATH"}
+    subprocess.run([sys.executable, "-P", hdf5_filters.__file__, folder], check=True, env=clean)
+    return folder
 
 
-@pytest.mark.parametrize("dtype", ["u1", "<i2", ">u2", "<f4", ">f8"])
-def test_filters(tmp_path, dtype):
-    hdf5plugin.register()  # instead of netCDF4's, which are built for its own libhdf5
-    values = noise((40, 50), dtype, most=4)
-    # These chunks will not compress, so the optional filters skip them.
-    values[:21].view("u1")[...] = noise((21, values[0].nbytes), "u1", most=256)
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        for name, settings in FILTERS.items():
-            stored = values[21:] if name == "scaleoffset" else values
-            file.create_dataset(name, data=stored, chunks=(17, 19), **settings)
-        assert file["lzf"].id.get_chunk_info(0).filter_mask
-    assert_same(tmp_path / "a.h5")
+@pytest.mark.parametrize("number", range(len(hdf5_filters.DTYPES)), ids=hdf5_filters.DTYPES)
+def test_filters(filtered, number):
+    ours = fsmount.open(filtered / f"{number}.h5")
+    with np.load(filtered / f"{number}.npz") as expected:
+        assert sorted(ours) == sorted(FILTERS)
+        for name in FILTERS:
+            for part in (..., np.s_[1:, 1::2]):
+                np.testing.assert_array_equal(ours[name][part], expected[name][part], err_msg=name)
 
 
 def test_a_chunk_may_skip_any_of_its_filters(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,3 +123,41 @@ def test_netcdf_files_that_make_no_stack(tmp_path, second, cause):
     second.to_netcdf(tmp_path / "2.nc", engine="scipy")
     with pytest.raises(fsmount.NotFoundError, match=cause):
         fsmount.open(tmp_path, "stack")
+
+
+def test_series_of_other_variables_and_a_preliminary_day_are_all_there(tmp_path):
+    days = [day(f"2020-01-0{number}") for number in (1, 2, 3)]
+    days[2].lat.attrs["units"] = "degree_north"
+    for number, each in enumerate(days, 1):
+        late = "_preliminary" * (number == 2)
+        each.to_netcdf(tmp_path / f"tas.2020010{number}{late}.nc", engine="scipy")
+        each.rename(tas="pr").to_netcdf(tmp_path / f"pr.2020010{number}.nc", engine="scipy")
+    days[0].to_netcdf(tmp_path / "tas.20200101_anomaly.nc", engine="scipy")
+    found, expected = fsmount.open(tmp_path, "stack").to_xarray().load(), xr.concat(days, "time")
+    xr.testing.assert_equal(found, expected.assign(pr=expected.tas))
+    assert "tas.20200101_anomaly.nc" in found.attrs["fsmount_omitted"]
+
+
+def test_planes_that_are_named_by_date_have_those_dates(tmp_path):
+    dates = ["2020-01-30", "2020-01-31", "2020-02-05"]
+    for date, plane in zip(dates, PLANES, strict=False):
+        Image.fromarray(plane).save(tmp_path / f"s2_{date.replace('-', '')}_b4.png")
+    found = fsmount.open(tmp_path, "stack").to_xarray()
+    np.testing.assert_array_equal(found.time, pd.to_datetime(dates))
+    np.testing.assert_array_equal(fsmount.open(tmp_path, "stack/at_time_202002"), PLANES[2:3])
+
+
+@pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF4"])
+def test_cdo_skips_what_is_missing_however_the_files_say_so(tmp_path, mount, format):
+    (folder := tmp_path / "days").mkdir()
+    for number, fill in enumerate([None, -999.0], 1):  # None leaves NetCDF's default
+        day(f"2020-01-0{number}").drop_vars("tas").to_netcdf(folder / f"{number}.nc", format=format)
+        with netCDF4.Dataset(folder / f"{number}.nc", "a") as file:
+            variable = file.createVariable("tas", "f4", ("time", "lat", "lon"), fill_value=fill)
+            variable[...] = np.ma.masked_array(np.full((1, 3, 4), 280.0), np.eye(3, 4)[None])
+    top = mount(folder).path
+    for view in ("stack", "stack/bin_time_month", "1.nc.views", "2.nc.views/unpack"):
+        command = ["cdo", "-s", "output", "-fldmax", "-timmean", top / view / "dataset.nc"]
+        assert float(subprocess.check_output(command, timeout=60)) == 280
+        command[3] = "-fldmean"
+        assert float(subprocess.check_output(command, timeout=60)) == 280

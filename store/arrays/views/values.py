@@ -243,7 +243,10 @@ def unpack(array: Array) -> Array:
         untrue += cf.FLAGS
     ends = sorted(end * scale + offset for end in array.description.value_bounds or ())
     bounds = tuple(ends) if ends and np.isfinite(ends).all() else None
-    description = cf.without(array.description, untrue, dtype=FLOAT64, bounds=bounds)
+    # CDO and NCO skip NaN only where it is the stated fill value.
+    fill = FLOAT64.type(np.nan) if valid or array.description.missing_value is not None else None
+    changes = {"dtype": FLOAT64, "bounds": bounds, "missing_value": fill}
+    description = cf.without(array.description, untrue, **changes)
     name = "unpack", scale, offset, repr(missing), *(valid or ())
     unpacked = ValueView(array, description, name, convert)
     is_apart = bands.are_packed_apart(array.description)

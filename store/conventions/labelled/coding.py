@@ -173,7 +173,9 @@ def alike(arrays: Sequence[Array]) -> list[Array]:
     has_missing = kinds & {*"Mm"} or any(
         d.valid_range or cf.missing_values(d) for d in descriptions
     )
-    missing = _INT64.type(_NOT_A_TIME) if is_whole and has_missing else None
+    missing: Any = None
+    if has_missing:
+        missing = _INT64.type(_NOT_A_TIME) if is_whole else np.float64(np.nan)
     dtype = _INT64 if is_whole else values.FLOAT64
     like = Description((), dtype, measure.attributes, missing_value=missing)
     return [recoded(array, like) for array in arrays]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fsmount.store.arrays import cf
+from fsmount.store.conventions.netcdf import with_default_fill
 from fsmount.store.drivers.files.arrays import (
     StridedArray,
     cut_short,
@@ -57,6 +58,7 @@ class Netcdf3(Inside):
         types = {type(attributes[n]) for n in attributes.keys() & {"scale_factor", "add_offset"}}
         storage = {cf.PACKING_TYPE: "float32"} if types == {np.float32} else {}
         description = describe(FORMAT, shape, chunks, dtype, names, _plain(attributes), **storage)
+        description = with_default_fill(description, path)
         return StridedArray(description, self, path, offset, dtype, strides)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from fsmount.store.arrays import Array, ChunkIndex, Description, NodeArray, cf
 from fsmount.store.arrays.array import Cost, Origin
 from fsmount.store.arrays.chunked import MadeArray
 from fsmount.store.arrays.selection import Selection, shape_of
+from fsmount.store.conventions.netcdf import with_default_fill
 from fsmount.store.drivers.files.arrays import StridedArray, describe, run_chunks, strides_of
 from fsmount.store.drivers.files.hdf5 import filters, questions
 from fsmount.store.drivers.files.hdf5.assembled import Assembled, Composite, Piece, all_of
@@ -49,6 +51,8 @@ def description_of(facts: DatasetFacts, chunks: Sequence[int] | None = None) -> 
         storage[cf.PACKING_TYPE] = "float32"
     format, dtype = format_name(facts.is_netcdf), served_dtype(facts.stored)
     description = describe(format, shape, chunks, dtype, facts.names, facts.attributes, **storage)
+    if facts.is_netcdf:
+        description = with_default_fill(description, os.fsdecode(facts.path).rpartition("/")[2])
     return replace(description, notes=facts.notes)
 
 

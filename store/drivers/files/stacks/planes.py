@@ -3,13 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from fsmount.store.arrays import Array, Axis, Description, NodeArray
 from fsmount.store.arrays.description import check_limits, role_of
+from fsmount.store.arrays.literal import LiteralArray
+from fsmount.store.arrays.variables import CoordinateVariable
 from fsmount.store.conventions.stated import Measure
 from fsmount.store.drivers.files import formats
 from fsmount.store.drivers.files.scattered import Scattered
 from fsmount.store.drivers.files.stacks.base import Stack, StackedArray
 from fsmount.store.drivers.files.stacks.looks import looks_of
+from fsmount.store.drivers.files.stacks.series import TIME
 from fsmount.store.errors import MetadataError
 
 _GLANCES_AT_ONCE, _OPENED_AT_ONCE = 1024, 8
@@ -24,7 +29,7 @@ class Planes(Stack):
         self.learnt("are alike", self._require_alike, lambda _: 0)
         assert self.series.axes
         own, stated = first.description, self.series.axes
-        free = [name for name in "ztc" if name not in own.names]
+        free = [name for name in (*"ztc", TIME) if name not in own.names]
         names = [name or next(iter(free), "") for name in stated]
         if not {*free} >= {*names}:
             raise MetadataError(
@@ -33,6 +38,10 @@ class Planes(Stack):
             )
         sizes = zip(names, stated.values(), strict=True)
         axes = (*(_axis(name, size, measures.get(name.upper())) for name, size in sizes), *own.axes)
+        if self.series.days:
+            days, units = np.array(self.series.days, "i4"), {"units": "days since 1970-01-01"}
+            dates = LiteralArray(self.engine, days, [TIME], units, self.identity)
+            axes = (replace(axes[0], coordinate=CoordinateVariable(dates)), *axes[1:])
         check_limits([axis.size for axis in axes], [1] * len(axes), own.dtype.itemsize)
         storage = {**own.storage, "shape": [axis.size for axis in axes], "files": len(self.names)}
         storage["chunks"] = [axis.chunk for axis in axes]

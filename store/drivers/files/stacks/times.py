@@ -71,9 +71,29 @@ class Times(Stack):
             waits=self.waits,
             width=_OPENED_AT_ONCE,
         )
-        files = _in_time_order([opened[name] for name in self.names])
+        runs = [_in_time_order([opened[name] for name in run]) for run in self.series.runs]
+        arrays, notes = dict[str, Array](), [*self.series.notes]
+        for run in runs:
+            for name, array in self._join_run(run, notes).items():
+                other = arrays.setdefault(name, array)
+                is_data = run[0].time in array.description.names and name not in run[0].places
+                if other is not array and (is_data or not _are_equal(array, other)):
+                    raise MetadataError(
+                        f"{run[0].name} starts another series than {runs[0][0].name}, with "
+                        f"another {name}; give each series a folder of its own"
+                    )
+        shared = {
+            name: value
+            for name, value in runs[0][0].attributes.items()
+            if all(repr(file.attributes.get(name)) == repr(value) for file in opened.values())
+        }
+        omitted = {"fsmount_omitted": "\n".join(notes)} if notes else {}
+        return _Joined(shared | omitted, arrays, notes)
+
+    @staticmethod
+    def _join_run(files: Sequence[_File], notes: list[str]) -> dict[str, Array]:
         first, arrays = files[0], {}
-        notes = [*self.series.notes, *first.notes]
+        notes += first.notes
         for name in dict.fromkeys(name for file in files for name in file.arrays):
             try:
                 arrays[name] = _across(files, name)
@@ -89,12 +109,7 @@ class Times(Stack):
         varying = (n for n, array in arrays.items() if first.time in array.description.names)
         if first.places.issuperset(varying):
             raise MetadataError("; ".join(["no variable runs through all of the files", *notes]))
-        shared = {
-            name: value
-            for name, value in first.attributes.items()
-            if all(repr(file.attributes.get(name)) == repr(value) for file in files)
-        }
-        return _Joined(shared, arrays, notes)
+        return arrays
 
     def _open(self, name: str) -> _File:
         catalog = formats.open_file(file := self.file_named(name))
@@ -105,7 +120,10 @@ class Times(Stack):
         times = [n for n in dated if arrays[n].description.names == (n,)]
         times = times or [n for n in dated if not arrays[n].shape]
         if not found or not (times := [n for n in times if n == "time"] or times) or times[1:]:
-            raise file.refusal("it does not have one time coordinate, by which to order the files")
+            raise file.refusal(
+                "it does not have one time coordinate with units such as 'days since 2000-01-01', "
+                "by which to order the files; cdo -r copy gives an absolute time axis those"
+            )
         time = times[0]
         bounds = cf.named_in(arrays[time].description.attributes, *cf.BOUNDS)
         if not arrays[time].shape:
@@ -188,21 +206,31 @@ def _across(files: Sequence[_File], name: str) -> Array:
 def _require_constant(files: Sequence[_File], name: str) -> None:
     """Of a large one, such as a curvilinear grid, only the first and the last are compared."""
     first, last = files[0], files[-1]
+    measure = Measure.of(first.arrays[name].description)
+    for file in files:
+        if not (own := Measure.of(file.arrays[name].description)).is_same(measure):
+            raise _UnlikeError(f"{name} is in {measure} in {first.name}, and {own} in {file.name}")
     if name in first.digests:
         other = next(
             (file for file in files if file.digests.get(name) != first.digests[name]), None
         )
     else:
-        other = last if _digest(last.arrays[name]) != _digest(first.arrays[name]) else None
+        other = None if _are_equal(last.arrays[name], first.arrays[name]) else last
     if other:
         raise _UnlikeError(f"{name} differs between {first.name} and {other.name}")
 
 
+def _are_equal(one: Array, other: Array) -> bool:
+    measures = [Measure.of(each.description) for each in (one, other)]
+    is_alike = one.description.names == other.description.names and Measure.is_same(*measures)
+    return is_alike and _digest(one) == _digest(other)
+
+
 def _digest(array: Array) -> bytes:
-    """Of what its values mean. A grid mapping's meaning is in its attributes."""
+    """Of its values, whatever their units. A grid mapping's meaning is in its attributes."""
     own, digest = array.description, hashlib.blake2b()
     is_mapping = not own.attributes.keys().isdisjoint(("grid_mapping_name", "crs_wkt"))
-    stated = sorted(own.attributes.items()) if is_mapping else own.attributes.get("units")
+    stated = sorted(own.attributes.items()) if is_mapping else None
     digest.update(repr((stated, coding.coding(own))).encode())
     rows = replace(own, axes=tuple(replace(axis, chunk=1) for axis in own.axes))  # in C order
     for box in () if is_mapping else blocks(rows, _DIGESTED_BYTES):

@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5s, h5t, h5z
 
+from fsmount.store.conventions.netcdf import DEFAULT_FILLS
 from fsmount.store.drivers.files.hdf5 import facts
 from fsmount.store.drivers.files.hdf5.filters import is_undone_here
 from fsmount.store.drivers.files.hdf5.library.attributes import attributes_of, text_of
@@ -17,11 +18,6 @@ from fsmount.store.errors import MetadataError
 
 _TEXT_ENDS = {h5t.STR_NULLTERM: b"\0", h5t.STR_SPACEPAD: b" "}
 _BITFIELDS = [getattr(h5t, f"STD_B{bits}{end}E") for bits in (8, 16, 32, 64) for end in "LB"]
-_NETCDF_FILLS = {
-    **{f"i{size}": 1 - 2 ** (8 * size - 1) + (size == 8) for size in (1, 2, 4, 8)},
-    **{f"u{size}": 2 ** (8 * size) - 1 - (size == 8) for size in (1, 2, 4, 8)},
-    **dict.fromkeys(("f4", "f8"), 9.969209968386869e36),
-}
 
 
 class _NotReadError(Exception):
@@ -50,7 +46,7 @@ def describe(
     stored = np.dtypes.StringDType() if dtype.hasobject else _without_metadata(dtype.base)
     fill = _fill(dataset, plan, stored)
     has_own_fill = plan.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
-    padding = attributes.get("_FillValue", _NETCDF_FILLS.get(stored.str[1:]))
+    padding = attributes.get("_FillValue", DEFAULT_FILLS.get(stored.str[1:]))
     is_short = tuple(size for _, size in axes) != dataset.shape
     is_default = is_short and not has_own_fill and stored.kind in "iuf"
     packing = attributes.keys() & {"scale_factor", "add_offset"}
