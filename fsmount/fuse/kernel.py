@@ -177,6 +177,7 @@ class Operations:
     def _readdir(self, request: Request, folder: Inode, body: memoryview) -> None:
         number, start, size, _ = TRANSFER_IN.unpack_from(body)
         listing = self._listings[number]
+        folder.listings |= {number}
 
         def readdir() -> Reply:
             entries, records, room = listing.following(start), [], size
@@ -191,7 +192,8 @@ class Operations:
         self.requests.answer(request, readdir)
 
     def _releasedir(self, request: Request, folder: Inode, body: memoryview) -> None:
-        del self._listings[NUMBER.unpack_from(body)[0]]
+        del self._listings[number := NUMBER.unpack_from(body)[0]]
+        folder.listings -= {number}
         self.requests.reply(request)
 
     def _open(self, request: Request, inode: Inode, body: memoryview) -> None:

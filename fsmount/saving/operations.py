@@ -145,6 +145,8 @@ class Saving:
         try:
             node = self.commits.refused_files.find(parent.path, name) or stored()
         except errors.NoSuchPathError:
+            if twin := self._removing.twins.at(parent.path_of(name)):
+                return twin
             if not self._removing.made_folders.lingers(parent.path_of(name)):
                 raise
             return Folder()
@@ -245,6 +247,8 @@ class Saving:
             self.commits.commit(stage, path, writer)
 
     def remove(self, parent: Inode, name: str, node: Node, caller: Caller) -> None:
+        if self._removing.twins.remove(parent.path_of(name), node):
+            return
         if isinstance(node, Folder):
             self.closing.wait()
             self._removing.rmdir(parent, name, node, self._mounted.writer_of(caller))

@@ -41,6 +41,8 @@ class Inode:
     is_renamed: bool = False
     lookups: int = 0
     opens: int = 0
+    listings: frozenset[int] = frozenset()
+    """Of a folder, the handles that have read it and are still open. Replaced, never changed."""
     pages_true_at: float = math.inf
     """When the oldest of the kernel's cached pages was last known to be true."""
     opens_dropping_pages: int = 0

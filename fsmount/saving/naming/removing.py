@@ -12,8 +12,10 @@ from fsmount.saving.commit_log import CommitLog
 from fsmount.saving.destinations.ordinary import OrdinaryFile, stage_departure
 from fsmount.saving.drafts.draft import Draft
 from fsmount.saving.drafts.draft_names import DraftNames
+from fsmount.saving.drafts.overrides import Hidden
 from fsmount.saving.naming import folders
 from fsmount.saving.naming.made_folders import MadeFolders, is_made_of_files
+from fsmount.saving.naming.twins import GoneFile, GoneFolder, Twins
 from fsmount.saving.processes.writers import Writer
 from fsmount.saving.refused import RefusedFile
 from fsmount.saving.save import REOPEN_SECONDS
@@ -44,6 +46,7 @@ class Removing:
         self._last_outputs: list[_Removed] = []
         self._being_emptied: dict[str, Writer] = {}
         self.made_folders = MadeFolders()
+        self.twins = Twins()
 
     def unlink(self, parent: Inode, name: str, node: Node, writer: Writer) -> None:
         folder, path = self._folder_of(parent), parent.path_of(name)
@@ -67,6 +70,10 @@ class Removing:
             self._commit(lambda transaction: stage_unlink(node, name, transaction), path, writer)
         elif node.output_key is not None and not reason:
             self._unlink_output(name, node, path, writer)
+            stem = node.output_key.rpartition("/")[2]
+            self._forget_hidden(parent.path_of(stem))
+            is_awaited = self._being_emptied.pop(parent.path_of(stem), None) == writer
+            self.twins.keep(parent, stem, GoneFolder(), writer, is_awaited=is_awaited)
         elif self._is_in_writable_output(folder):  # `rm -r` empties a folder before it removes it
             self._being_emptied = {p: w for p, w in self._being_emptied.items() if w.is_running()}
             self._being_emptied |= {parent.path: writer} if name == "info.json" else {}
@@ -88,7 +95,9 @@ class Removing:
             raise errors.NotEmptyError("something is being saved in it, or was refused there")
         if self.made_folders.remove(path) or is_made_of_files(node):
             return
-        if folders.output_key_of(node):
+        saved_as = None
+        if key := folders.output_key_of(node):
+            saved_as = outputs.saved_name(rules.writable_source(node).catalog, key)
             if self._being_emptied.pop(path, None) != writer:
                 raise errors.NotEmptyError("it is an array; remove it with rm -r")
         elif folders.is_ordinary(node):
@@ -105,6 +114,9 @@ class Removing:
             stage_departure(shelf, name, transaction)
 
         self._commit(stage, path, writer)
+        self._forget_hidden(path)
+        if saved_as:
+            self.twins.keep(parent, saved_as, GoneFile(), writer)
 
     def restore_if_saved_again(self, parent: Inode, name: str, writer: Writer) -> None:
         """`mv` and GDAL unlink a file to save over it, which must not cost an image its labels."""
@@ -114,6 +126,12 @@ class Removing:
                 self._last_outputs = [each for each in self._last_outputs if each is not removed]
                 with contextlib.suppress(EngineError):
                     self._commits.undo(removed.commit, writer)
+
+    def _forget_hidden(self, folder: str) -> None:
+        """Or an output that is saved under that name at once would lack its files."""
+        for override in self._names.all():
+            if isinstance(override, Hidden) and override.path.startswith(f"{folder}/"):
+                self._names.remove(override)
 
     def _unlink_output(self, name: str, node: File, path: str, writer: Writer) -> None:
         holds_more = folders.holds_other_work(node)
