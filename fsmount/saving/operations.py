@@ -216,8 +216,6 @@ class Saving:
         assert parent
         assert isinstance(file, File)
         self.commits.keep_room()
-        if not flags & os.O_TRUNC:
-            self._join_writer(inode, writer)
         if flags & os.O_ACCMODE == os.O_RDWR:
             self._readings.note_probed(writer, inode.path)
         if isinstance(file, Draft):
@@ -344,21 +342,6 @@ class Saving:
             self._readings.note_opened(process, path)
             path = reading_path(file)
         return self._readings.open(process, path, file.content(), file.identity)
-
-    def _join_writer(self, inode: Inode, process: Writer) -> None:
-        """A worker that writes to a file that it never read has its offsets from its parent."""
-        saved = self._names.get(inode.parent, inode.name) if inode.parent else None
-        if (
-            isinstance(saved, Saved)
-            and saved.only_for
-            and not saved.is_for(process)
-            and not self._readings.has_opened(process, inode.path)
-            and process.descends_from(saved.only_for[0], by_forks_alone=False)
-        ):
-            with self._edits_lock:
-                saver, *workers = saved.only_for
-                saved.only_for = saver, *filter(Writer.is_running, workers), process
-            raise errors.StaleError("the name has the saved header for this process")
 
     def _is_continued_whole(self, inode: Inode, file: File, writer: Writer, flags: int) -> bool:
         """TIFF writers come back to add pages or a description, which no edit in place can take."""

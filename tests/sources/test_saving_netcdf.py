@@ -321,3 +321,10 @@ def test_a_group_in_a_bucket_is_saved_over(bucket, mount):
         each["more"], each["pr"] = each.pr + 1, each.pr * 2
     dataset.to_netcdf(path)
     assert_identical(stored(bucket.zarr_store()), expected)
+
+
+def test_cdo_works_in_place_straight_after_xarray(group):
+    expected, dataset, path = weather(), group.read(), group / "vars_pr/dataset.nc"
+    (dataset[["pr"]] + 1).to_netcdf(path)
+    run("cdo", "-s", "addc,1", path, path)
+    np.testing.assert_allclose(group.now.pr, expected.pr + 2, rtol=1e-6)

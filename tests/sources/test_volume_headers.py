@@ -137,7 +137,11 @@ def test_labels_state_their_image_s_calibration(group):
 
 
 def as_another_process_reads(path, tmp_path):
-    subprocess.run(["cp", path, tmp_path / "copy.tif"], check=True, timeout=30)
+    """One that is no descendant of ours by the time that it reads."""
+    command = ["setsid", "--fork", "sh", "-c", 'read _; cp "$0" "$1"', path, tmp_path / "copy.tif"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as starter:
+        starter.wait(30)
+        starter.communicate(b"\n", 30)
     return tifffile.TiffFile(tmp_path / "copy.tif")
 
 
@@ -180,6 +184,8 @@ def test_workers_can_use_the_offsets_of_a_saved_tiff(group):
     reader = multiprocessing.get_context("fork").Process(target=_read_at, args=(path, offset))
     reader.start(), reader.join(30)
     assert reader.exitcode == 0
+    command = ["dd", f"if={path}", "iflag=skip_bytes", f"skip={offset}"]
+    assert subprocess.check_output(command, timeout=30).startswith(VALUES.tobytes())
     command = ["dd", f"of={path}", "conv=notrunc", "oflag=seek_bytes", f"seek={offset}"]
     subprocess.run(command, input=(VALUES + 1).tobytes(), check=True, timeout=30)
     group.assert_holds("a", VALUES + 1)

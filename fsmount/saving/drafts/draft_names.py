@@ -164,10 +164,12 @@ class DraftNames(Overrides):
         with contextlib.suppress(EngineError):
             now = rules.existing(self._mounted.folder(override.folder), override.name)
             audience = audience_of(draft, now) if isinstance(now, ArrayFile) else Audience.ALL
+            if override.name.endswith(".nc"):  # CDO cannot replace a NetCDF-4 file that it reads
+                audience = Audience.WRITER
         if audience is Audience.NOBODY:
             self.retire(draft, override)
             return
-        override.only_for = (draft.save.writer,) * (audience is Audience.WRITER)
+        override.only_for = draft.save.writer if audience is Audience.WRITER else None
         override.expires_at = time.monotonic() + REOPEN_SECONDS
         self.parking.unpark(draft)
 
@@ -180,6 +182,6 @@ class DraftNames(Overrides):
                 return
             file = ArrayFile(draft.source, array, names.split_suffix(name, FORMATS)[1], layout)
             file.identity, file.is_alias = draft.identity, now.is_alias
-            only_for = (draft.save.writer,) * (audience is Audience.WRITER)
+            only_for = draft.save.writer if audience is Audience.WRITER else None
             saved = Saved(folder, name, file, now.identity, only_for=only_for)
             self.put(saved, instead_of=override)

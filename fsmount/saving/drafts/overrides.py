@@ -21,11 +21,11 @@ class Override:
     folder: Inode
     name: str
     expires_at: float = field(default=math.inf, kw_only=True)
-    only_for: tuple[Writer, ...] = field(default=(), kw_only=True)
-    """If any, the name has its usual meaning for all but these and their forks."""
+    only_for: Writer | None = field(default=None, kw_only=True)
+    """If any, the name has its usual meaning for all but this process and its forks."""
 
     def is_for(self, process: Writer) -> bool:
-        return any(process.descends_from(each, by_forks_alone=True) for each in self.only_for)
+        return not self.only_for or process.descends_from(self.only_for, by_forks_alone=True)
 
     @property
     def path(self) -> str:
@@ -56,6 +56,10 @@ class Saved(Override):
     file: ArrayFile
     identity: str
     """Of what the name would show without this. It ends when that changes."""
+
+    def is_for(self, process: Writer) -> bool:
+        """Any program that the saver starts may have been handed the offsets."""
+        return not self.only_for or process.descends_from(self.only_for, by_forks_alone=False)
 
 
 class Overrides(abc.ABC):
