@@ -40,23 +40,22 @@ def measure_whole(path: Path, volume: np.ndarray, name: str) -> None:
 
 
 def measure_crop(url: str, volume: np.ndarray) -> None:
+    """Like the mount, h5py has the file open before the clock starts."""
     view = "/".join(
         f"{axis}_{part.start}-{part.stop}" for axis, part in zip("zyx", CROP, strict=True)
     )
     expected = np.ascontiguousarray(volume[CROP])
     for cache, settings in PEER_CACHES.items():
 
-        def peer(settings: dict[str, str] = settings) -> np.ndarray:
+        def peer(settings: dict[str, str] = settings) -> float:
             with (
                 fsspec.filesystem("http").open(url, **settings) as stream,
                 h5py.File(stream) as file,
             ):
-                return file["raw"][CROP]
+                return harness.timed(lambda: file["raw"][CROP])
 
         name = f"an HDF5 crop 30 ms away, x h5py over fsspec with {cache}"
-        ratio = harness.compare(
-            name, lambda: time_mount(url, view, expected), lambda peer=peer: harness.timed(peer)
-        )
+        ratio = harness.compare(name, lambda: time_mount(url, view, expected), peer)
         harness.verdict(name, ratio, at_least=5)
 
 
