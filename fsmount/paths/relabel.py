@@ -1,10 +1,10 @@
 """The view `relabel`: an array's ids as 0..N. It alone has to read the values to be described."""
 
 from dataclasses import replace
+from string import ascii_letters
 
 import numpy as np
 
-from fsmount.names import escape
 from fsmount.store.arrays import Array, cf
 from fsmount.store.arrays.numbering import Numbering
 from fsmount.store.arrays.views.values import ValueView, exact, require_numbers
@@ -34,7 +34,15 @@ def check(array: Array) -> None:
 
 def crop_for(array: Array) -> list[str]:
     """The views that make it small enough."""
-    return [f"{escape(name)}_0-{size}" for name, size in census.crop_to_count(array).items()]
+    return [_first(array, name, size) for name, size in census.crop_to_count(array).items()]
+
+
+def _first(array: Array, axis: str, count: int) -> str:
+    """By position, unless its name is a lone letter: a longer one could be an operator's."""
+    names = array.description.names
+    is_plain = axis in {*ascii_letters}
+    is_shadowed = any(other.startswith(f"{axis}_") for other in names)
+    return f"{axis if is_plain and not is_shadowed else f'd{names.index(axis)}'}_0-{count}"
 
 
 def stand_in(array: Array) -> Array:
@@ -49,7 +57,7 @@ def census_of(array: Array, max_age: float) -> census.Census:
         return census.census_of(array, max_age)
     except census.TooManyIdsError as error:
         longest = max(array.description.axes, key=lambda axis: axis.size)
-        crop = f"{escape(longest.name)}_0-{-(-longest.size // 8)}"
+        crop = _first(array, longest.name, -(-longest.size // 8))
         raise ViewError(f"{error}; try a crop, such as {crop}/{RELABEL}") from None
 
 

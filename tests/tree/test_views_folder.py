@@ -9,7 +9,7 @@ import pytest
 import tifffile
 import xarray
 import zarr
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fsmount.paths.base import follow
@@ -205,6 +205,7 @@ AWKWARD += ["row", "project", "member", "z_1", "x.tif", "\xe9" * 200]
         [{}, {"scale_factor": 2}, {"add_offset": "no"}, {"flag_values": [1, 2]}]
     ),
 )
+@example(axes={"bin": 5000, "z": 5000}, dtype="i8", attributes={})
 def test_every_suggestion_resolves(tmp_path_factory, engine, axes, dtype, attributes):
     folder, shape = tmp_path_factory.mktemp("a"), tuple(axes.values())
     layout = {"shape": shape, "chunks": (2,) * len(shape), "dimension_names": [*axes]}
