@@ -6,7 +6,7 @@ import time
 import weakref
 
 from fsmount.paths.base import Source
-from fsmount.store.arrays.generation import Generation
+from fsmount.store.arrays.generation import Generation, is_near
 from fsmount.store.arrays.modified import modified_ns
 from fsmount.store.errors import ReplacedError
 from fsmount.store.location import Location
@@ -98,9 +98,7 @@ class Freshness:
 
 
 def _is_near(generation: Generation) -> bool:
-    """`ttl=never` says that nobody is to go looking for changes."""
-    store = generation.store
-    return not (store.waits or store.is_snapshot or generation.engine.ttl == math.inf)
+    return is_near(generation.store, generation.engine)
 
 
 def _table_beside(inode: Inode) -> frozenset[Location]:

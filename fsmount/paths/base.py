@@ -90,6 +90,9 @@ class DatasetPath:
         return found if isinstance(found, DatasetPath) else None
 
 
+TopOf = Callable[[Source], DatasetPath]
+
+
 class ArrayPath(DatasetPath):
     source: Source
 

@@ -1,10 +1,10 @@
 """Files as datasets: a source that is one, and `FILE.views/` beside one in a folder."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from fsmount.paths.base import DatasetPath, Source, UnreadablePath
+from fsmount.paths.base import DatasetPath, Source, TopOf, UnreadablePath
+from fsmount.store.arrays.generation import is_near
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.files import formats
 from fsmount.store.drivers.files.inside import VIEWS
@@ -16,8 +16,6 @@ from fsmount.store.errors import MetadataError
 from fsmount.store.kv.values import Listing, Stat
 from fsmount.store.location import join
 from fsmount.store.runtime.evidence import observe_unversioned
-
-TopOf = Callable[[Source], DatasetPath]
 
 MOST_LISTED = 100
 """In a folder with more such files none has its folder listed, as a walk would open them all."""
@@ -65,8 +63,6 @@ def dataset_in(
 ) -> DatasetPath:
     """What is in that version of the file at `key`."""
     catalog, store = source.catalog, source.catalog.store
-    is_near = not (store.waits or store.is_snapshot or catalog.engine.ttl == math.inf)
-
     halves: list[SourceFile] = []
 
     def open_catalog() -> Catalog:
@@ -86,7 +82,7 @@ def dataset_in(
         ("file", key, stat.fingerprint),
         open_catalog,
         top_of,
-        recheck if is_near or source.options.can_write else None,
+        recheck if is_near(store, catalog.engine) or source.options.can_write else None,
     )
 
 

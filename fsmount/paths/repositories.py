@@ -5,7 +5,7 @@ from functools import partial
 
 from fsmount import names
 from fsmount.errors import NoSuchPathError
-from fsmount.paths.base import DatasetPath, Source, UnreadablePath
+from fsmount.paths.base import DatasetPath, Source, TopOf, UnreadablePath
 from fsmount.paths.files import reach_of
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.files.source_file import Reach
@@ -16,8 +16,6 @@ from fsmount.store.kv.opening import open_repository
 from fsmount.store.kv.targets import Resolve
 from fsmount.store.runtime.jobs import current_job
 from fsmount.store.writing.history.past import PastStore
-
-TopOf = Callable[[Source], DatasetPath]
 
 
 def repository_at(source: Source, key: str, format: int, top_of: TopOf) -> DatasetPath:

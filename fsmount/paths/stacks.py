@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fsmount.errors import NoSuchPathError
 from fsmount.paths import files
-from fsmount.paths.base import DatasetPath, Source, UnreadablePath
+from fsmount.paths.base import DatasetPath, Source, TopOf, UnreadablePath
 from fsmount.store.catalog import Catalog
 from fsmount.store.drivers.files.stacks.series import STACK, Series, series_in
 from fsmount.store.errors import MetadataError
@@ -36,7 +36,7 @@ def was_listed(source: Source, key: str) -> bool:
     return isinstance(series, Series) and _known_of(source.catalog, key, series).was_listed
 
 
-def stack_in(source: Source, key: str, top_of: files.TopOf) -> DatasetPath | None:
+def stack_in(source: Source, key: str, top_of: TopOf) -> DatasetPath | None:
     """Raises `NoSuchPathError` if the files nearly make one.
 
     One that a listing has promised stays a folder, with the reason in it, so that `cp -r` works.

@@ -55,6 +55,11 @@ class Finder(Protocol):
     def refresh(self, folder: str = "") -> None: ...
 
 
+def is_near(store: KeyValueStore, engine: Engine) -> bool:
+    """Whether a look for changes is cheap enough for every open. `ttl=never` forbids any."""
+    return not (store.waits or store.is_snapshot or engine.ttl == math.inf)
+
+
 class Generation:
     """Bytes mean nothing without the metadata that they were written under.
 

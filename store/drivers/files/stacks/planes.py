@@ -88,10 +88,9 @@ class Planes(Stack):
             files = [*map(self.file_named, self.names[start : start + _GLANCES_AT_ONCE])]
             for number, look in enumerate(looks_of(files), start):
                 examples.setdefault(look or number, number)
-        by_size = sorted(
-            range(len(self.names)), key=lambda n: self.series.files[self.names[n]].size
-        )
-        numbers = sorted({*examples.values(), by_size[0]})  # the smallest may be cut short
+        sizes = [stat.size for stat in self.series.files.values()]
+        smallest = sizes.index(min(sizes))  # it may be cut short
+        numbers = sorted({*examples.values(), smallest})
         self.engine.workers.run_all(self.plane, numbers, waits=True, width=_OPENED_AT_ONCE)
         return True
 
